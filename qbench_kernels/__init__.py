@@ -1,0 +1,1 @@
+"""The formats and kernels behind qbench: arrays in, arrays out. Nothing here is public API."""

@@ -1,0 +1,124 @@
+"""All threading: one process-wide thread count, and the two ways to spread serial kernels over it."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import importlib.util
+import math
+import operator
+import os
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+MAX_THREADS = 1024
+# Weights in a slab: enough to hide Python's cost per call, and few enough to stay in cache.
+_SLAB_WEIGHTS = 1 << 20
+_FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
+
+_count = 0
+
+
+def get_num_threads() -> int:
+    """The number of threads that qbench's CPU kernels use."""
+    global _count
+    _count = _count or _default_count()
+    return _count
+
+
+def set_num_threads(n: int) -> None:
+    """Set the number of threads for the whole process. torch's and NumPy's counts are not touched."""
+    global _count
+    if isinstance(n, bool) or not hasattr(n, "__index__"):
+        raise TypeError(f"the thread count must be an integer, not {type(n).__name__}")
+    if not 1 <= operator.index(n) <= MAX_THREADS:
+        raise ValueError(f"the thread count must be from 1 to {MAX_THREADS}, not {n}")
+    _count = operator.index(n)
+
+
+def _default_count() -> int:
+    """OMP_NUM_THREADS, or else the physical cores that this process may use, as in torch."""
+    with contextlib.suppress(ValueError):
+        if (asked := int(os.environ.get("OMP_NUM_THREADS", "").split(",")[0])) > 0:
+            return min(asked, MAX_THREADS)
+    import psutil
+
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    with contextlib.suppress(OSError, ValueError):  # a container's CPU quota; "max" means none
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        limits.append(math.ceil(int(quota) / int(period)))
+    return min(limits)
+
+
+def for_each_slab(work: Callable[[slice], None], rows: int, cols: int, *, multiple: int = 1) -> None:
+    """Call `work`, which releases the GIL, on slabs that cover the rows and start at `multiple`s."""
+    step = max(1, _SLAB_WEIGHTS // max(1, cols * multiple)) * multiple
+    slabs = [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
+    workers = min(len(slabs), get_num_threads())
+    if workers <= 1:
+        for slab in slabs:
+            work(slab)
+        return
+    # A pool that lives for one call leaves nothing behind for a fork to break.
+    pool = ThreadPoolExecutor(workers)
+    try:
+        list(pool.map(work, slabs))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+class Team(ctypes.Structure):
+    """The addresses through which generated code starts threads; zero where there is none.
+
+    It prefers `openmp`, which shares torch's threads: two pools that spin on the same cores slow
+    each other several times over. A fork leaves OpenMP's pool without its threads, so a child starts
+    and joins POSIX threads instead. With neither, the calling thread does all the work.
+    """
+
+    _fields_ = (("openmp", ctypes.c_void_p), ("create", ctypes.c_void_p), ("join", ctypes.c_void_p))
+
+
+@functools.cache
+def team() -> Team:
+    found = Team()
+    if os.name == "posix":
+        process = ctypes.CDLL(None)
+        with contextlib.suppress(AttributeError):
+            found.create, found.join = _address(process.pthread_create), _address(process.pthread_join)
+        found.openmp = _find_openmp()
+        os.register_at_fork(after_in_child=lambda: setattr(found, "openmp", None))
+    return found
+
+
+def _address(function: ctypes._CFuncPtr) -> int | None:
+    return ctypes.cast(function, ctypes.c_void_p).value
+
+
+def _find_openmp() -> int | None:
+    """GOMP_parallel in the runtime that torch ships (found without importing it), or the system's."""
+    if _is_forked():
+        return None
+    candidates: list[Path | str] = []
+    if (torch := importlib.util.find_spec("torch")) and torch.origin:
+        package = Path(torch.origin).parent
+        for folder in (package / "lib", package.with_name("torch.libs")):
+            candidates += sorted([*folder.glob("libgomp*"), *folder.glob("libomp*")])
+    for candidate in [*candidates, "libgomp.so.1"]:
+        with contextlib.suppress(OSError, AttributeError):
+            return _address(ctypes.CDLL(str(candidate)).GOMP_parallel)
+    return None
+
+
+def _is_forked() -> bool:
+    """Whether this process is a fork, even one made before qbench was imported."""
+    if sys.platform != "linux":
+        return False
+    with contextlib.suppress(OSError, ValueError, IndexError):
+        flags = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
+        return bool(int(flags) & _FORKED_WITHOUT_EXEC)
+    return False
