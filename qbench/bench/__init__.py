@@ -1,0 +1,1 @@
+"""Records of measurements, and the machines that made them."""

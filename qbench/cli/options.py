@@ -1,0 +1,65 @@
+"""Parsers for option values. Each takes one text or a repeated option's texts, and drops duplicates.
+
+A mistake raises ValueError, which the entry point prints without a traceback.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable
+
+from qbench.suites.models import Shape
+
+Texts = str | Iterable[str]
+
+_COUNT = re.compile(r"0*[1-9][0-9]{0,17}")
+_TIMES = re.compile(r"\s*[xX×]\s*")
+
+
+def parse_shapes(texts: Texts) -> list[Shape]:
+    """`4096x11008`, `4096X11008`, `4096×11008` or `4096,11008`; or a list, `64x256,128x256`."""
+    shapes = []
+    for text in _each(texts):
+        items = _items(text)
+        for sides in [_TIMES.split(item) for item in items] if _TIMES.search(text) else [items]:
+            if len(sides) != 2 or not all(map(_COUNT.fullmatch, sides)):
+                raise ValueError(
+                    f"--shape takes two positive integers, outputs by inputs, as in 4096x11008; got {text!r}"
+                )
+            shapes.append((int(sides[0]), int(sides[1])))
+    return list(dict.fromkeys(shapes))
+
+
+def parse_counts(texts: Texts, option: str) -> list[int]:
+    """Positive integers, such as `1,8,128`. `option` is the flag to name in an error."""
+    items = _items(texts)
+    for item in items:
+        if not _COUNT.fullmatch(item):
+            raise ValueError(f"{option} takes positive integers, separated by commas; got {item!r}")
+    return list(dict.fromkeys(map(int, items)))
+
+
+def parse_choices(texts: Texts, option: str, choices: Collection[str]) -> list[str]:
+    """Names among the lower-case `choices`, in any letter case."""
+    items = _items(texts)
+    for item in items:
+        if item.lower() not in choices:
+            raise ValueError(f"unknown {option} {item!r}; choose from {', '.join(choices)}")
+    return list(dict.fromkeys(item.lower() for item in items))
+
+
+def parse_formats(texts: Texts) -> list[str]:
+    """Format names, or `all` for every format that has an encoder."""
+    from qbench_kernels.formats import BY_NAME
+
+    encodable = [name for name, entry in BY_NAME.items() if entry.encoder]
+    names = parse_choices(texts, "--format", [*encodable, "all"])
+    return encodable if "all" in names else names
+
+
+def _each(texts: Texts) -> Iterable[str]:
+    return [texts] if isinstance(texts, str) else texts
+
+
+def _items(texts: Texts) -> list[str]:
+    return [item.strip() for text in _each(texts) for item in text.split(",")]

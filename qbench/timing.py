@@ -1,0 +1,170 @@
+"""The one clock: every figure that qbench reports, and every choice that it tunes, is timed here."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import itertools
+import math
+import os
+import statistics
+import threading
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+Clock = Callable[[], float]
+DropRule = Callable[[Mapping[str, "Timing"]], Iterable[str]]
+
+_MAX_CALLS = 1 << 24  # ends the calibration of a call that the clock cannot see
+_TASKS = Path("/proc/self/task")
+
+
+@dataclass
+class Timing:
+    """One candidate's raw samples, each the mean seconds of `calls` calls in a row."""
+
+    samples: list[float] = field(default_factory=list)
+    calls: int = 1
+    dropped: bool = False
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.samples)
+
+    @property
+    def spread(self) -> float:
+        """Half the interquartile range, as a share of the median."""
+        if len(self.samples) < 2 or not self.median:
+            return 0.0
+        low, _, high = statistics.quantiles(self.samples, method="inclusive")
+        return (high - low) / 2 / self.median
+
+
+def measure(
+    candidates: Mapping[str, Callable[[], object]],
+    *,
+    seconds: float = 0.2,
+    sample_seconds: float = 0.01,
+    min_rounds: int = 5,
+    rounds: int | None = None,
+    calls: int | None = None,
+    warmup: int = 1,
+    drop: DropRule | None = None,
+    settle: Callable[[], object] | None = None,
+    progress: Callable[[int, int], object] | None = None,
+    clock: Clock = time.perf_counter,
+) -> dict[str, Timing]:
+    """Time the candidates in interleaved rounds, so that a machine that drifts treats them alike.
+
+    Each is called `warmup` times first. A round then takes one sample of each: `calls` calls, by default
+    as many as fill `sample_seconds`. There are `rounds` rounds, by default as many as give the average
+    candidate `seconds`, and at least `min_rounds`.
+
+    After each round, `drop` names the candidates to time no further, and `progress` gets the rounds done
+    and planned. `settle` runs before each sample; pass `wait_for_idle_threads` when the candidates use
+    different thread pools. Exceptions pass through.
+    """
+    if not candidates:
+        raise ValueError("there are no candidates to time")
+    for label, count in (("rounds", rounds), ("calls", calls), ("min_rounds", min_rounds)):
+        if count is not None and count < 1:
+            raise ValueError(f"{label} must be at least 1, not {count}")
+
+    timings = {}
+    with _no_garbage_collection():
+        for name, run in candidates.items():
+            if settle:
+                settle()
+            _time_calls(run, warmup, clock)
+            timings[name] = Timing(calls=calls or _calibrate(run, sample_seconds, clock))
+
+        live, done, planned = list(candidates), 0, rounds or min_rounds
+        while live and done < planned:
+            first = done % len(live)  # nobody always opens the round
+            for name in live[first:] + live[:first]:
+                run, timing = candidates[name], timings[name]
+                if settle:
+                    settle()
+                    # Its threads are asleep now. Only a short call would notice the time they take to wake.
+                    if timing.samples and timing.median < 2 * sample_seconds:
+                        _time_calls(run, math.ceil(timing.calls / 4), clock)
+                timing.samples.append(_time_calls(run, timing.calls, clock) / timing.calls)
+            done += 1
+            for name in list(drop({name: timings[name] for name in live})) if drop else ():
+                timings[name].dropped = True
+                live.remove(name)
+            if rounds is None and live:
+                sample = statistics.fmean(timings[name].median * timings[name].calls for name in live)
+                planned = max(min_rounds, done, round(seconds / max(sample, sample_seconds)))
+            if progress:
+                progress(done, planned)
+    return timings
+
+
+def slower_than(factor: float, *, among: Collection[str] | None = None, after: int = 2) -> DropRule:
+    """A rule that drops whoever, in `after` rounds or more, never came within `factor` of the best median."""
+
+    def rule(timings: Mapping[str, Timing]) -> list[str]:
+        rivals = {name: timing for name, timing in timings.items() if among is None or name in among}
+        if not rivals:
+            return []
+        limit = factor * min(timing.median for timing in rivals.values())
+        return [name for name, t in rivals.items() if len(t.samples) >= after and min(t.samples) > limit]
+
+    return rule
+
+
+def wait_for_idle_threads(timeout: float = 0.5) -> bool:
+    """Wait until no other thread of this process runs, and say whether that happened in time.
+
+    OpenMP, OpenBLAS and ONNX Runtime keep their workers spinning after a call, for up to a few hundred
+    milliseconds, on cores that the next candidate needs.
+    """
+    deadline = time.monotonic() + timeout
+    while _other_threads_run():
+        if time.monotonic() > deadline:
+            return False
+    return True
+
+
+def _other_threads_run() -> bool:
+    if not _TASKS.is_dir():
+        window = 0.02  # longer than a scheduler tick, at which other threads' time is counted
+        before = time.process_time()
+        time.sleep(window)
+        return time.process_time() - before > window / 4
+    own = str(threading.get_native_id())
+    for task in _TASKS.iterdir():
+        with contextlib.suppress(OSError):  # the thread may have ended
+            if task.name != own and (task / "stat").read_bytes().rpartition(b") ")[2].startswith(b"R"):
+                os.sched_yield()
+                return True
+    return False
+
+
+def _time_calls(run: Callable[[], object], calls: int, clock: Clock) -> float:
+    repeats = itertools.repeat(None, calls)
+    start = clock()
+    for _ in repeats:
+        run()
+    return clock() - start
+
+
+def _calibrate(run: Callable[[], object], sample_seconds: float, clock: Clock) -> int:
+    calls = 1
+    while (elapsed := _time_calls(run, calls, clock)) < sample_seconds / 4 and calls < _MAX_CALLS:
+        calls *= 4
+    return min(_MAX_CALLS, max(1, round(calls * sample_seconds / elapsed))) if elapsed > 0 else calls
+
+
+@contextlib.contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
