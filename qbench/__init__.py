@@ -1,1 +1,24 @@
-"""Quantized matmul."""
+"""Matmul by weights in GGML's block formats, without expanding them.
+
+The names in `__all__` are the public API, with those that `qbench.tune` lists. The rest is private.
+"""
+
+import importlib
+from typing import Any
+
+from qbench.formats import FORMATS
+from qbench.ops import qmatmul
+from qbench.tensor import QTensor, quantize
+from qbench_kernels.threads import get_num_threads, set_num_threads
+
+__all__ = ["FORMATS", "QTensor", "get_num_threads", "qmatmul", "quantize", "set_num_threads"]
+
+_LOADED_ON_USE = ("tune",)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LOADED_ON_USE:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version(__name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -14,9 +14,21 @@ def cpu_name() -> str:
 
 
 @functools.cache
-def cpu_features() -> frozenset[str]:
-    """The instruction set extensions that both the CPU and the operating system support."""
+def feature_flags() -> str:
+    """Every instruction set extension, as "+avx2,-avx512f": on if the CPU and the system support it."""
     try:
-        return frozenset(name for name, present in binding.get_host_cpu_features().items() if present)
+        return str(binding.get_host_cpu_features().flatten())
     except RuntimeError:  # LLVM cannot probe every platform
-        return frozenset()
+        return ""
+
+
+@functools.cache
+def cpu_features() -> frozenset[str]:
+    return frozenset(flag[1:] for flag in feature_flags().split(",") if flag.startswith("+"))
+
+
+@functools.cache
+def architecture() -> str:
+    """x86_64, aarch64, or another of LLVM's names."""
+    name = str(binding.get_process_triple()).partition("-")[0]
+    return "aarch64" if name == "arm64" else name

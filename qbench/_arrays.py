@@ -1,0 +1,46 @@
+"""Telling NumPy arrays from torch tensors, without importing torch."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+_FLOAT_NAMES = "float32, float16, bfloat16 or float64"
+_FLOAT_TYPES = (np.float32, np.float16, ml_dtypes.bfloat16, np.float64)
+
+
+def is_torch(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def check_floats(value: Any, name: str) -> None:
+    """Refuse anything but a dense array or tensor of a supported float type."""
+    if is_torch(value):
+        torch = sys.modules["torch"]
+        if value.layout is not torch.strided or value.is_nested:
+            raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
+        is_float = value.dtype in (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+    elif isinstance(value, np.ndarray):
+        if type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray):
+            raise TypeError(f"{name} is a masked array, whose mask would be ignored; pass {name}.filled(0)")
+        is_float = value.dtype.type in _FLOAT_TYPES
+    else:
+        raise TypeError(f"{name} must be a NumPy array or a torch tensor, not {type(value).__name__}")
+    if not is_float:
+        raise TypeError(f"{name} must be {_FLOAT_NAMES}, not {value.dtype}")
+
+
+def as_numpy(value: Any) -> np.ndarray:
+    """The values as a NumPy array, in the same memory if they are on the CPU."""
+    if not is_torch(value):
+        return np.asarray(value)
+    if value.is_meta:
+        raise ValueError("a tensor on the meta device has no values")
+    torch = sys.modules["torch"]
+    if value.dtype is torch.bfloat16:
+        return value.detach().resolve_neg().view(torch.int16).numpy(force=True).view(ml_dtypes.bfloat16)
+    return value.numpy(force=True)

@@ -1,0 +1,191 @@
+"""QTensor, an immutable array of quantized weights, and `quantize`, which makes one from floats."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from qbench import _arrays, formats
+from qbench._storage import CpuStorage, Rows
+from qbench_kernels.encode import encode
+
+_PICKLE_VERSION = 1
+
+
+class _BadIndexError(IndexError, ValueError):
+    """An IndexError, so that iteration ends, and a ValueError like every other mistake."""
+
+
+class QTensor:
+    """Weights of shape (..., rows, cols) in a GGML block format. Use `quantize` or `from_bytes`."""
+
+    __slots__ = ("__weakref__", "_shape", "_storage")
+    _shape: tuple[int, ...]
+    _storage: CpuStorage
+
+    def __init__(self) -> None:
+        raise TypeError("make a QTensor with qbench.quantize or QTensor.from_bytes")
+
+    @classmethod
+    def _wrap(cls, storage: CpuStorage, shape: tuple[int, ...]) -> QTensor:
+        tensor = object.__new__(cls)
+        tensor._storage, tensor._shape = storage, shape
+        return tensor
+
+    @classmethod
+    def from_bytes(cls, raw: Any, format: str, shape: Sequence[int]) -> QTensor:
+        """A copy of GGUF block bytes (bytes, or a uint8 array) that hold weights of this shape."""
+        shape = _checked_shape(shape)
+        fmt, rows, cols = formats._resolve(format, shape[-1]), math.prod(shape[:-1]), shape[-1]
+        data, needed = _as_bytes(raw), rows * fmt.row_bytes(cols)
+        if data.size != needed:
+            raise ValueError(f"{fmt.name} weights of shape {shape} take {needed} bytes, not {data.size}")
+        return cls._wrap(CpuStorage(fmt, rows, cols, data.copy().reshape(rows, fmt.row_bytes(cols))), shape)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    @property
+    def format(self) -> str:
+        return self._storage.format.name
+
+    @property
+    def device(self) -> str:
+        return self._storage.device
+
+    @property
+    def nbytes(self) -> int:
+        """The size in a GGUF file."""
+        return self._storage.rows * self._storage.format.row_bytes(self._storage.cols)
+
+    def to_bytes(self) -> bytes:
+        """The GGUF block bytes."""
+        return self._storage.raw(slice(0, self._storage.rows)).tobytes()
+
+    def dequantize(self) -> np.ndarray:
+        """The weights as float32."""
+        return self._storage.dequantize(slice(0, self._storage.rows)).reshape(self._shape)
+
+    def to(self, device: Any) -> QTensor:
+        """These weights on a device, given by name or as a torch.device."""
+        if str(device).partition(":")[0] != "cpu":
+            raise ValueError(f"cannot move weights to {str(device)!r}: qbench has kernels for the CPU only")
+        return self
+
+    def __len__(self) -> int:
+        return self._shape[0]
+
+    def __getitem__(self, index: Any) -> QTensor:
+        """Index the leading dimensions as NumPy does. Columns stay whole."""
+        chosen = _chosen_rows(self._shape, index)
+        flat = chosen.reshape(-1)
+        rows: Rows = flat
+        if len(flat) and (np.diff(flat) == 1).all():
+            rows = slice(int(flat[0]), int(flat[-1]) + 1)
+        return self._wrap(self._storage.select(rows), (*chosen.shape, self._shape[-1]))
+
+    def __array__(self, *_: Any, **__: Any) -> np.ndarray:
+        raise TypeError("a QTensor is not an array: multiply with qbench.qmatmul, or call its dequantize()")
+
+    def __repr__(self) -> str:
+        return f"QTensor(shape={self.shape}, format={self.format!r}, device={self.device!r})"
+
+    def __copy__(self) -> QTensor:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> QTensor:
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            "version": _PICKLE_VERSION,
+            "format": self.format,
+            "shape": self.shape,
+            "raw": self.to_bytes(),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["version"] > _PICKLE_VERSION:
+            raise ValueError(
+                f"this QTensor was saved in version {state['version']}, which needs a newer qbench"
+            )
+        loaded = self.from_bytes(state["raw"], state["format"], state["shape"])
+        self._storage, self._shape = loaded._storage, loaded._shape
+
+
+def quantize(weights: Any, format: str, *, importance: Any = None) -> QTensor:
+    """Encode float weights of shape (..., rows, cols), from NumPy or torch.
+
+    `importance` gives each column's share of the error to minimize, as llama.cpp's importance matrix does.
+    """
+    _arrays.check_floats(weights, "weights")
+    shape = tuple(weights.shape)
+    if len(shape) < 2:
+        raise ValueError(f"weights must have the shape (..., rows, cols), not {shape}")
+    fmt, rows, cols = formats._resolve(format, shape[-1]), math.prod(shape[:-1]), shape[-1]
+    if importance is not None:
+        importance = _checked_importance(importance, cols)
+    raw = encode(fmt, _arrays.as_numpy(weights).reshape(rows, cols), importance)
+    return QTensor._wrap(CpuStorage(fmt, rows, cols, raw), shape)
+
+
+def _checked_importance(importance: Any, cols: int) -> np.ndarray:
+    try:
+        values = _arrays.as_numpy(importance).astype(np.float64, casting="same_kind")
+    except TypeError as error:
+        raise TypeError("importance must be an array of real numbers") from error
+    if values.shape != (cols,):
+        raise ValueError(
+            f"importance must have one value for each column, shape ({cols},), not {values.shape}"
+        )
+    if not (np.isfinite(values) & (values >= 0)).all():
+        raise ValueError("importance must be finite and not negative")
+    # Only the ratios count, and float32 holds those whatever the magnitude.
+    return (values / (values.max() or 1)).astype(np.float32)
+
+
+def _checked_shape(shape: Sequence[int]) -> tuple[int, ...]:
+    try:
+        sizes = tuple(operator.index(size) for size in shape)
+    except TypeError:
+        raise TypeError(f"a shape is a sequence of integers, such as (rows, cols), not {shape!r}") from None
+    if not sizes or min(sizes) < 0:
+        raise ValueError(f"a shape has one or more sizes, none of them negative, unlike {sizes}")
+    return sizes
+
+
+def _as_bytes(raw: Any) -> np.ndarray:
+    if isinstance(raw, np.ndarray) or _arrays.is_torch(raw):
+        data = _arrays.as_numpy(raw)
+    else:
+        try:
+            data = np.asarray(memoryview(raw))
+        except TypeError:
+            raise TypeError(f"raw must be bytes or a uint8 array, not {type(raw).__name__}") from None
+    if data.dtype != np.uint8:
+        raise TypeError(f"raw must be bytes or a uint8 array, not an array of {data.dtype}")
+    return data
+
+
+def _chosen_rows(shape: tuple[int, ...], index: Any) -> np.ndarray:
+    """The flat numbers of the rows that `index` picks, in the shape that it gives them."""
+    parts = index if isinstance(index, tuple) else (index,)
+    parts = tuple(_arrays.as_numpy(part) if _arrays.is_torch(part) else part for part in parts)
+    # A stand-in for the columns lets NumPy read the index, Ellipsis and all.
+    numbers = np.arange(math.prod(shape[:-1])).reshape(*shape[:-1], 1)
+    spans = [np.ndim(part) if np.asarray(part).dtype == bool else 1 for part in parts if part is not None]
+    reaches_columns = sum(spans) >= len(shape) or any(part is Ellipsis for part in parts)
+    keeps_columns = bool(parts) and (
+        parts[-1] is Ellipsis or (isinstance(parts[-1], slice) and parts[-1] == slice(None))
+    )
+    if reaches_columns and not keeps_columns:
+        raise _BadIndexError(f"only the leading dimensions of a QTensor can be indexed; its shape is {shape}")
+    try:
+        return numbers[parts][..., 0]
+    except IndexError as error:
+        raise _BadIndexError(f"cannot index a QTensor of shape {shape}: {error}") from None

@@ -1,0 +1,1 @@
+"""The CPU backend: kernels generated for this machine through llvmlite."""

@@ -1,0 +1,107 @@
+"""Activations as the tiles read them: for each block, the records of a tile's tokens side by side."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from dataclasses import dataclass
+
+from qbench_kernels.cpu import arithmetic
+from qbench_kernels.cpu.isa.base import Isa
+from qbench_kernels.cpu.native import takes
+from qbench_kernels.cpu.vector import F32, I8, I16, I32, Function, Value, Variable
+from qbench_kernels.planes import Scheme
+
+# Below this peak, 127 / peak would overflow and the scale would be subnormal.
+_SMALLEST_PEAK = 2.0**-119
+# Adding this rounds to the nearest integer, ties to even, and leaves that integer in the low bits.
+_ROUNDER, _ROUNDER_BITS = 1.5 * 2.0**23, 0x4B400000
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """A block of one token in int8: its codes, its float32 scale, then the sums that the tile needs."""
+
+    size: int
+    run: int
+    lift: int  # if not zero, each run has its accumulator's first value: -lift * sum(codes)
+    accumulator_bits: int
+    group_size: int  # if not zero, each group has its sum as an int16, for the group mins
+    has_sum: bool  # the block's sum, scaled, as a float32, for a lone block min
+
+    @property
+    def scale_at(self) -> int:
+        return self.size
+
+    @property
+    def sums_at(self) -> int:
+        return self.scale_at + 4
+
+    @property
+    def starts_at(self) -> int:
+        return self.sums_at + (2 * self.size // self.group_size if self.group_size else 4 * self.has_sum)
+
+    @property
+    def record_bytes(self) -> int:
+        return self.starts_at + (4 * self.size // self.run if self.lift else 0)
+
+
+@functools.cache
+def rounding(scheme: Scheme, isa: Isa) -> Rounding:
+    plan = arithmetic.derive(scheme, isa)
+    group_size = scheme.group_size if scheme.group_mins else 0
+    has_sum = bool(scheme.min_sign) and not group_size
+    return Rounding(
+        scheme.block_size, plan.run, plan.digits[-1].lift, isa.accumulator_bits, group_size, has_sum
+    )
+
+
+@takes(5)
+def round_token(f: Function, isa: Isa, record: Rounding) -> None:
+    """(float32 row, columns, the tile's records, the token's place in the tile, tokens in the tile)"""
+    row, columns, target, token, tokens = f.arguments
+    width = min(32, record.size)
+    strips = record.size // width
+    with f.range(columns // record.size) as block:
+        source = row + block * (4 * record.size)
+        out = target + (block * tokens + token) * record.record_bytes
+        # Magnitudes order as integers do, with infinity and NaN on top: those reach the scale.
+        magnitudes = [(source + 4 * width * s).load(I32 * width) & 0x7FFFFFFF for s in range(strips)]
+        top = functools.reduce(Value.max, magnitudes).fold(Value.max)
+        peak = top.max(f.constant(F32, _SMALLEST_PEAK).view(I32)).view(F32)
+        scale = (top > 0).select(peak / arithmetic.ACTIVATION_PEAK, 0)
+        inverse = (peak.like(arithmetic.ACTIVATION_PEAK) / peak).splat(width)
+        (out + record.scale_at).store(scale)
+        block_sum = Variable(f.constant(I32, 0))
+        with f.range(strips) as strip:
+            scaled = (source + strip * (4 * width)).load(F32 * width) * inverse
+            codes = (scaled + _ROUNDER).view(I32) - _ROUNDER_BITS
+            # The clamp is for NaN alone, and lets x86 narrow with its saturating packs.
+            (out + strip * width).store(codes.max(-128).min(127).to(I8))
+            _store_sums(record, codes, out, strip)
+            block_sum.set(block_sum.get() + codes.fold(operator.add))
+        if record.has_sum:
+            (out + record.sums_at).store(block_sum.get().to(F32) * scale)
+
+
+def _store_sums(record: Rounding, codes: Value, out: Value, strip: Value) -> None:
+    width = codes.type.count
+    for first in range(0, width, record.run) if record.lift else ():
+        quad = codes.pick(range(first, first + record.run)).fold(operator.add, 4)
+        if record.accumulator_bits == 16:
+            start = ((quad.pick([0, 2]) + quad.pick([1, 3])) * -record.lift).to(I16)
+        else:
+            start = quad.fold(operator.add) * -record.lift
+        (out + record.starts_at + (strip * width + first) // record.run * 4).store(start)
+    for first in range(0, width, record.group_size) if record.group_size else ():
+        total = codes.pick(range(first, first + record.group_size)).fold(operator.add)
+        (out + record.sums_at + (strip * width + first) // record.group_size * 2).store(total.to(I16))
+
+
+@takes(5)
+def copy_token(f: Function, isa: Isa, strip_size: int) -> None:
+    """`round_token` for float precision, where a record is one strip's floats as they are."""
+    row, columns, target, token, tokens = f.arguments
+    strip = F32 * strip_size
+    with f.range(columns // strip_size) as index:
+        (target + (index * tokens + token) * strip.nbytes).store((row + index * strip.nbytes).load(strip))

@@ -1,0 +1,52 @@
+"""How a scheme's codes meet an instruction set's dot product without overflow, derived from their ranges."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+from qbench_kernels.cpu.isa.base import Isa
+from qbench_kernels.planes import Scheme
+
+ACTIVATION_PEAK = 127
+_INT16_MAX = 32767
+
+
+@dataclass(frozen=True)
+class Digit:
+    """One operand of the dot product: `bits` bits of the lifted code, from bit `shift` up."""
+
+    shift: int
+    bits: int
+    # The digit is this much too large. Its accumulator starts from -lift * sum(activations) to make up.
+    lift: int
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    lift: int  # added to each code, so that it suits an unsigned operand
+    digits: tuple[Digit, ...]
+    run: int  # columns that an accumulator takes before it is widened and scaled
+    fits_int16: bool  # whether a run's whole sum does
+
+
+@functools.cache
+def derive(scheme: Scheme, isa: Isa) -> Arithmetic:
+    low, high = min(scheme.codes.values), max(scheme.codes.values)
+    # A signed operand takes the stored integer as it is too, where that fits: it saves a subtraction.
+    lifts = isa.unsigned_weights or (scheme.codes.table is None and scheme.codes.bits < 8)
+    lift, peak = max(0, -low) * lifts, max(-low, high)
+    if isa.accumulator_bits == 32:
+        fits = scheme.group_size * peak * ACTIVATION_PEAK <= _INT16_MAX
+        return Arithmetic(lift, (Digit(0, 8, lift),), scheme.group_size, fits)
+
+    # Each int16 takes half of a run's products. It may wrap on the way, since only its final value
+    # counts, and that is free of the lift. But no single pair of products may saturate.
+    def longest_run(peak: int) -> int:
+        runs = (run for run in (32, 16, 8) if run // 2 * peak * ACTIVATION_PEAK <= _INT16_MAX)
+        return min(next(runs, 0), scheme.group_size)
+
+    if longest_run(peak) and 2 * (high + lift) * ACTIVATION_PEAK <= _INT16_MAX:
+        return Arithmetic(lift, (Digit(0, 8, lift),), longest_run(peak), False)
+    # Two nibbles cost four operations, as moving the sign to the activations does, but only two multiplies.
+    return Arithmetic(128, (Digit(0, 4, 0), Digit(4, 4, 8)), longest_run(15), False)

@@ -1,0 +1,44 @@
+"""AVX2, which has no 32-bit dot product: byte products are summed in int16 and widened now and then."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from qbench_kernels.cpu.isa.x86 import X86
+from qbench_kernels.cpu.vector import I8, I16, I32, Value
+
+FEATURES = ("avx2", "fma", "f16c")
+
+
+class Avx2(X86):
+    def dots(self, terms: Sequence[tuple[Value | None, Value, Value]]) -> list[Value]:
+        # Two multiplies, then their two adds: Zen 3 runs strict alternation a third slower. Pinning
+        # also keeps LLVM from regrouping the chains of adds, which would spill every product.
+        sums = []
+        for first in range(0, len(terms), 2):
+            pair = terms[first : first + 2]
+            products = [self.in_order(self._products(weights, x)) for _, weights, x in pair]
+            for (acc, _, _), product in zip(pair, products, strict=True):
+                sums.append((product if acc is None else self.in_order(acc.view(I16) + product)).view(I32))
+        return sums
+
+    def _products(self, weights: Value, x: Value) -> Value:
+        return x.f.intrinsic("llvm.x86.avx2.pmadd.ub.sw", I16 * 16, weights.view(I8), x.view(I8))
+
+    def scale_sum(self, acc: Value, multiplier: Value, *, fits_int16: bool) -> Value:
+        return self.dot_pairs(acc, multiplier)
+
+    def multiplier(self, value: Value, *, fits_int16: bool) -> Value:
+        return value.view(I16).pick([i & ~1 for i in range(16)]).view(I32)
+
+
+ISA = Avx2(
+    "avx2",
+    rank=1,
+    lanes=8,
+    registers=16,
+    unsigned_weights=True,
+    accumulator_bits=16,
+    architecture="x86_64",
+    features=FEATURES,
+)

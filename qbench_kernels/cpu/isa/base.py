@@ -1,0 +1,104 @@
+"""What an instruction set declares and does. The methods here are plain IR, which runs anywhere.
+
+Every vector has one output row in each 32-bit lane. A "quad" is a vector with four bytes to a lane.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from qbench_kernels import host
+from qbench_kernels.cpu.vector import F32, I8, I16, I32, Type, Value
+
+
+@dataclass(frozen=True)
+class Isa:
+    name: str
+    rank: int  # among those that a CPU runs, the highest is used
+    lanes: int
+    registers: int
+    # `dot` takes activations as signed bytes, and weights as unsigned or as signed ones.
+    unsigned_weights: bool = False
+    # `dot` sums in one int32 to a lane, or in two int16, of which each takes two of the four products.
+    accumulator_bits: int = 32
+    architecture: str = ""
+    features: tuple[str, ...] = ()
+
+    def runs_here(self) -> bool:
+        return self.architecture in ("", host.architecture()) and host.cpu_features() >= set(self.features)
+
+    @property
+    def vector_bytes(self) -> int:
+        return 4 * self.lanes
+
+    @property
+    def ints(self) -> Type:
+        return I32 * self.lanes
+
+    @property
+    def floats(self) -> Type:
+        return F32 * self.lanes
+
+    def broadcast_one(self, address: Value, element: Type) -> Value:
+        """The 32-bit value at `address`, in every lane."""
+        return address.load(element).splat(self.lanes)
+
+    def broadcast(self, address: Value, index: int, element: Type) -> Value:
+        """`broadcast_one` for each in turn of an array of values, whose length is a multiple of four."""
+        return self.broadcast_one(address + 4 * index, element)
+
+    def in_order(self, value: Value) -> Value:
+        """A hint to compute values in the order written, which the tiles' register budgets assume."""
+        return value
+
+    def dots(self, terms: Sequence[tuple[Value | None, Value, Value]]) -> list[Value]:
+        """`dot` for each of a step's (accumulator, weights, activations), in the order that runs best."""
+        return [self.dot(weights.like(0) if acc is None else acc, weights, x) for acc, weights, x in terms]
+
+    def dot(self, acc: Value, weights: Value, activations: Value) -> Value:
+        """acc + each lane's four byte products."""
+        w, x = weights.view(I16), activations.view(I16)
+        even_x, odd_x = (x << 8).shift_right_signed(8), x.shift_right_signed(8)
+        if self.unsigned_weights:
+            even_w, odd_w = w & 0xFF, w >> 8
+        else:
+            even_w, odd_w = (w << 8).shift_right_signed(8), w.shift_right_signed(8)
+        return acc + self.dot_pairs(even_w, even_x) + self.dot_pairs(odd_w, odd_x)
+
+    def dot_pairs(self, a: Value, b: Value) -> Value:
+        """The sum of each lane's two int16 products."""
+        products = a.view(I16).to(I32) * b.view(I16).to(I32)
+        return products.pick(range(0, 2 * self.lanes, 2)) + products.pick(range(1, 2 * self.lanes, 2))
+
+    def scale_sum(self, acc: Value, multiplier: Value, *, fits_int16: bool) -> Value:
+        """An accumulator as int32, times a multiplier in the form that `multiplier` gives."""
+        return acc * multiplier
+
+    def multiplier(self, value: Value, *, fits_int16: bool) -> Value:
+        """A small int32, in the form that `scale_sum` takes."""
+        return value
+
+    def lookup(self, table: Sequence[int], indices: Value) -> Value:
+        """Each byte replaced by its entry in a table of 2, 4, 8 or 16."""
+        index = indices.view(I8)
+        choices, bit = [index.like(entry) for entry in table], 1
+        while len(choices) > 1:
+            is_set = (index & bit).differs(0)
+            choices = [
+                is_set.select(odd, even) for even, odd in zip(choices[::2], choices[1::2], strict=True)
+            ]
+            bit *= 2
+        return choices[0].view(I32)
+
+    def fma(self, a: Value, b: Value, c: Value) -> Value:
+        # Not fused: where the CPU cannot fuse, LLVM would call a library that we do not link.
+        return a * b + c
+
+    def half_to_float(self, halves: Value) -> Value:
+        bits = halves.to(I32, signed=False)
+        magnitude = bits & 0x7FFF
+        rebias = (magnitude > 0x7BFF).select(bits.like(224 << 23), 112 << 23)
+        normal = ((magnitude << 13) + rebias).view(F32)
+        value = (magnitude < 0x400).select(magnitude.to(F32) * 2.0**-24, normal)
+        return (value.view(I32) | (bits & 0x8000) << 16).view(F32)

@@ -1,0 +1,14 @@
+"""The float arithmetic of every instruction set that has FMA and converts fp16 itself."""
+
+from __future__ import annotations
+
+from qbench_kernels.cpu.isa.base import Isa
+from qbench_kernels.cpu.vector import F16, F32, Value
+
+
+class FusedIsa(Isa):
+    def fma(self, a: Value, b: Value, c: Value) -> Value:
+        return a.f.intrinsic(f"llvm.fma.{a.type.suffix}", a.type, a, b, c)
+
+    def half_to_float(self, halves: Value) -> Value:
+        return halves.view(F16).to(F32)

@@ -1,0 +1,109 @@
+"""From an emitter to a callable address: compile to an object file, cache it, and load it."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import inspect
+import os
+import threading
+from collections.abc import Callable, Hashable
+from pathlib import Path
+
+from llvmlite import binding
+
+from qbench_kernels import cache, host
+from qbench_kernels.cpu.isa.base import Isa
+from qbench_kernels.cpu.vector import Function
+
+# Writes a function's body: emit(f, isa, *parameters). The parameters' reprs must identify them fully.
+Emitter = Callable[..., None]
+
+_lock = threading.RLock()
+_addresses: dict[tuple[Hashable, ...], int] = {}
+
+
+def takes(arguments: int) -> Callable[[Emitter], Emitter]:
+    """Mark an emitter with the number of run-time arguments of the function that it writes."""
+
+    def mark(emit: Emitter) -> Emitter:
+        emit.arguments = arguments  # type: ignore[attr-defined]
+        return emit
+
+    return mark
+
+
+def address(emit: Emitter, isa: Isa, *parameters: Hashable) -> int:
+    """Where the function is, for the life of the process."""
+    key = (emit, isa, *parameters)
+    if key not in _addresses:
+        with _lock:
+            if key not in _addresses:
+                _addresses[key] = _load(emit, isa, parameters)
+    return _addresses[key]
+
+
+def assembly(emit: Emitter, isa: Isa, *parameters: Hashable) -> str:
+    """The function as text. This works for instruction sets that the host cannot run."""
+    return str(_machine(isa).emit_assembly(_module("kernel", emit, isa, parameters)))
+
+
+def object_file(name: str, emit: Emitter, isa: Isa, *parameters: Hashable) -> bytes:
+    return bytes(_machine(isa).emit_object(_module(name, emit, isa, parameters)))
+
+
+def _load(emit: Emitter, isa: Isa, parameters: tuple[Hashable, ...]) -> int:
+    sources = [cache.source_digest(Path(file).parent) for file in (__file__, inspect.getfile(emit))]
+    key = repr((emit.__module__, emit.__qualname__, isa, parameters, sources))
+    name = f"{emit.__name__}_{hashlib.sha256(key.encode()).hexdigest()[:24]}"
+    code = cache.load(key)
+    if code is None:
+        code = object_file(name, emit, isa, *parameters)
+        cache.save(key, code)
+    engine = _engine()
+    engine.add_object_file(binding.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return int(engine.get_function_address(name))
+
+
+def _module(name: str, emit: Emitter, isa: Isa, parameters: tuple[Hashable, ...]) -> binding.ModuleRef:
+    f = Function(name, emit.arguments)  # type: ignore[attr-defined]
+    emit(f, isa, *parameters)
+    machine = _machine(isa)
+    module = binding.parse_assembly(f.finish())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    # The emitters choose their own instructions, so they need little more than variables in registers.
+    passes = binding.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.run(module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
+    return module
+
+
+def _machine(isa: Isa) -> binding.TargetMachine:
+    if isa.runs_here():
+        return _new_machine(binding.get_process_triple(), host.cpu_name(), host.feature_flags())
+    return _new_machine(f"{isa.architecture}-unknown-linux-gnu", "", ",".join(f"+{f}" for f in isa.features))
+
+
+@functools.cache
+def _new_machine(triple: str, cpu: str, features: str) -> binding.TargetMachine:
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    binding.initialize_native_asmparser()
+    target = binding.Target.from_triple(triple)
+    return target.create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small", jit=True)
+
+
+@functools.cache
+def _engine() -> binding.ExecutionEngine:
+    # The engine takes ownership of its machine, so it gets one of its own. llvmlite's memory manager
+    # keeps an object's code and constants together, as the small code model needs.
+    machine = _new_machine.__wrapped__(binding.get_process_triple(), host.cpu_name(), host.feature_flags())
+    return binding.create_mcjit_compiler(binding.parse_assembly(""), machine, use_lmm=True)
+
+
+if hasattr(os, "register_at_fork"):  # a child must not inherit a compilation that is half done
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)

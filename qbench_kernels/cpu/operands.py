@@ -1,0 +1,174 @@
+"""A block's weights as the tiles multiply them: made from the packed record, or read back ready-made.
+
+With many tokens it pays to make them once, into a buffer that stays in the first-level cache.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from qbench_kernels.cpu import arithmetic
+from qbench_kernels.cpu.isa.base import Isa
+from qbench_kernels.cpu.layout import Layout
+from qbench_kernels.cpu.native import takes
+from qbench_kernels.cpu.records import EVERY_BYTE, PackedRecord, byte_of
+from qbench_kernels.cpu.vector import F32, I16, I32, Function, Value
+
+
+class _Slots:
+    """Where each vector of an unpacked int8 block lies. The group multipliers come first."""
+
+    def __init__(self, isa: Isa, layout: Layout) -> None:
+        scheme = layout.scheme
+        self.digits = len(arithmetic.derive(scheme, isa).digits)
+        self.per_strip = layout.strip_size // 4 * self.digits
+        self.min_pairs = scheme.groups if scheme.group_scales else 0
+        self.codes = self.min_pairs + (scheme.groups // 2 if scheme.group_mins else 0)
+        self.scale = self.codes + layout.strips * self.per_strip
+        self.min = self.scale + 1
+        self.count = self.min + abs(scheme.min_sign)
+
+    def of_digit(self, strip: Value, step: int, digit: int) -> Value:
+        return strip * self.per_strip + (self.codes + step * self.digits + digit)
+
+
+def unpacked_int_bytes(isa: Isa, layout: Layout) -> int:
+    return _Slots(isa, layout).count * isa.vector_bytes
+
+
+class UnpackedInts:
+    """The int8 operands that `unpack_ints` wrote at `address`."""
+
+    def __init__(self, isa: Isa, layout: Layout, address: Value) -> None:
+        self._isa, self._scheme, self._address = isa, layout.scheme, address
+        self._plan, self._slots = arithmetic.derive(layout.scheme, isa), _Slots(isa, layout)
+
+    def slot(self, index: Value | int) -> Value:
+        return self._address + index * self._isa.vector_bytes
+
+    def digits(self, strip: Value, step: int) -> list[Value]:
+        slots = (self._slots.of_digit(strip, step, digit) for digit in range(self._slots.digits))
+        return [self.slot(slot).load(self._isa.ints) for slot in slots]
+
+    def min_pairs(self) -> list[Value]:
+        """The group mins as int16, two to a lane."""
+        return [
+            self.slot(slot).load(self._isa.ints) for slot in range(self._slots.min_pairs, self._slots.codes)
+        ]
+
+    def scale(self) -> Value:
+        return self.slot(self._slots.scale).load(self._isa.floats)
+
+    def min(self) -> Value:
+        return self.slot(self._slots.min).load(self._isa.floats)
+
+    def scaled(self, acc: Value, group: Value, digit: int) -> Value:
+        """A run's accumulator as an int32, times its group's scale and its digit's weight."""
+        isa, fits = self._isa, self._plan.fits_int16
+        if self._scheme.group_scales:
+            multiplier = self.slot(group).load(isa.ints)
+        elif isa.accumulator_bits == 16:
+            multiplier = isa.multiplier(acc.like(1), fits_int16=fits)
+        else:
+            return acc
+        multiplier = (multiplier.view(I16) << self._plan.digits[digit].shift).view(I32)
+        return isa.scale_sum(acc, multiplier, fits_int16=fits)
+
+
+class IntOperands(UnpackedInts):
+    """The same from a packed record. Only the group factors go through memory: `address`, or the stack."""
+
+    def __init__(self, isa: Isa, layout: Layout, record: PackedRecord, address: Value | None = None) -> None:
+        if address is None:
+            address = record.f.stack(_Slots(isa, layout).codes * isa.vector_bytes)
+        super().__init__(isa, layout, address)
+        self._record = record
+        if layout.scheme.group_scales:
+            for group, scale in enumerate(record.group_factors("group_scales")):
+                self.slot(group).store(isa.multiplier(scale, fits_int16=self._plan.fits_int16))
+        if layout.scheme.group_mins:
+            mins = record.group_factors("group_mins")
+            for index, (even, odd) in enumerate(zip(mins[::2], mins[1::2], strict=True)):
+                self.slot(self._slots.min_pairs + index).store(even & 0xFFFF | odd << 16)
+
+    def digits(self, strip: Value, step: int) -> list[Value]:
+        stored, levels, plan = self._record.stored_codes(strip, step), self._scheme.codes, self._plan
+        masks = [(digit.shift, (1 << digit.bits) - 1) for digit in plan.digits]
+        if levels.table:
+            tables = [[value + plan.lift >> shift & mask for value in levels.table] for shift, mask in masks]
+            return [self._isa.lookup(table, stored) for table in tables]
+        lifted = self._record.values(stored, levels, plan.lift)
+        return [lifted >> shift & mask * EVERY_BYTE for shift, mask in masks]
+
+    def scale(self) -> Value:
+        return self._record.scale()
+
+    def min(self) -> Value:
+        return self._record.min()
+
+
+@takes(3)
+def unpack_ints(f: Function, isa: Isa, layout: Layout) -> None:
+    """(one panel's records, columns, buffer)"""
+    stream, columns, buffer = f.arguments
+    slots = _Slots(isa, layout)
+    with f.range(columns // layout.scheme.block_size) as block:
+        record = PackedRecord(isa, layout, stream + block * layout.record_bytes)
+        operands = IntOperands(isa, layout, record, buffer + block * unpacked_int_bytes(isa, layout))
+        with f.range(layout.strips) as strip:
+            for step in range(layout.strip_size // 4):
+                for index, digit in enumerate(operands.digits(strip, step)):
+                    operands.slot(slots.of_digit(strip, step, index)).store(digit)
+        operands.slot(slots.scale).store(operands.scale())
+        if layout.scheme.min_sign:
+            operands.slot(slots.min).store(operands.min())
+
+
+class FloatOperands:
+    """A packed record's weights as float32, exactly as the decoder gives them."""
+
+    def __init__(self, isa: Isa, layout: Layout, record: PackedRecord) -> None:
+        self._isa, self._layout, self._record = isa, layout, record
+        scheme = layout.scheme
+        # An unsigned byte leaves its quad in one operation, and the multiply-add takes the lift off again.
+        self._lift = max(0, -min(scheme.codes.values))
+        self._factors = record.f.stack(2 * scheme.groups * isa.vector_bytes)
+        scales, mins = (
+            [record.scale()] * scheme.groups,
+            [record.min()] * scheme.groups if scheme.min_sign else [],
+        )
+        if scheme.group_scales:
+            scales = [scales[0] * factor.to(F32) for factor in record.group_factors("group_scales")]
+        if scheme.group_mins:
+            mins = [mins[0] * factor.to(F32) for factor in record.group_factors("group_mins")]
+        for group, scale in enumerate(scales):
+            low = scale * -self._lift
+            if mins:
+                low = low + mins[group] if self._lift else mins[group]
+            self._factor(2 * group).store(scale)
+            self._factor(2 * group + 1).store(low)
+
+    def _factor(self, index: Value | int) -> Value:
+        return self._factors + index * self._isa.vector_bytes
+
+    def columns(self, strip: Value) -> Iterator[Value]:
+        layout, scheme = self._layout, self._layout.scheme
+        for first in range(0, layout.strip_size, scheme.group_size):
+            group = strip * (layout.strip_size // scheme.group_size) + first // scheme.group_size
+            scale, low = (self._factor(2 * group + index).load(self._isa.floats) for index in range(2))
+            for step in range(first // 4, (first + scheme.group_size) // 4):
+                quad = self._record.values(self._record.stored_codes(strip, step), scheme.codes, self._lift)
+                for index in range(4):
+                    yield self._isa.fma(byte_of(quad, index, signed=False).to(F32), scale, low)
+
+
+@takes(3)
+def unpack_floats(f: Function, isa: Isa, layout: Layout) -> None:
+    """(one panel's records, columns, buffer): a vector for each column."""
+    stream, columns, buffer = f.arguments
+    with f.range(columns // layout.scheme.block_size) as block:
+        operands = FloatOperands(isa, layout, PackedRecord(isa, layout, stream + block * layout.record_bytes))
+        with f.range(layout.strips) as strip:
+            target = buffer + (block * layout.strips + strip) * (layout.strip_size * isa.vector_bytes)
+            for column, weights in enumerate(operands.columns(strip)):
+                (target + column * isa.vector_bytes).store(weights)

@@ -1,0 +1,66 @@
+"""A weight matrix in the CPU layout."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable
+
+import numpy as np
+
+from qbench_kernels import threads
+from qbench_kernels.cpu import memory
+from qbench_kernels.cpu.isa.base import Isa
+from qbench_kernels.cpu.layout import Layout
+from qbench_kernels.cpu.plan import Plan
+from qbench_kernels.planes import Planes, Scheme
+
+layout_for = functools.cache(Layout)
+
+
+class Panels:
+    """`data` is uint8 (panels, blocks, record bytes). Rows of zeros fill the last panel."""
+
+    def __init__(self, isa: Isa, scheme: Scheme, rows: int, data: np.ndarray) -> None:
+        self.isa, self.layout, self.data = isa, layout_for(scheme, isa.lanes), data
+        self.rows, self.cols = rows, data.shape[1] * scheme.block_size
+        self.address = memory.address(data)
+        self.plans: dict[Hashable, Plan] = {}  # by what varies between calls: a lookup here is the cheapest
+
+    @classmethod
+    def build(cls, isa: Isa, scheme: Scheme, rows: int, cols: int, read: Callable[[slice], Planes]) -> Panels:
+        """From `read`, which gives a slab of rows at a time."""
+        layout, lanes = layout_for(scheme, isa.lanes), isa.lanes
+        shape = (-(-rows // lanes), cols // scheme.block_size, layout.record_bytes)
+        data = memory.zeros(shape[0] * shape[1] * shape[2]).reshape(shape)
+
+        def pack(slab: slice) -> None:
+            planes = read(slab)
+            if missing := -slab.stop % lanes:
+                padding = ((0, missing), (0, 0), (0, 0))
+                planes = Planes(
+                    scheme, {name: np.pad(array, padding) for name, array in planes.arrays.items()}
+                )
+            layout.pack(planes, data[slab.start // lanes : -(-slab.stop // lanes)])
+
+        threads.for_each_slab(pack, rows, cols, multiple=lanes)
+        return cls(isa, scheme, rows, data)
+
+    def planes(self, rows: slice | np.ndarray) -> Planes:
+        """A range of rows, or the rows at some indices."""
+        lanes = self.isa.lanes
+        within: slice | np.ndarray
+        if isinstance(rows, slice):
+            first = rows.start // lanes
+            data = self.data[first : -(-rows.stop // lanes)]
+            within = slice(rows.start - first * lanes, rows.stop - first * lanes)
+        else:
+            panels, places = np.unique(rows // lanes, return_inverse=True)
+            data, within = self.data[panels], places * lanes + rows % lanes
+        planes = self.layout.unpack(data)
+        return Planes(planes.scheme, {name: array[within] for name, array in planes.arrays.items()})
+
+    def view(self, rows: slice) -> Panels | None:
+        """A range of rows in the same memory, if it starts at a panel's first row."""
+        first, offset = divmod(rows.start, self.isa.lanes)
+        data = self.data[first : -(-rows.stop // self.isa.lanes)]
+        return None if offset else Panels(self.isa, self.layout.scheme, rows.stop - rows.start, data)

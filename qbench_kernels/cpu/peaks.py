@@ -1,0 +1,102 @@
+"""Loops that do one thing as fast as this CPU can: the limits that a roofline is drawn from."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from qbench_kernels import threads
+from qbench_kernels.cpu import isa as instruction_sets
+from qbench_kernels.cpu import memory, native, parallel
+from qbench_kernels.cpu.isa.base import Isa
+from qbench_kernels.cpu.native import takes
+from qbench_kernels.cpu.vector import CACHE_LINE, Function, Variable
+
+_ITEM_BYTES = 1 << 20
+_STREAMS = 4
+_PREFETCH_BYTES = 1024
+_ITEMS_PER_THREAD = 16
+_ITERATIONS = 1 << 14
+_CHAINS = 12  # independent sums: enough to hide a multiply's latency, few enough for 16 registers
+_UNROLL = 4
+
+
+@dataclass(frozen=True)
+class Probe:
+    run: Callable[[], None]
+    work: int  # bytes or operations in a run
+
+
+def read_probe(nbytes: int) -> Probe:
+    """Reads about `nbytes`, which come from memory if no cache can hold them."""
+    items = max(1, nbytes // _ITEM_BYTES)
+    data = memory.zeros(items * _ITEM_BYTES + CACHE_LINE)
+    data[:] = 1  # untouched pages would all be the same page of zeros
+    return _probe(_read, data, items, _ITEM_BYTES)
+
+
+def int8_probe() -> Probe:
+    """Multiplies and adds with the dot product that the tiles use."""
+    return _arithmetic_probe(_int8, instruction_sets.current().vector_bytes)
+
+
+def float_probe() -> Probe:
+    return _arithmetic_probe(_float, instruction_sets.current().lanes)
+
+
+def _arithmetic_probe(emit: native.Emitter, products: int) -> Probe:
+    operands = memory.zeros(CACHE_LINE * (_CHAINS + 1))
+    items = _ITEMS_PER_THREAD * threads.get_num_threads()
+    return _probe(emit, operands, items, 2 * products * _ITERATIONS * _CHAINS * _UNROLL)
+
+
+def _probe(emit: native.Emitter, data: np.ndarray, items: int, work_per_item: int) -> Probe:
+    isa = instruction_sets.current()
+    launch = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 6)(parallel.parallel_for(isa))
+    task, launcher = native.address(emit, isa), parallel.launcher(isa)
+    return Probe(
+        lambda: launch(task, memory.address(data), items, threads.get_num_threads(), *launcher),
+        items * work_per_item,
+    )
+
+
+@takes(3)
+def _read(f: Function, isa: Isa) -> None:
+    data, item, _ = f.arguments
+    total, share = Variable(f.constant(isa.ints, 0)), _ITEM_BYTES // _STREAMS
+    with f.range(share, step=CACHE_LINE) as offset:
+        for stream in range(_STREAMS):
+            line = data + item * _ITEM_BYTES + offset + stream * share
+            (line + _PREFETCH_BYTES).prefetch()
+            total.set(total.get() | line.load(isa.ints))
+    with f.when(total.get().pick([0]).equals(0)):  # never, but the loads must have a use
+        data.store(total.get())
+
+
+@takes(3)
+def _int8(f: Function, isa: Isa) -> None:
+    data = f.arguments[0]
+    sums = [Variable((data + CACHE_LINE * (1 + chain)).load(isa.ints)) for chain in range(_CHAINS)]
+    with f.range(_ITERATIONS):
+        x = data.load(isa.ints)
+        for _ in range(_UNROLL):
+            # Each sum is its own operand too, so that no product can be computed once and reused.
+            results = isa.dots([(total.get(), total.get(), x) for total in sums])
+            for total, result in zip(sums, results, strict=True):
+                total.set(result)
+    (data + CACHE_LINE).store(functools.reduce(lambda a, b: a | b, (total.get() for total in sums)))
+
+
+@takes(3)
+def _float(f: Function, isa: Isa) -> None:
+    data = f.arguments[0]
+    sums = [Variable((data + CACHE_LINE * (1 + chain)).load(isa.floats)) for chain in range(_CHAINS)]
+    x = data.load(isa.floats)
+    with f.range(_ITERATIONS):
+        for total in sums * _UNROLL:
+            total.set(isa.in_order(isa.fma(total.get(), x, x)))
+    (data + CACHE_LINE).store(functools.reduce(lambda a, b: a + b, (total.get() for total in sums)))
