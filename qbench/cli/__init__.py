@@ -1,1 +1,54 @@
-"""The command line: one thin file per command."""
+"""The command line: one thin file per command, each importing its machinery only when it runs."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import sys
+from collections.abc import Sequence
+from typing import Annotated, NoReturn
+
+import typer
+
+from qbench.cli import formats, info, qmatmul, roofline
+
+_app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for _command in (qmatmul.qmatmul, formats.formats, info.info, roofline.roofline):
+    _app.command()(_command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print("qbench", importlib.metadata.version("qbench"))
+        raise typer.Exit
+
+
+@_app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Fast matmul by GGML-quantized weights, and the workbench that measures it."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command and exit: with 2 after a user's mistake, and with 1 after any other failure."""
+    try:
+        _app(arguments, prog_name="qbench")
+    except ValueError as error:
+        _fail(str(error), 2)
+    except MemoryError as error:
+        _fail(f"out of memory. {error}", 1)
+    except OSError as error:
+        _fail(str(error), 1)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    print(f"Error: {message}", file=sys.stderr)
+    sys.exit(status)

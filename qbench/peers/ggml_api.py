@@ -181,6 +181,8 @@ def _trial(path: str, type_id: int, rows: int, cols: int, batch: int, threads: i
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     library = Library(path)
+    if not hasattr(library, "iqk_repack_tensor"):
+        sys.exit("error: this is not ik_llama.cpp's ggml library")
     with contextlib.ExitStack() as stack:
         matrices = Matrices(library, stack, type_id, (rows, cols), 1)
         (tensor,) = matrices.tensors

@@ -26,7 +26,7 @@ class Call:
     """A multiplication with all its set-up done. Each `run` takes the next copy of the weights."""
 
     run: Callable[[], object]
-    output: Callable[[], np.ndarray]  # of the last run
+    output: Callable[[], np.ndarray]  # float32 (batch, rows), once it has run
     copies: int
     matmuls: int = 1  # in one run
 

@@ -1,0 +1,153 @@
+"""Time qbench beside ggml and ik_llama.cpp, interleaved, and print Markdown tables.
+
+IK_GGML_LIB=path/to/libggml.so python bench/matmul.py      13 formats, four batches
+python bench/matmul.py --format q4_0 --batch 1,128         a subset
+python bench/matmul.py --mode float                        precision="float" against dense float32
+python bench/matmul.py --mode call                         a whole call on a small, hot matrix
+"""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import statistics
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import qbench
+from qbench.bench import machine, record
+from qbench.cli import options, output
+from qbench.suites import qmatmul
+from qbench.suites.qmatmul_plan import DENSE, PEERS, Plan, Result, fastest
+
+RESULTS = Path(__file__).parent / "results"
+FORMATS = "q4_0,q4_1,q5_0,q5_1,q8_0,q2_k,q3_k,q4_k,q5_k,q6_k,iq4_nl,iq4_xs,mxfp4"
+# Each mode's default shape, formats and batches, and how it sets up the suite.
+MODES: dict[str, tuple[str, str, str, dict[str, Any]]] = {
+    "peers": ("4096x11008", FORMATS, "1,8,128,512", {"peers": PEERS[:2], "dense": ()}),
+    "float": ("4096x11008", FORMATS, "1,128", {"precisions": ["float"], "dense": DENSE[:2]}),
+    "call": ("576x576", "q4_0", "1", {"peers": PEERS[:2], "dense": (), "reuse_output": False}),
+}
+
+Results = Sequence[Result]
+Rival = Callable[[Results], Result | None]
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--mode", choices=MODES, default="peers")
+    for name in ("shape", "format", "batch", "threads"):
+        parser.add_argument(f"--{name}", action="append", help="a comma-separated list")
+    parser.add_argument("--dense", action="store_true", help="also time the dense baselines")
+    parser.add_argument("--all-peers", action="store_true", help="also time ONNX Runtime and torch's int4")
+    parser.add_argument("--ik-lib", type=Path, help="ik_llama.cpp's libggml.so (default: $IK_GGML_LIB)")
+    parser.add_argument("--tune", action="store_true", help="tune our kernels first")
+    parser.add_argument("--seconds", type=float, default=0.3, help="for each kernel on each case, at least")
+    parser.add_argument("--save", metavar="NAME", help="write the samples to bench/results/NAME.json")
+    return parser.parse_args()
+
+
+def make_plan(arguments: argparse.Namespace) -> Plan:
+    shape, formats, batches, settings = MODES[arguments.mode]
+    return Plan(
+        shapes=options.parse_shapes(arguments.shape or shape),
+        formats=options.parse_formats(arguments.format or formats),
+        batches=options.parse_counts(arguments.batch or batches, "--batch"),
+        threads=options.parse_counts(arguments.threads or str(qbench.get_num_threads()), "--threads"),
+        ik_library=arguments.ik_lib,
+        seconds=arguments.seconds,
+        tune=arguments.tune,
+        roofline=False,
+        **settings
+        | ({"dense": DENSE} if arguments.dense else {})
+        | ({"peers": PEERS} if arguments.all_peers else {}),
+    )
+
+
+def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    cells = [header, *rows]
+    widths = [max(4, *map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
+    lines = ([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in cells)
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def times_table(cases: Sequence[Results], batches: Sequence[int]) -> str:
+    rows: dict[tuple[str, str], list[str]] = {}
+    for result in itertools.chain(*cases):
+        cell = output.figure(result.seconds * 1e3) if result.timing else "wrong" if result.failed else "-"
+        rows.setdefault((result.case.format, result.kernel), []).append(cell)
+    return markdown(["ms at batch", *map(str, batches)], ([" ".join(key), *row] for key, row in rows.items()))
+
+
+def ratios_table(cases: Sequence[Results], batches: Sequence[int], title: str, rival: Rival) -> str:
+    """How many times as fast as its rival our kernel is, by format and batch; empty without a rival."""
+    ratios: dict[int, dict[str, float]] = {batch: {} for batch in batches}
+    for results in cases:
+        ours, other = fastest(results, "ours"), rival(results)
+        if ours and other:
+            ratios[ours.case.batch][ours.case.format] = other.seconds / ours.seconds
+    columns = list(ratios.values())
+    if not any(columns):
+        return ""
+    formats = dict.fromkeys(results[0].case.format for results in cases)
+    rows = [
+        [name, *(f"{column[name]:.2f}" if name in column else "-" for column in columns)] for name in formats
+    ]
+    if len(formats) > 1:
+        means = (f"{statistics.geometric_mean(column.values()):.2f}" if column else "-" for column in columns)
+        worst = (
+            min((f"{ratio:6.2f} {name}" for name, ratio in column.items()), default="-") for column in columns
+        )
+        rows += [["**geometric mean**", *means], ["**worst**", *map(str.strip, worst)]]
+    return markdown([f"× {title}, at batch", *map(str, batches)], rows)
+
+
+def report(cases: Sequence[Results], batches: Sequence[int]) -> str:
+    rivals: dict[str, Rival] = {
+        "ggml": lambda results: fastest([result for result in results if result.kernel == "ggml"], "peer"),
+        "best peer": lambda results: fastest(results, "peer"),
+        "best dense": lambda results: fastest(results, "dense"),
+    }
+    parts = []
+    for (shape, threads), group in itertools.groupby(cases, lambda r: (r[0].case.shape, r[0].case.threads)):
+        section = list(group)
+        weights = "cold" if section[0][0].cold else "hot"
+        parts += [
+            f"### {shape[0]}x{shape[1]}, threads: {threads}, {weights} weights",
+            times_table(section, batches),
+        ]
+        parts += [ratios_table(section, batches, title, rival) for title, rival in rivals.items()]
+        notes = (
+            f"- {result.kernel}: {result.message}" for result in itertools.chain(*section) if result.message
+        )
+        parts.append("\n".join(dict.fromkeys(notes)))
+    return "\n\n".join(filter(None, parts))
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    plan, path = make_plan(arguments), arguments.save and RESULTS / f"{arguments.save}.json"
+    if path:
+        RESULTS.mkdir(exist_ok=True)
+        record.check_writable(path)
+    print(output.machine_line(plan.threads).replace("\n", "    "))
+    print(
+        ", ".join(f"{name} {version}" for name, version in machine.versions().items()), end="\n\n", flush=True
+    )
+    with output.progress() as show:
+        cases = list(qmatmul.run(plan, show))
+    print(report(cases, plan.batches))
+    results = list(itertools.chain(*cases))
+    if path:
+        record.write(path, [result.to_entry() for result in results], {"host_name": ""})
+    return int(any(result.failed and result.kind == "ours" for result in results))
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except ValueError as error:
+        sys.exit(f"Error: {error}")

@@ -1,0 +1,124 @@
+"""The record of a run, in Google Benchmark's JSON format. It knows no particular operator."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import json
+import os
+import platform
+import statistics
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from qbench.bench import machine
+from qbench.timing import Timing
+from qbench_kernels.cache import atomic_write
+
+RECORD_VERSION = 1
+_AGGREGATES = {"mean": statistics.fmean, "median": statistics.median, "stddev": statistics.stdev}
+
+
+@dataclass
+class Entry:
+    """One implementation on one case. Without a timing, `message` says why there is none."""
+
+    name: str  # the same from run to run
+    threads: int
+    timing: Timing | None = None
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+    work: Mapping[str, float] = field(default_factory=dict)  # in one call; written as NAME_per_second
+    counters: Mapping[str, float] = field(default_factory=dict)
+    message: str = ""
+    failed: bool = False
+
+
+def check_writable(path: Path) -> None:
+    """Fail now, rather than after the measuring."""
+    try:
+        if path.exists() and not path.is_file():
+            raise ValueError(f"cannot write {path}: it is not a regular file")
+        if path.exists() and not os.access(path, os.W_OK):
+            raise ValueError(f"cannot write {path}: it is read-only")
+        tempfile.TemporaryFile(dir=path.resolve().parent).close()
+    except OSError as error:
+        raise ValueError(f"cannot write {path}: {error.strerror}") from error
+
+
+def write(path: Path, entries: Iterable[Entry], extra_context: Mapping[str, Any] | None = None) -> None:
+    text = json.dumps(to_json(entries, extra_context), indent=1, allow_nan=False)
+    with atomic_write(path.resolve()) as file:
+        file.write(text.encode() + b"\n")
+
+
+def to_json(entries: Iterable[Entry], extra_context: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    benchmarks: list[dict[str, Any]] = []
+    untimed = []
+    for family, entry in enumerate(entries):
+        if entry.timing:
+            benchmarks.extend(_runs(entry, entry.timing, family))
+        else:
+            # Kept apart: as benchmarks that took no time, they would spoil other tools' ratios.
+            reason = {"error_occurred": entry.failed, "message": entry.message}
+            untimed.append({"name": entry.name, **reason, "parameters": dict(entry.parameters)})
+    return {"context": {**_context(), **(extra_context or {})}, "benchmarks": benchmarks, "untimed": untimed}
+
+
+def _runs(entry: Entry, timing: Timing, family: int) -> Iterator[dict[str, Any]]:
+    def run(name: str, seconds: float, iterations: int, **kind: Any) -> dict[str, Any]:
+        return {
+            "name": name,
+            "family_index": family,
+            "per_family_instance_index": 0,
+            "run_name": entry.name,
+            **kind,
+            "repetitions": len(timing.samples),
+            "threads": entry.threads,
+            "iterations": iterations,
+            "real_time": seconds * 1e9,
+            "cpu_time": seconds * 1e9,  # required; true CPU time would count threads that only spin
+            "time_unit": "ns",
+        }
+
+    def rates(seconds: float) -> dict[str, float]:
+        return {f"{name}_per_second": amount / seconds for name, amount in entry.work.items() if seconds}
+
+    for index, seconds in enumerate(timing.samples):
+        yield run(entry.name, seconds, timing.calls, run_type="iteration", repetition_index=index) | rates(
+            seconds
+        )
+    for name, aggregate in _AGGREGATES.items():
+        if name == "stddev" and len(timing.samples) < 2:
+            continue
+        seconds = aggregate(timing.samples)  # type: ignore[operator]
+        kind = {"run_type": "aggregate", "aggregate_name": name, "aggregate_unit": "time"}
+        summary = run(f"{entry.name}_{name}", seconds, len(timing.samples), **kind)
+        if name == "median":
+            summary |= {**rates(seconds), **entry.counters}
+            summary |= {"label": entry.message, "parameters": dict(entry.parameters)}
+        yield summary
+
+
+def _context() -> dict[str, Any]:
+    megahertz = 0
+    with contextlib.suppress(AttributeError, OSError, NotImplementedError):  # not every system says
+        megahertz = round(psutil.cpu_freq().current)
+    caches = dict.fromkeys((*cache[:3], len(cache.cpus)) for cache in machine.caches())
+    return {
+        "date": datetime.datetime.now().astimezone().isoformat(timespec="seconds"),
+        "host_name": platform.node(),
+        "executable": "qbench",
+        "num_cpus": os.cpu_count(),
+        "mhz_per_cpu": megahertz,
+        "caches": [dict(zip(("type", "level", "size", "num_sharing"), row, strict=True)) for row in caches],
+        "load_avg": list(psutil.getloadavg()),
+        "library_build_type": "release",
+        "json_schema_version": 1,
+        "qbench_record_version": RECORD_VERSION,
+        **machine.describe(),
+    }

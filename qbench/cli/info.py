@@ -1,0 +1,33 @@
+"""`qbench info`."""
+
+from __future__ import annotations
+
+
+def info() -> None:
+    """Describe this machine, and what qbench will use on it."""
+    import qbench
+    from qbench.bench import machine
+    from qbench_kernels.cache import cache_dir
+    from qbench_kernels.cpu import isa
+
+    found = machine.describe()
+    caches = dict.fromkeys(
+        f"L{c.level} {c.size >> 10:,} KiB" for c in machine.caches() if c.type != "Instruction"
+    )
+    facts = {
+        "CPU": f"{found['cpu']} ({found['microarchitecture']})",
+        "Cores": f"{found['physical_cores'] or 'unknown'} physical, {found['usable_cpus']} logical in reach",
+        "Threads": qbench.get_num_threads(),
+        "Instruction set": found["instruction_set"],
+        "Available sets": ", ".join(each.name for each in isa.available()),
+        "Caches": ", ".join(caches) or "unknown",
+        "Memory": f"{found['memory_bytes'] / 1e9:.1f} GB, {machine.available_memory() / 1e9:.1f} GB free",
+        "GPU": ", ".join(machine.gpus()) or "none",
+        "System": found["system"],
+        "BLAS": ", ".join(found["blas"]) or "unknown",
+        "Cache folder": cache_dir(),
+        **found["versions"],
+    }
+    width = max(map(len, facts))
+    for name, value in facts.items():
+        print(f"{name:{width}}  {value}")

@@ -1,0 +1,67 @@
+"""Plain-text tables on standard output, and progress on standard error."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import sys
+from collections.abc import Callable, Iterator, Sequence
+
+# A row is a line of its own (a string), all the cells, or two cells: a label and a note.
+Row = str | Sequence[str]
+
+_GAP = "  "
+
+
+def table(header: Sequence[str], rows: Sequence[Row]) -> str:
+    """Labels to the left and figures to the right, in ASCII, the same on a terminal and in a pipe."""
+    cells = [header, *(row for row in rows if not isinstance(row, str))]
+    full = [row for row in cells if len(row) == len(header)]
+    label_width = max(len(row[0]) for row in cells)
+    widths = [max(map(len, column)) for column in zip(*full, strict=True)][1:]
+
+    def line(row: Row) -> str:
+        if isinstance(row, str):
+            return row
+        label, *rest = row
+        figures = map(str.rjust, rest, widths) if len(row) == len(header) else rest
+        return _GAP.join([label.ljust(label_width), *figures]).rstrip()
+
+    return "\n".join(map(line, [header, *rows]))
+
+
+def figure(value: float) -> str:
+    """Three significant digits, or all those before the point, and never an exponent."""
+    decimals = 2 - math.floor(math.log10(float(f"{value:.3g}"))) if value > 0 else 0
+    return f"{value:.{min(4, max(0, decimals))}f}"
+
+
+def machine_line(threads: Sequence[int]) -> str:
+    from qbench.bench import machine
+    from qbench_kernels import host
+    from qbench_kernels.cpu import isa
+
+    counts = ", ".join(map(str, threads))
+    return (
+        f"CPU: {machine.cpu_model()} ({host.cpu_name()})\n"
+        f"Instruction set: {isa.current().name}    Threads: {counts}"
+    )
+
+
+@contextlib.contextmanager
+def progress() -> Iterator[Callable[[str], None]]:
+    """A function that says what is going on: on one line of a terminal, or on a line each in a log.
+
+    Nothing is animated, since a thread that draws would take a core from the benchmark.
+    """
+    from rich.console import Console
+    from rich.live import Live
+    from rich.text import Text
+
+    if not sys.stderr.isatty():
+        yield lambda step: print(step, file=sys.stderr, flush=True)
+        return
+    with Live(
+        console=Console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False
+    ) as live:
+        yield lambda step: live.update(Text(step, style="dim"), refresh=True)

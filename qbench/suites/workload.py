@@ -1,0 +1,82 @@
+"""Seeded inputs for a matmul benchmark, and the exact answers that outputs are checked against."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+import qbench
+from qbench.bench import machine
+from qbench.peers.interface import Weights
+from qbench.suites.models import Shape
+
+MIN_CHECKED_OUTPUTS = 4096  # the numerical contract's NMSE is too noisy over fewer
+_SMALLEST_COLD_MATRIX = 1 << 20  # weights; it would take thousands of copies to keep a smaller one cold
+_ENCODED_WEIGHTS = 1 << 19
+_CHECKED_ROWS = 64
+_CHECKED_TOKENS = 8
+_SLAB_WEIGHTS = 1 << 21
+
+
+def random_weights(format_name: str, shape: Shape) -> Weights:
+    """Gaussian weights. Their blocks are drawn from a small encoded pool, so no shape is slow to make."""
+    info, random = qbench.FORMATS[format_name], np.random.default_rng(0)
+    floats = random.standard_normal((_ENCODED_WEIGHTS // info.block_size, info.block_size), np.float32)
+    pool = np.frombuffer(qbench.quantize(floats, format_name).to_bytes(), np.uint8).reshape(len(floats), -1)
+    picks = random.integers(len(pool), size=math.prod(shape) // info.block_size)
+    return Weights(pool.take(picks, axis=0).reshape(shape[0], -1), format_name, shape)
+
+
+def decode(weights: Weights, rows: slice | np.ndarray = slice(None)) -> np.ndarray:
+    raw = weights.raw[rows]
+    return qbench.QTensor.from_bytes(raw, weights.format, (len(raw), weights.shape[1])).dequantize()
+
+
+def copies(shape: Shape, nbytes: int) -> int:
+    """How many copies of a matrix calls take turns on, so that it comes from memory as in a model."""
+    return math.ceil(machine.cold_bytes() / nbytes) if math.prod(shape) >= _SMALLEST_COLD_MATRIX else 1
+
+
+def checked_batch(rows: int, batch: int) -> int:
+    """The batch at which a check sees enough outputs."""
+    return max(batch, math.ceil(MIN_CHECKED_OUTPUTS / rows))
+
+
+class Reference:
+    """Gaussian activations `x`, of which each batch is a prefix, and their float64 product.
+
+    The whole product would take longer than the benchmark. It is kept for every row at a few tokens of
+    each batch, and for every token at a few rows.
+    """
+
+    def __init__(self, weights: Weights, batches: Iterable[int]) -> None:
+        rows, cols = weights.shape
+        sizes = {checked_batch(rows, batch) for batch in batches}
+        self.x = np.random.default_rng(1).standard_normal((max(sizes), cols), np.float32)
+        wanted = checked_batch(rows, _CHECKED_TOKENS)
+        self._tokens = np.unique(np.concatenate([_evenly(size, wanted) for size in sizes]))
+        self._rows = _evenly(rows, _CHECKED_ROWS)
+        few_x, step = self.x[self._tokens].astype(np.float64), max(1, _SLAB_WEIGHTS // cols)
+        slabs = (decode(weights, slice(start, start + step)) for start in range(0, rows, step))
+        self._at_tokens = np.hstack([few_x @ slab.astype(np.float64).T for slab in slabs])
+        self._at_rows = self.x.astype(np.float64) @ decode(weights, self._rows).astype(np.float64).T
+
+    def nmse(self, y: np.ndarray) -> float:
+        """The error of `y`, the product of the first tokens; infinite if any of it is not finite."""
+        if not np.isfinite(y).all():
+            return math.inf
+        tokens = self._tokens[self._tokens < len(y)]
+        found = np.concatenate([y[tokens], y[:, self._rows]], axis=None)
+        exact = np.concatenate([self._at_tokens[: len(tokens)], self._at_rows[: len(y)]], axis=None)
+        return nmse(found, exact)
+
+
+def nmse(found: np.ndarray, exact: np.ndarray) -> float:
+    return float(np.square(found - exact, dtype=np.float64).sum() / np.square(exact, dtype=np.float64).sum())
+
+
+def _evenly(size: int, count: int) -> np.ndarray:
+    """Up to `count` indices below `size`, the first and the last among them."""
+    return np.linspace(0, size - 1, min(size, count)).round().astype(np.intp)
