@@ -21,16 +21,37 @@ def encode(fmt: Format, weights: np.ndarray, importance: np.ndarray | None) -> n
     raw = np.empty((rows, fmt.row_bytes(cols)), np.uint8)
 
     def work(slab: slice) -> None:
-        with np.errstate(all="ignore"):
-            values = np.require(weights[slab], np.float32, "CA")
-            if not np.isfinite(values).all():
-                raise ValueError("weights hold NaN or infinity")
+        with np.errstate(all="ignore"):  # overflow is reported below, with its place
+            values = np.require(weights[slab], np.float32, ["C", "A", "E"])
+            _check_finite(values, weights, slab.start)
             planes = Planes.zeros(fmt.scheme, len(values), cols)
             encoder(values, importance, planes)
-        for name in {"block_scales", "block_mins"} & planes.arrays.keys():
-            if not np.isfinite(scale_values(fmt.scheme.scale_type)[planes[name]]).all():
-                raise ValueError(f"weights are too large for {fmt.name}'s fp16 scales")
+        _check_scales(fmt, planes, values, slab.start)
         raw[slab] = fmt.from_planes(planes)
 
     for_each_slab(work, rows, cols)
     return raw
+
+
+def _check_finite(values: np.ndarray, weights: np.ndarray, first_row: int) -> None:
+    finite = np.isfinite(values)
+    if finite.all():
+        return
+    row, col = divmod(int(finite.argmin()), values.shape[1])
+    value, place = weights[first_row + row, col], f"row {first_row + row}, column {col}"
+    if np.isfinite(value):
+        raise ValueError(f"the weight {value} at {place} is too large for float32")
+    raise ValueError(f"weights must be finite, but {place} is {'NaN' if np.isnan(value) else 'infinity'}")
+
+
+def _check_scales(fmt: Format, planes: Planes, values: np.ndarray, first_row: int) -> None:
+    scale_type = fmt.scheme.scale_type
+    for name in ("block_scales", "block_mins") if fmt.scheme.min_sign else ("block_scales",):
+        finite = np.isfinite(scale_values(scale_type, fmt.scheme.exponent).take(planes[name]))
+        if not finite.all():
+            row, start = divmod(int(finite.argmin()) * fmt.block_size, values.shape[1])
+            col = start + int(np.abs(values[row, start : start + fmt.block_size]).argmax())
+            raise ValueError(
+                f"the weight {values[row, col]:g} at row {first_row + row}, column {col} is too large "
+                f"for {fmt.name}'s {scale_type.name.lower()} scales"
+            )

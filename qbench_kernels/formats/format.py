@@ -13,6 +13,7 @@ from qbench_kernels.planes import Planes, Scheme
 
 # Fills zeroed Planes from finite, contiguous float32 (rows, cols) weights and, if given, the finite,
 # non-negative float32 importance of each column. A scale that overflows is stored as infinity.
+# The `search` package has one for each kind of Scheme.
 Encoder = Callable[[np.ndarray, np.ndarray | None, Planes], None]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from qbench_kernels.bitfields import Move
 from qbench_kernels.formats.format import Format, interleaved
+from qbench_kernels.formats.search import power_of_two
 from qbench_kernels.planes import Levels, ScaleType, Scheme
 
 # E2M1's values are doubled to make them integers; the scheme's exponent halves them again.
@@ -17,5 +18,6 @@ FORMATS = (
         block_bytes=17,
         scheme=Scheme(32, _E2M1, scale_type=ScaleType.E8M0, exponent=-1),
         fields={"block_scales": [Move(0, 0, 1)], "codes": interleaved(1, 32, bits=4, run=16)},
+        encoder=power_of_two.encode,
     ),
 )

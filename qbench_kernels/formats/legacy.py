@@ -5,24 +5,20 @@ from __future__ import annotations
 import numpy as np
 
 from qbench_kernels.formats.format import Format, half, interleaved, signed_bytes
+from qbench_kernels.formats.search import affine, rounding, symmetric
 from qbench_kernels.planes import Levels, Planes, Scheme
 
 
 def _encode(weights: np.ndarray, importance: np.ndarray | None, planes: Planes) -> None:
-    levels, x = planes.scheme.codes, weights.reshape(planes["codes"].shape)
-    top = (1 << levels.bits) - 1
-    if planes.scheme.min_sign:
-        low = x.min(-1, keepdims=True)
-        planes["block_mins"].view(np.float16)[:] = low
-        scale, x = (x.max(-1, keepdims=True) - low) / top, x - low
+    if importance is None:
+        rounding.round_to_extremes(weights, planes)
     else:
-        peak = np.take_along_axis(x, abs(x).argmax(-1, keepdims=True), -1)
-        scale = abs(peak) / 127 if levels.bits == 8 else peak / -levels.offset
-    planes["block_scales"].view(np.float16)[:] = scale
-    x = x * np.where(abs(scale) > 1e-30, 1 / scale, 0)
-    if levels.bits == 8:
-        x = np.trunc(x + np.copysign(np.float32(0.49999997), x))
-    planes["codes"][:] = (x + (levels.offset + 0.5)).clip(0, top)
+        (affine if planes.scheme.min_sign else symmetric).encode(weights, importance, planes)
+
+
+def _encode_q8_0(weights: np.ndarray, importance: np.ndarray | None, planes: Planes) -> None:
+    """Importance is ignored, as in GGML."""
+    rounding.round_to_extremes(weights, planes, balanced=True)
 
 
 def _format(name: str, type_id: int, bits: int, *, has_min: bool) -> Format:
@@ -48,6 +44,6 @@ FORMATS = (
         block_bytes=34,
         scheme=Scheme(32, Levels(8, offset=128)),
         fields={"block_scales": half(0), "codes": signed_bytes(2, 32)},
-        encoder=_encode,
+        encoder=_encode_q8_0,
     ),
 )

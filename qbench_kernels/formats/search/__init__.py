@@ -1,0 +1,1 @@
+"""Encoders that formats share. Each reads what it needs from a format's Scheme, and names none."""
