@@ -44,7 +44,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--all-peers", action="store_true", help="also time ONNX Runtime and torch's int4")
     parser.add_argument("--ik-lib", type=Path, help="ik_llama.cpp's libggml.so (default: $IK_GGML_LIB)")
     parser.add_argument("--tune", action="store_true", help="tune our kernels first")
-    parser.add_argument("--seconds", type=float, default=0.3, help="for each kernel on each case, at least")
+    parser.add_argument("--seconds", type=float, default=0.4, help="for the average kernel on each case")
     parser.add_argument("--save", metavar="NAME", help="write the samples to bench/results/NAME.json")
     return parser.parse_args()
 

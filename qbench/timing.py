@@ -60,7 +60,7 @@ def measure(
 
     Each is called `warmup` times first. A round then takes one sample of each: `calls` calls, by default
     as many as fill `sample_seconds`. There are `rounds` rounds, by default as many as give the average
-    candidate `seconds`, and at least `min_rounds`.
+    candidate `seconds` (settling included), and at least `min_rounds`.
 
     After each round, `drop` names the candidates to time no further, and `progress` gets the rounds done
     and planned. `settle` runs before each sample; pass `wait_for_idle_threads` when the candidates use
@@ -81,12 +81,13 @@ def measure(
             timings[name] = Timing(calls=calls or _calibrate(run, sample_seconds, clock))
 
         live, done, planned = list(candidates), 0, rounds or min_rounds
+        settling = [0.0]
         while live and done < planned:
             first = done % len(live)  # nobody always opens the round
             for name in live[first:] + live[:first]:
                 run, timing = candidates[name], timings[name]
                 if settle:
-                    settle()
+                    settling.append(_time_calls(settle, 1, clock))
                     # Its threads are asleep now. Only a short call would notice the time they take to wake.
                     if timing.samples and timing.median < 2 * sample_seconds:
                         _time_calls(run, math.ceil(timing.calls / 4), clock)
@@ -97,7 +98,8 @@ def measure(
                 live.remove(name)
             if rounds is None and live:
                 sample = statistics.fmean(timings[name].median * timings[name].calls for name in live)
-                planned = max(min_rounds, done, round(seconds / max(sample, sample_seconds)))
+                turn = max(sample, sample_seconds) + statistics.fmean(settling)
+                planned = max(min_rounds, done, round(seconds / turn))
             if progress:
                 progress(done, planned)
     return timings

@@ -39,7 +39,7 @@ class Plan:
     dense: Sequence[str] = DENSE
     ik_library: Path | None = None
     iterations: int | None = None  # timed calls of each candidate; None fills `seconds`
-    seconds: float = 0.3
+    seconds: float = 0.4
     tune: bool = False
     roofline: bool = True
     reuse_output: bool = True  # as every peer but torch int4 does
