@@ -13,12 +13,15 @@ from qbench_kernels.threads import get_num_threads, set_num_threads
 
 __all__ = ["FORMATS", "QTensor", "get_num_threads", "qmatmul", "quantize", "set_num_threads"]
 
-_LOADED_ON_USE = ("tune",)
+_LOADED_ON_USE = ("bench", "nn", "runtime", "tune")
+_DEFINED_IN = {"open_gguf": "gguf", "save_gguf": "gguf", "qmatmul_experts": "_experts"}
 
 
 def __getattr__(name: str) -> Any:
     if name in _LOADED_ON_USE:
         return importlib.import_module(f"{__name__}.{name}")
+    if name in _DEFINED_IN:
+        return getattr(importlib.import_module(f"{__name__}.{_DEFINED_IN[name]}"), name)
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version(__name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

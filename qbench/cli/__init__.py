@@ -1,15 +1,14 @@
-"""The command line: one thin file per command, each importing its machinery only when it runs."""
+"""The command line: one thin file per command, which lists it in `COMMANDS` and imports only as it runs."""
 
 from __future__ import annotations
 
 import importlib.metadata
+import pkgutil
 import sys
 from collections.abc import Sequence
 from typing import Annotated, NoReturn
 
 import typer
-
-from qbench.cli import formats, info, qmatmul, roofline
 
 _app = typer.Typer(
     add_completion=False,
@@ -18,8 +17,9 @@ _app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (qmatmul.qmatmul, formats.formats, info.info, roofline.roofline):
-    _app.command()(_command)
+for _found in pkgutil.iter_modules(__path__):
+    for _command in getattr(importlib.import_module(f"{__name__}.{_found.name}"), "COMMANDS", ()):
+        _app.command(_command.__name__.rstrip("_"))(_command)
 
 
 def _show_version(asked: bool) -> None:

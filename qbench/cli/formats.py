@@ -28,3 +28,6 @@ def formats() -> None:
             )
     print(output.table(("format", "bits/weight", "block size", "block bytes", "NMSE"), rows))
     print(f"\nNMSE: squared error over squared weights, measured now on {weights.size:,} Gaussian weights.")
+
+
+COMMANDS = (formats,)

@@ -31,3 +31,6 @@ def info() -> None:
     width = max(map(len, facts))
     for name, value in facts.items():
         print(f"{name:{width}}  {value}")
+
+
+COMMANDS = (info,)

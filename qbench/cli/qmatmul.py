@@ -113,3 +113,6 @@ def _check_device(device: str) -> None:
             f"this machine has a GPU ({gpus[0]}), but this version of qbench has no CUDA kernels"
         )
     raise ValueError("--device cuda needs an NVIDIA GPU, and this machine has none; use --device cpu")
+
+
+COMMANDS = (qmatmul,)

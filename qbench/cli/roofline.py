@@ -32,3 +32,6 @@ def roofline(
                 (str(count), *(output.figure(n / 1e9) for n in (limits.memory, limits.int8, limits.float32)))
             )
     print(heading, output.table(("threads", "read GB/s", "int8 GOPS", "float32 GFLOPS"), rows), sep="\n\n")
+
+
+COMMANDS = (roofline,)

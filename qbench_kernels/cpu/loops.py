@@ -24,7 +24,7 @@ class Nest(ctypes.Structure):
     """What is the same in every call of one shape."""
 
     _fields_ = (
-        # Functions: `last_tile` takes the tokens that are left over, and `unpack` may be zero.
+        # Functions: `last_tile` takes the tokens that are left over, and `prepare` and `unpack` may be zero.
         *int64_fields("parallel_for team work prepare_task multiply_task prepare tile last_tile unpack"),
         *int64_fields("rows columns tokens panels block_size strip_size threads prepare_threads"),
         # Bytes of a block: of a packed panel, an unpacked one, and a token.
@@ -69,7 +69,8 @@ def multiply(f: Function, isa: Isa) -> None:
             _ceil_div(tokens, nest.tile_tokens),
             _row_items(nest) * _ceil_div(tokens, nest.item_tokens),
         )
-        nest.parallel_for.call(nest.prepare_task, slab, tiles, nest.prepare_threads, nest.team, nest.work)
+        with f.when(nest.prepare.differs(0)):
+            nest.parallel_for.call(nest.prepare_task, slab, tiles, nest.prepare_threads, nest.team, nest.work)
         nest.parallel_for.call(nest.multiply_task, slab, items, nest.threads, nest.team, nest.work)
 
 

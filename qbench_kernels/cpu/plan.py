@@ -57,7 +57,13 @@ def _entry(isa: Isa) -> ctypes._CFuncPtr:
 
 
 class Plan:
-    def __init__(self, problem: Problem, config: Config) -> None:
+    """Generated code can run one too: `loops.multiply` takes `address`, and `scratch_bytes` of scratch.
+
+    A run leaves the rounded x at the start of the scratch. With `prepared`, a plan takes it from there,
+    which is right if the last plan on that scratch had the same `activations`, and those are not None.
+    """
+
+    def __init__(self, problem: Problem, config: Config, *, prepared: bool = False) -> None:
         layout = problem.layout
         self._nest = nest = loops.Nest(
             rows=problem.rows,
@@ -72,12 +78,16 @@ class Plan:
         )
         _choose_kernels(nest, problem, config)
         _split_work(nest, problem, config)
-        self._scratch_bytes = _lay_out_scratch(nest, problem)
-        self._address, self._entry = ctypes.addressof(nest), _entry(problem.isa)
+        self.scratch_bytes = _lay_out_scratch(nest, problem)
+        is_whole = nest.slab_tokens >= nest.tokens
+        self.activations = (nest.prepare, nest.columns, nest.tokens, nest.tile_tokens) if is_whole else None
+        if prepared:
+            nest.prepare = 0
+        self.address, self._entry = ctypes.addressof(nest), _entry(problem.isa)
 
     def run(self, weights: int, x: int, x_stride: int, y: int, bias: int) -> None:
         """Multiply, without the GIL. The addresses are of panels and of float32; `bias` may be zero."""
-        self._entry(self._address, weights, x, x_stride, y, bias, memory.scratch(self._scratch_bytes))
+        self._entry(self.address, weights, x, x_stride, y, bias, memory.scratch(self.scratch_bytes))
 
 
 def _choose_kernels(nest: loops.Nest, problem: Problem, config: Config) -> None:

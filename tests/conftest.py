@@ -1,0 +1,18 @@
+import os
+import tempfile
+from pathlib import Path
+
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+# Tests never touch the user's caches or results. Their own cache stays, so that a second run is quick.
+os.environ["QBENCH_CACHE_DIR"] = str(Path(__file__).parents[1] / ".test_cache")
+os.environ["QBENCH_RESULTS_DIR"] = tempfile.mkdtemp(prefix="qbench-results-")
+for name in ("QBENCH_ISA", "QBENCH_TUNE"):
+    os.environ.pop(name, None)
+# Test processes share the cores, where threads that spin would starve each other.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
