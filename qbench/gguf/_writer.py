@@ -1,0 +1,160 @@
+"""save_gguf, and the streaming writer under it.
+
+The `gguf` package's writer refuses empty arrays and loses the item types of nested ones.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import shutil
+import struct
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qbench import _arrays
+from qbench.gguf import _spec
+from qbench.gguf._mapped import release
+from qbench.gguf._values import encode_string, encode_value
+from qbench.tensor import QTensor
+from qbench_kernels.cache import atomic_write
+
+_SLAB_ELEMENTS = 1 << 23
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A tensor to write. `slabs` is not iterated before its turn, and gives the bytes in order."""
+
+    name: str
+    type: _spec.TensorType
+    shape: tuple[int, ...]
+    slabs: Iterable[np.ndarray]
+
+    @property
+    def nbytes(self) -> int:
+        return _spec.size_in_bytes(self.type, self.shape)
+
+
+def save_gguf(
+    path: str | os.PathLike[str], tensors: Mapping[str, Any], metadata: Mapping[str, Any] | None = None
+) -> None:
+    """Write QTensors, NumPy arrays or torch tensors, a slab at a time.
+
+    The file appears only once it is complete, and may replace the one that the tensors are mapped from.
+    """
+    metadata = {} if metadata is None else metadata
+    for name, given in (("tensors", tensors), ("metadata", metadata)):
+        if not isinstance(given, Mapping):
+            raise TypeError(f"{name} must be a mapping from names to values, not {type(given).__name__}")
+    entries = []
+    for name in tensors:
+        tensor = tensors[name]
+        with blaming(f"tensor {name!r}"):
+            entries.append(Entry(name, _type_of(tensor), tuple(tensor.shape), _slabs(tensors, name)))
+    write(Path(os.fsdecode(path)), entries, dict(metadata))
+
+
+def write(path: Path, entries: Sequence[Entry], metadata: dict[str, Any]) -> None:
+    alignment = _spec.alignment_of(metadata)
+    header = _header(entries, metadata, alignment)
+    target = checked_target(path)
+    with atomic_write(target) as file:
+        file.write(header)
+        for entry in entries:
+            start = file.seek(-file.tell() % alignment, os.SEEK_CUR)
+            for slab in entry.slabs:
+                file.write(np.ascontiguousarray(slab).reshape(-1).view(np.uint8).data)
+                release(slab)
+            if file.tell() - start != entry.nbytes:
+                raise ValueError(f"tensor {entry.name!r} changed its size while the file was being written")
+        file.truncate(file.tell() + -file.tell() % alignment)
+        with contextlib.suppress(OSError):  # there may be no file to take the permissions from
+            shutil.copymode(target, file.name)
+
+
+def checked_target(path: Path) -> Path:
+    """The file that writing to `path` replaces: a link is followed, as `open` would follow it."""
+    target = Path(os.path.realpath(path))
+    if target.exists() and not target.is_file():
+        raise ValueError(f"cannot write {path}: it is {'a folder' if target.is_dir() else 'no regular file'}")
+    if not target.parent.is_dir():
+        raise FileNotFoundError(errno.ENOENT, "No such folder", str(target.parent))
+    if not os.access(target.parent, os.W_OK):
+        raise PermissionError(errno.EACCES, "Cannot write in the folder", str(target.parent))
+    return target
+
+
+@contextlib.contextmanager
+def blaming(subject: str) -> Iterator[None]:
+    """Put the subject in front of a mistake's message."""
+    try:
+        yield
+    except TypeError as error:
+        raise TypeError(f"{subject}: {error}") from None
+    except (ValueError, OverflowError) as error:
+        raise ValueError(f"{subject}: {error}") from None
+
+
+def row_slabs(rows: int, cols: int) -> Iterator[slice]:
+    step = max(1, _SLAB_ELEMENTS // max(1, cols))
+    return (slice(start, min(start + step, rows)) for start in range(0, rows if cols else 0, step))
+
+
+def _header(entries: Sequence[Entry], metadata: dict[str, Any], alignment: int) -> bytes:
+    if max(len(entries), len(metadata)) > _spec.MAX_ENTRIES:
+        raise ValueError(f"a file holds at most {_spec.MAX_ENTRIES:,} tensors, and as many metadata keys")
+    parts = [_spec.MAGIC, struct.pack("<IQQ", _spec.VERSIONS[-1], len(entries), len(metadata))]
+    for key, value in metadata.items():
+        with blaming(f"metadata {key!r}"):
+            # llama.cpp takes the alignment in no other type.
+            parts += _name(key), encode_value(np.uint32(alignment) if key == _spec.ALIGNMENT_KEY else value)
+    offset = 0
+    for entry in entries:
+        with blaming(f"tensor {entry.name!r}"):
+            if (count := len(entry.shape)) > _spec.MAX_DIMENSIONS:
+                raise ValueError(f"{count} dimensions are past the limit of {_spec.MAX_DIMENSIONS}")
+            description = struct.pack(f"<I{count}QIQ", count, *entry.shape[::-1], entry.type.type_id, offset)
+            parts += _name(entry.name), description
+        offset += entry.nbytes + -entry.nbytes % alignment
+    return b"".join(parts)
+
+
+def _name(name: object) -> bytes:
+    if not isinstance(name, str):
+        raise TypeError(f"a name must be a str, not {type(name).__name__}")
+    return encode_string(name, _spec.MAX_NAME_BYTES)
+
+
+def _type_of(tensor: Any) -> _spec.TensorType:
+    if isinstance(tensor, QTensor):
+        return tensor._storage.format
+    if _arrays.is_torch(tensor):
+        dtype = str(tensor.dtype).removeprefix("torch.")
+    elif isinstance(tensor, np.ndarray | np.generic) and not isinstance(tensor, np.ma.MaskedArray):
+        dtype = tensor.dtype.name
+    else:
+        raise TypeError(f"expected a QTensor, a NumPy array or a torch tensor, not {type(tensor).__name__}")
+    by_dtype = {kind.dtype.name: kind for kind in _spec.PLAIN.values()}
+    if dtype not in by_dtype:
+        hint = ". QTensor.from_bytes takes block bytes" if dtype == "uint8" else ""
+        raise TypeError(f"GGUF has no tensors of {dtype}, only of {', '.join(by_dtype)}{hint}")
+    return by_dtype[dtype]
+
+
+def _slabs(tensors: Mapping[str, Any], name: str) -> Iterator[np.ndarray]:
+    # Looked up again, so that a mapping which makes its tensors on demand never has them all alive.
+    tensor = tensors[name]
+    rows, cols = _spec.as_matrix(tuple(tensor.shape))
+    if isinstance(tensor, QTensor):
+        yield from map(tensor._storage.raw, row_slabs(rows, cols))
+        return
+    with blaming(f"tensor {name!r}"):
+        matrix = _arrays.as_numpy(tensor).reshape(rows, cols)
+    for slab in row_slabs(rows, cols):
+        yield matrix[slab] if matrix.dtype.isnative else matrix[slab].astype(matrix.dtype.newbyteorder("="))
