@@ -17,9 +17,9 @@ def is_torch(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
-def check_floats(value: Any, name: str) -> None:
-    """Refuse anything but a dense array or tensor of a supported float type."""
-    if is_torch(value):
+def check_floats(value: Any, name: str) -> bool:
+    """Refuse anything but a dense array or tensor of a supported float type; say whether it is a tensor."""
+    if is_tensor := is_torch(value):
         torch = sys.modules["torch"]
         if value.layout is not torch.strided or value.is_nested:
             raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
@@ -32,6 +32,7 @@ def check_floats(value: Any, name: str) -> None:
         raise TypeError(f"{name} must be a NumPy array or a torch tensor, not {type(value).__name__}")
     if not is_float:
         raise TypeError(f"{name} must be {_FLOAT_NAMES}, not {value.dtype}")
+    return is_tensor
 
 
 def as_numpy(value: Any) -> np.ndarray:

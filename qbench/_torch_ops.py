@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -38,11 +39,12 @@ def multiply(
 ) -> torch.Tensor:
     (rows, cols), dtype = w._shape, x.dtype
     in_place = out is not None and dtype is torch.float32 and out.is_contiguous() and not out.is_neg()
-    y = out if out is not None and in_place else x.new_empty((*x.shape[:-1], rows), dtype=torch.float32)
-    if size := y.numel():
+    *leading, _ = x.shape
+    y = out if out is not None and in_place else x.new_empty([*leading, rows], dtype=torch.float32)
+    if rows and (tokens := math.prod(leading)):
         x, bias = _plain(x), None if bias is None else _plain(bias)
         panels = w._storage.panels()
-        plan = plan_for(panels, size // rows, precision)
+        plan = plan_for(panels, tokens, precision)
         plan.run(panels.address, x.data_ptr(), 4 * cols, y.data_ptr(), 0 if bias is None else bias.data_ptr())
     if out is None:
         return y if dtype is torch.float32 else y.to(dtype)

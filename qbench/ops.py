@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -24,8 +27,7 @@ def qmatmul(x: Any, w: QTensor, bias: Any = None, *, out: Any = None, precision:
     if not isinstance(w, QTensor):
         raise TypeError(f"w must be a QTensor, not {type(w).__name__}; see qbench.quantize")
     is_plain = type(x) is np.ndarray and x.dtype is _FLOAT32
-    if not is_plain:
-        _arrays.check_floats(x, "x")
+    is_torch = not is_plain and _arrays.check_floats(x, "x")
     shape, w_shape = x.shape, w._shape
     if len(w_shape) != 2:
         raise ValueError(f"w must be a matrix, but its shape is {w_shape}; index its leading dimensions")
@@ -39,10 +41,8 @@ def qmatmul(x: Any, w: QTensor, bias: Any = None, *, out: Any = None, precision:
         _check_bias(bias, x, w)
     if out is not None:
         _check_out(out, x, w, bias)
-    if not is_plain and _arrays.is_torch(x):
-        from qbench import _torch_ops
-
-        return _torch_ops.qmatmul(x, w, bias, out, precision)
+    if is_torch:
+        return _torch_ops().qmatmul(x, w, bias, out, precision)
 
     if is_plain and (out is None or out.flags.c_contiguous):
         y = np.empty((*shape[:-1], w_shape[0]), _FLOAT32) if out is None else out
@@ -55,6 +55,12 @@ def qmatmul(x: Any, w: QTensor, bias: Any = None, *, out: Any = None, precision:
             return y.astype(x.dtype, copy=False)
         out[...] = y
     return out
+
+
+@functools.cache
+def _torch_ops() -> ModuleType:
+    """Imported on first use, as it imports torch; an import statement would cost every call a microsecond."""
+    return importlib.import_module("qbench._torch_ops")
 
 
 def _multiply(x: np.ndarray, w: QTensor, bias: Any, y: np.ndarray, precision: str) -> None:

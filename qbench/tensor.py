@@ -178,6 +178,10 @@ def _chosen_rows(shape: tuple[int, ...], index: Any) -> np.ndarray:
     parts = tuple(_arrays.as_numpy(part) if _arrays.is_torch(part) else part for part in parts)
     # A stand-in for the columns lets NumPy read the index, Ellipsis and all.
     numbers = np.arange(math.prod(shape[:-1])).reshape(*shape[:-1], 1)
+    try:
+        chosen = numbers[parts]
+    except (IndexError, ValueError) as error:
+        raise _BadIndexError(f"cannot index a QTensor of shape {shape}: {error}") from None
     spans = [np.ndim(part) if np.asarray(part).dtype == bool else 1 for part in parts if part is not None]
     reaches_columns = sum(spans) >= len(shape) or any(part is Ellipsis for part in parts)
     keeps_columns = bool(parts) and (
@@ -185,7 +189,4 @@ def _chosen_rows(shape: tuple[int, ...], index: Any) -> np.ndarray:
     )
     if reaches_columns and not keeps_columns:
         raise _BadIndexError(f"only the leading dimensions of a QTensor can be indexed; its shape is {shape}")
-    try:
-        return numbers[parts][..., 0]
-    except IndexError as error:
-        raise _BadIndexError(f"cannot index a QTensor of shape {shape}: {error}") from None
+    return chosen[..., 0]
