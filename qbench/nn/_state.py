@@ -1,0 +1,109 @@
+"""A layer's weights as they are saved, loaded and moved. Layers that share weights go on sharing them."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping, MutableMapping
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+
+from qbench import formats
+from qbench._storage import CpuStorage
+from qbench.tensor import QTensor
+from qbench_kernels.formats import BY_NAME
+from qbench_kernels.formats.format import Format
+
+# A state_dict holds tensors alone, so that any checkpoint format takes it: GGUF bytes under `weight`,
+# and under `weight_format` this version and the GGUF type number.
+KEYS = ("weight", "weight_format")
+_VERSION = 1
+_BY_TYPE_ID = {fmt.type_id: fmt for fmt in BY_NAME.values()}
+
+# torch visits one layer at a time. These tell the next layer with the same weights what the last one did.
+_saved_as: weakref.WeakKeyDictionary[QTensor, tuple[str, weakref.ref[torch.Tensor]]]
+_replaced_by: weakref.WeakKeyDictionary[QTensor, weakref.ref[QTensor]]
+_moved_to: weakref.WeakKeyDictionary[QTensor, weakref.ref[QTensor]]
+_saved_as, _replaced_by, _moved_to = (weakref.WeakKeyDictionary() for _ in range(3))
+
+
+class _NoStorage:
+    """What a QTensor on the meta device has for storage."""
+
+    device = "meta"
+
+    def __init__(self, fmt: Format, rows: int, cols: int) -> None:
+        self.format, self.rows, self.cols = fmt, rows, cols
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise ValueError("weights on the meta device have no values; load some with load_state_dict")
+
+    raw = dequantize = select = panels = planes = _refuse
+
+
+def placeholder(format: str, rows: int, cols: int) -> QTensor:
+    """Weights with a shape and a format, but no values."""
+    storage: Any = _NoStorage(formats._resolve(format, cols), rows, cols)
+    return QTensor._wrap(storage, (rows, cols))
+
+
+def moved(weight: QTensor, device: torch.device) -> QTensor:
+    if weight.device == "meta" or torch.device(weight.device) == device:
+        return weight
+    result = _successor(_moved_to, weight)
+    if result is None or torch.device(result.device) != device:
+        result = placeholder(weight.format, *weight.shape) if device.type == "meta" else weight.to(device)
+        _moved_to[weight] = weakref.ref(result)
+    return result
+
+
+def save(weight: QTensor, destination: MutableMapping[str, Any], prefix: str) -> None:
+    fmt, (rows, cols) = weight._storage.format, weight.shape
+    key, earlier = _saved_as.get(weight, ("", None))
+    raw = earlier and earlier()
+    if raw is None or destination.get(key) is not raw:
+        if weight.device == "meta":
+            raw = torch.empty((rows, fmt.row_bytes(cols)), dtype=torch.uint8, device="meta")
+        else:
+            raw = torch.from_numpy(np.array(_bytes_of(weight)))
+        _saved_as[weight] = (prefix + KEYS[0], weakref.ref(raw))
+    destination[prefix + KEYS[0]] = raw
+    destination[prefix + KEYS[1]] = torch.tensor([_VERSION, fmt.type_id], device="cpu")
+
+
+def load(old: QTensor, source: Mapping[str, Any], prefix: str) -> QTensor:
+    """The weights in `source` that replace `old`: of its shape, in any format."""
+    raw, header = (source.get(prefix + key) for key in KEYS)
+    if not isinstance(raw, torch.Tensor) or raw.dtype is not torch.uint8:
+        raise ValueError("it is not packed; load float weights into the float model, then quantize_module")
+    fmt, (rows, cols) = _saved_format(header), old.shape
+    if cols % fmt.block_size or raw.shape != (rows, fmt.row_bytes(cols)):
+        raise ValueError(f"{fmt.name} bytes of shape {tuple(raw.shape)} are not weights of shape {old.shape}")
+    if raw.is_meta:
+        return placeholder(fmt.name, rows, cols)
+    data, new = raw.numpy(force=True), _successor(_replaced_by, old)
+    if new is None or new.format != fmt.name or not np.array_equal(_bytes_of(new), data):
+        new = QTensor._wrap(CpuStorage(fmt, rows, cols, data.copy()), old.shape)
+        _replaced_by[old] = weakref.ref(new)
+    return new
+
+
+def _saved_format(header: Any) -> Format:
+    numbers = header.tolist() if isinstance(header, torch.Tensor) and header.ndim == 1 else []
+    if numbers and numbers[0] > _VERSION:
+        raise ValueError(f"it was saved in version {numbers[0]}, which needs a newer qbench")
+    if len(numbers) != 2:
+        raise ValueError(f"its {KEYS[1]} is missing or damaged")
+    if numbers[1] not in _BY_TYPE_ID:
+        raise ValueError(f"its GGUF type {numbers[1]} is unknown to this qbench")
+    return _BY_TYPE_ID[numbers[1]]
+
+
+def _bytes_of(weight: QTensor) -> np.ndarray:
+    return weight._storage.raw(slice(0, len(weight)))
+
+
+def _successor(table: Mapping[QTensor, weakref.ref[QTensor]], weight: QTensor) -> QTensor | None:
+    reference = table.get(weight)
+    return None if reference is None else reference()

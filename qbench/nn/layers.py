@@ -1,0 +1,233 @@
+"""QLinear and QEmbedding. Pickles name this module, so they stay importable from here."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch._C import _is_any_autocast_enabled, _is_tracing, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+from qbench import _arrays, _torch_ops
+from qbench.nn import _ops, _state
+from qbench.ops import _PRECISIONS, qmatmul
+from qbench.tensor import QTensor
+
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+
+
+def _is_traced(x: Any) -> bool:
+    """Whether something is recording operators, and so has to see ours. Otherwise the dispatcher is skipped."""
+    return bool(
+        is_dynamo_compiling()
+        or (type(x) is not torch.Tensor and isinstance(x, torch.fx.Proxy))
+        or _len_torch_dispatch_stack()
+        or _is_tracing()
+    )
+
+
+def check_precision(precision: str) -> str:
+    if not isinstance(precision, str) or precision not in _PRECISIONS:
+        raise ValueError(f"precision must be 'int8' or 'float', not {precision!r}")
+    return precision
+
+
+class _PackedModule(torch.nn.Module):
+    """A module whose `weight` is a QTensor, which torch cannot save, copy or move by itself."""
+
+    weight: QTensor
+    _shape: tuple[int, int]  # the weight's, which a tracer can read without guarding on the QTensor
+    _handle: torch.Tensor  # no buffer: it stays on the CPU, and means nothing to another process
+    _like: torch.Tensor  # empty, with the dtype and device that `.to()` last asked for
+
+    def __init__(self, weight: QTensor, dtype: torch.dtype | None = None) -> None:
+        super().__init__()
+        self.weight = weight
+        self._like = torch.empty(0, dtype=dtype, device=weight.device)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            if not isinstance(value, QTensor):
+                raise TypeError(f"weight must be a QTensor, not {type(value).__name__}; see qbench.quantize")
+            if len(value.shape) != 2:
+                raise ValueError(f"weight must be a matrix, but its shape is {value.shape}")
+            self.__dict__.update(weight=value, _shape=value.shape, _handle=_ops.handle_for(value))
+        else:
+            super().__setattr__(name, check_precision(value) if name == "precision" else value)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        like = fn(self._like)
+        if (weight := _state.moved(self.weight, like.device)) is not self.weight:
+            self.weight = weight
+        self._like = like
+        return super()._apply(fn, recurse)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        _state.save(self.weight, destination, prefix)
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        keys = [prefix + key for key in _state.KEYS]
+        if self._like.is_meta and keys[0] in state_dict:  # the bias has no memory to be copied into
+            local_metadata = {**local_metadata, "assign_to_params_buffers": True}
+            state_dict = _with_own_copies(state_dict, [prefix + name for name in self._parameters])
+        unexpected: list[str] = []
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected, error_msgs
+        )
+        unexpected_keys += [key for key in unexpected if key not in keys]
+        if keys[0] not in state_dict:
+            missing_keys += [key for key in keys if key not in state_dict]
+            return
+        try:
+            weight = _state.load(self.weight, state_dict, prefix)
+        except ValueError as error:
+            error_msgs.append(f"cannot load {keys[0]}: {error}")
+            return
+        if self._like.is_meta:
+            self._like = torch.empty_like(self._like, device=state_dict[keys[0]].device)
+        self.weight = _state.moved(weight, self._like.device)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        del state["_handle"]
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.weight = _state.moved(self.weight, self._like.device)
+
+
+def _with_own_copies(state_dict: dict[str, Any], keys: list[str]) -> dict[str, Any]:
+    copies = {key: value.clone() for key in keys if isinstance(value := state_dict.get(key), torch.Tensor)}
+    return {**state_dict, **copies}
+
+
+class QLinear(_PackedModule):
+    """`torch.nn.Linear` over packed weights. `weight` is the QTensor, and `bias` a Parameter or None."""
+
+    bias: torch.nn.Parameter | None
+
+    def __init__(self, w: QTensor, bias: Any = None, *, precision: str = "int8") -> None:
+        super().__init__(w)
+        self.precision = precision
+        self.register_parameter("bias", None if bias is None else _as_parameter(bias, w))
+
+    @classmethod
+    def empty(
+        cls, in_features: int, out_features: int, format: str, *, bias: bool = True, precision: str = "int8"
+    ) -> Self:
+        """A layer on the meta device, which allocates nothing until `load_state_dict` fills it."""
+        w = _state.placeholder(format, *_checked_sizes(out_features, in_features))
+        return cls(
+            w, torch.nn.Parameter(torch.empty(len(w), device="meta")) if bias else None, precision=precision
+        )
+
+    @property
+    def in_features(self) -> int:
+        return self._shape[1]
+
+    @property
+    def out_features(self) -> int:
+        return self._shape[0]
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self._product(x, self.bias)
+
+    def _product(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        if _is_any_autocast_enabled():
+            x = _autocast(x)
+        if _is_traced(x):
+            return torch.ops.qbench.linear.default(x, self._handle, bias, self._shape[0], self.precision)
+        w = self.weight
+        # Generation makes hundreds of these calls for each token, and they need few of qmatmul's checks.
+        if (
+            type(x) is torch.Tensor
+            and x.is_cpu
+            and x.dtype is torch.float32
+            and x.layout is torch.strided
+            and not (x.is_nested or torch.is_grad_enabled())
+            and forward_ad._current_level < 0
+            and x.shape[-1:] == w._shape[1:]
+            and w._storage.device == "cpu"
+            and (bias is None or (bias.is_cpu and bias.shape == w._shape[:1]))
+        ):
+            return _torch_ops.multiply(x, w, bias, None, self.precision)
+        if not isinstance(x, torch.Tensor):
+            raise TypeError(f"x must be a torch tensor, not {type(x).__name__}; qbench.qmatmul takes arrays")
+        if x.is_meta and w.device == "meta":
+            return _ops.linear(x, self._handle, bias, len(w), self.precision)
+        return qmatmul(x, _ops.check_loaded(w), bias, precision=self.precision)
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}, "
+            f"format={self.weight.format}, precision={self.precision}"
+        )
+
+
+class QEmbedding(_PackedModule):
+    """`torch.nn.Embedding` over packed weights, which decodes only the rows that are asked for."""
+
+    def __init__(self, w: QTensor, *, dtype: torch.dtype = torch.float32) -> None:
+        if dtype not in _FLOATS:
+            raise TypeError(f"dtype must be one of {', '.join(map(str, _FLOATS))}, not {dtype!r}")
+        super().__init__(w, dtype)
+
+    @property
+    def num_embeddings(self) -> int:
+        return self._shape[0]
+
+    @property
+    def embedding_dim(self) -> int:
+        return self._shape[1]
+
+    def forward(self, indices: torch.Tensor) -> torch.Tensor:
+        if _is_traced(indices) or (self._like.is_meta and indices.is_meta):
+            return torch.ops.qbench.embedding.default(indices, self._handle, self._shape[1], self._like.dtype)
+        return _ops.look_up(indices, self.weight, self._like.dtype)
+
+    def extra_repr(self) -> str:
+        return f"{self.num_embeddings}, {self.embedding_dim}, format={self.weight.format}"
+
+
+def _autocast(x: torch.Tensor) -> torch.Tensor:
+    """As autocast treats the input of `F.linear`."""
+    if isinstance(x, torch.Tensor) and x.dtype in _FLOATS[:3] and not x.is_meta:
+        kind = x.device.type
+        return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
+    return x
+
+
+def _as_parameter(bias: Any, w: QTensor) -> torch.nn.Parameter:
+    _arrays.check_floats(bias, "bias")
+    if bias.shape != w.shape[:1]:
+        raise ValueError(
+            f"bias must have the shape {w.shape[:1]} to match w {w.shape}, not {tuple(bias.shape)}"
+        )
+    if isinstance(bias, torch.nn.Parameter) and bias.device == torch.device(w.device):
+        return bias
+    values = torch.from_numpy(bias.astype(np.float32)) if isinstance(bias, np.ndarray) else bias.detach()
+    return torch.nn.Parameter(values.to(w.device, copy=True))
+
+
+def _checked_sizes(*sizes: int) -> list[int]:
+    if min(checked := [operator.index(size) for size in sizes]) < 0:
+        raise ValueError(f"a layer's sizes cannot be negative, as {min(checked)} is")
+    return checked
+
+
+torch.serialization.add_safe_globals([QTensor, QLinear, QEmbedding])
