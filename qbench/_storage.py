@@ -39,7 +39,7 @@ class CpuStorage:
     def raw(self, rows: Rows) -> np.ndarray:
         """GGUF bytes, uint8 (rows, row bytes), which the caller must not write to."""
         held = self._held
-        if not isinstance(held, Panels):
+        if not isinstance(held, Panels) and not self.format.redundant:
             return held[rows]
         out = np.empty((_count(rows), self.format.row_bytes(self.cols)), np.uint8)
         return self._by_slabs(
@@ -52,7 +52,9 @@ class CpuStorage:
     def select(self, rows: Rows) -> CpuStorage:
         """Some rows, in the same memory where that is possible."""
         held = self._held
-        view = held.view(rows) if isinstance(held, Panels) and isinstance(rows, slice) else None
+        if not isinstance(held, Panels):
+            return CpuStorage(self.format, _count(rows), self.cols, held[rows])
+        view = held.view(rows) if isinstance(rows, slice) else None
         return CpuStorage(self.format, _count(rows), self.cols, view or self.raw(rows))
 
     def _by_slabs(self, rows: Rows, out: np.ndarray, convert: Any) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -36,8 +37,9 @@ class Packing:
     """
 
     def __init__(self, moves: Iterable[Move]) -> None:
-        rows = []
+        rows, self.plane_bytes = [], 0
         for move in moves:
+            self.plane_bytes = max(self.plane_bytes, move.plane_byte + move.count)
             done = 0
             while done < move.count:
                 width = next(width for width in (8, 4, 1) if done + width <= move.count)
@@ -53,6 +55,31 @@ class Packing:
 
     def unpack(self, packed: np.ndarray, plane: np.ndarray) -> None:
         _run(self._unpack, packed, plane)
+
+
+@functools.cache
+def _spread_table(bits: int) -> np.ndarray:
+    fields = np.arange(256)[:, None] >> np.arange(0, 8, bits) & (1 << bits) - 1
+    return fields.astype(np.uint8).view(f"u{8 // bits}").reshape(256)
+
+
+def spread(packed: np.ndarray, bits: int) -> np.ndarray:
+    """Each byte as a word that has a byte for each of its fields, the lowest first."""
+    return _spread_table(bits).take(packed)
+
+
+def squeeze(words: np.ndarray, bits: int) -> np.ndarray:
+    """The low `bits` bits of each byte of each word, side by side. It undoes `spread`."""
+
+    def low_bits(count: int, every: int) -> np.ndarray:
+        return words.dtype.type(sum((1 << count) - 1 << at for at in range(0, 8 * words.itemsize, every)))
+
+    words, step = words & low_bits(bits, 8), 8
+    while step < 8 * words.itemsize:  # neighbours join in pairs
+        words |= words >> words.dtype.type(step - bits)
+        bits, step = 2 * bits, 2 * step
+        words &= low_bits(bits, step)
+    return words
 
 
 def _run(moves: np.ndarray, source: np.ndarray, target: np.ndarray) -> None:

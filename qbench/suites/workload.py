@@ -11,6 +11,9 @@ import qbench
 from qbench.bench import machine
 from qbench.peers.interface import Weights
 from qbench.suites.models import Shape
+from qbench_kernels.encode import encode
+from qbench_kernels.formats import BY_NAME
+from qbench_kernels.formats.sample import random_blocks
 
 MIN_CHECKED_OUTPUTS = 4096  # the numerical contract's NMSE is too noisy over fewer
 _SMALLEST_COLD_MATRIX = 1 << 20  # weights; it would take thousands of copies to keep a smaller one cold
@@ -21,10 +24,11 @@ _SLAB_WEIGHTS = 1 << 21
 
 
 def random_weights(format_name: str, shape: Shape) -> Weights:
-    """Gaussian weights. Their blocks are drawn from a small encoded pool, so no shape is slow to make."""
+    """Gaussian weights, or without an encoder random codes, drawn from a pool so that no shape is slow."""
     info, random = qbench.FORMATS[format_name], np.random.default_rng(0)
     floats = random.standard_normal((_ENCODED_WEIGHTS // info.block_size, info.block_size), np.float32)
-    pool = np.frombuffer(qbench.quantize(floats, format_name).to_bytes(), np.uint8).reshape(len(floats), -1)
+    fmt = BY_NAME[info.name]
+    pool = encode(fmt, floats, None) if fmt.encoder else random_blocks(fmt, len(floats), random)
     picks = random.integers(len(pool), size=math.prod(shape) // info.block_size)
     return Weights(pool.take(picks, axis=0).reshape(shape[0], -1), format_name, shape)
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
@@ -17,17 +18,33 @@ from qbench_kernels.planes import Planes, Scheme
 Encoder = Callable[[np.ndarray, np.ndarray | None, Planes], None]
 
 
+# Fields by name, each uint8 (rows, blocks, bytes).
+Fields = dict[str, np.ndarray]
+
+
+class Codec(Protocol):
+    """For a format whose codes are no mere shuffle of its bits: the way between them and other fields."""
+
+    def expand(self, fields: Fields) -> np.ndarray:
+        """The codes, contiguous and in order, of any shape and integer type."""
+
+    def contract(self, planes: Planes) -> Fields:
+        """The fields that are no planes, from Planes that `expand` can give."""
+
+
 @dataclass(frozen=True, eq=False)
 class Format:
     name: str
     type_id: int  # in a GGUF file
-    block_size: int
+    block_size: int  # a multiple of the scheme's
     block_bytes: int
     scheme: Scheme
-    # Where each plane's bits lie in a block. A format that is no mere shuffle of bits overrides
-    # `to_planes` and `from_planes` instead.
+    # Where each field's bits lie in a block. A field is a plane, or else something for the codec.
     fields: dict[str, list[Move]]
     encoder: Encoder | None = None
+    codec: Codec | None = None
+    # Whether different bytes can have the same Planes, of which `from_planes` gives the canonical ones.
+    redundant: bool = False
 
     def row_bytes(self, cols: int) -> int:
         return cols // self.block_size * self.block_bytes
@@ -35,25 +52,30 @@ class Format:
     def to_planes(self, raw: np.ndarray) -> Planes:
         """From uint8 (rows, row bytes), whose rows are contiguous."""
         rows, blocks = len(raw), raw.shape[1] // self.block_bytes
-        planes = Planes.zeros(self.scheme, rows, blocks * self.block_size)
+        fields = {}
         for name, packing in self._packings.items():
-            packing.unpack(_records(raw, blocks), _records(planes[name], blocks))
-        return planes
+            fields[name] = np.zeros((rows, blocks, packing.plane_bytes), np.uint8)
+            packing.unpack(raw.reshape(1, rows, blocks, self.block_bytes), fields[name][None])
+        if self.codec:
+            fields["codes"] = self.codec.expand(fields)
+        records = blocks * self.block_size // self.scheme.block_size
+        shapes = self.scheme.plane_shapes.items()
+        return Planes(
+            self.scheme,
+            {name: fields[name].view(dtype).reshape(rows, records, size) for name, (size, dtype) in shapes},
+        )
 
     def from_planes(self, planes: Planes) -> np.ndarray:
         rows, cols = planes.shape
-        raw, blocks = np.zeros((rows, self.row_bytes(cols)), np.uint8), cols // self.block_size
+        raw = np.zeros((1, rows, cols // self.block_size, self.block_bytes), np.uint8)
+        fields = planes.arrays | (self.codec.contract(planes) if self.codec else {})
         for name, packing in self._packings.items():
-            packing.pack(_records(planes[name], blocks), _records(raw, blocks))
-        return raw
+            packing.pack(fields[name].view(np.uint8).reshape(*raw.shape[:3], packing.plane_bytes), raw)
+        return raw.reshape(rows, self.row_bytes(cols))
 
     @functools.cached_property
     def _packings(self) -> dict[str, Packing]:
         return {name: Packing(moves) for name, moves in self.fields.items()}
-
-
-def _records(array: np.ndarray, blocks: int) -> np.ndarray:
-    return array.view(np.uint8).reshape(1, len(array), blocks, -1)
 
 
 def half(at: int) -> list[Move]:
@@ -71,6 +93,22 @@ def interleaved(at: int, count: int, *, bits: int, run: int, low_bits: int = 0) 
     for index in range(count // run):
         chunk, layer = divmod(index, 8 // bits)
         moves.append(Move(index * run, at + chunk * run, run, bits, low_bits, layer * bits))
+    return moves
+
+
+def whole_bytes(at: int, count: int) -> list[Move]:
+    return [Move(0, at, count)]
+
+
+def at_bits(starts: Iterable[int], *, bits: int) -> list[Move]:
+    """A field of up to 8 bits at each of these bits of the block, counted from the first byte's lowest."""
+    moves = []
+    for index, start in enumerate(starts):
+        byte, shift = divmod(start, 8)
+        fitting = min(bits, 8 - shift)
+        moves.append(Move(index, byte, 1, fitting, packed_shift=shift))
+        if fitting < bits:
+            moves.append(Move(index, byte + 1, 1, bits - fitting, plane_shift=fitting))
     return moves
 
 

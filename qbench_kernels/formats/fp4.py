@@ -1,9 +1,8 @@
-"""MXFP4: 4-bit floats (E2M1), 32 to a block, under a scale that is a power of two."""
+"""MXFP4 and NVFP4: 4-bit floats (E2M1), under a power of two for each 32 or an 8-bit float for each 16."""
 
 from __future__ import annotations
 
-from qbench_kernels.bitfields import Move
-from qbench_kernels.formats.format import Format, interleaved
+from qbench_kernels.formats.format import Format, interleaved, whole_bytes
 from qbench_kernels.formats.search import power_of_two
 from qbench_kernels.planes import Levels, ScaleType, Scheme
 
@@ -17,7 +16,16 @@ FORMATS = (
         block_size=32,
         block_bytes=17,
         scheme=Scheme(32, _E2M1, scale_type=ScaleType.E8M0, exponent=-1),
-        fields={"block_scales": [Move(0, 0, 1)], "codes": interleaved(1, 32, bits=4, run=16)},
+        fields={"block_scales": whole_bytes(0, 1), "codes": interleaved(1, 32, bits=4, run=16)},
         encoder=power_of_two.encode,
+    ),
+    Format(
+        "nvfp4",
+        type_id=40,
+        block_size=64,
+        block_bytes=36,
+        # No factor is shared by the 64, so Planes sees four blocks.
+        scheme=Scheme(16, _E2M1, 16, scale_type=ScaleType.UE4M3, exponent=-1),
+        fields={"block_scales": whole_bytes(0, 4), "codes": interleaved(4, 64, bits=4, run=8)},
     ),
 )
