@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 
+from qbench.tune import _cache, _matmul, _tuner
 from qbench_kernels import threads
-from qbench_kernels.cpu import configs
 from qbench_kernels.cpu.panels import Panels
 from qbench_kernels.cpu.plan import Config, Plan, Problem
 
@@ -15,15 +15,23 @@ _shared_plan = functools.lru_cache(maxsize=1024)(Plan)
 
 
 def plan_for(panels: Panels, tokens: int, precision: str) -> Plan:
-    key = (tokens, precision, threads.get_num_threads())
+    key = (tokens, precision, threads.get_num_threads(), _cache.generation)
     plan = panels.plans.get(key)
     if plan is None:
         problem = Problem(panels.isa, panels.layout, precision, panels.rows, panels.cols, tokens, key[2])
         if len(panels.plans) >= _PLANS_PER_WEIGHT:
             panels.plans.clear()
-        plan = panels.plans[key] = _shared_plan(problem, _config_for(problem))
+        plan = panels.plans[key] = _shared_plan(problem, config_for(problem))
     return plan
 
 
-def _config_for(problem: Problem) -> Config:
-    return configs.default(problem)
+def config_for(problem: Problem) -> Config:
+    """The cached winner, else a new one if tuning is enabled, else the default."""
+    return _chosen(problem, _cache.generation, _tuner.is_enabled())
+
+
+@functools.lru_cache(maxsize=1024)
+def _chosen(problem: Problem, generation: int, may_tune: bool) -> Config:
+    if may_tune:
+        return _matmul.config_of(problem, _matmul.tune(problem))
+    return _matmul.config_of(problem, None if _cache.is_empty() else _matmul.lookup(problem))
