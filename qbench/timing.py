@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 Clock = Callable[[], float]
 DropRule = Callable[[Mapping[str, "Timing"]], Iterable[str]]
@@ -42,8 +43,15 @@ class Timing:
         return (high - low) / 2 / self.median
 
 
+@dataclass(frozen=True)
+class Sampler:
+    """A candidate that is more than a plain call: `seconds(calls)` makes the calls, and times what counts."""
+
+    seconds: Callable[[int], float]
+
+
 def measure(
-    candidates: Mapping[str, Callable[[], object]],
+    candidates: Mapping[str, Callable[[], object] | Sampler],
     *,
     seconds: float = 0.2,
     sample_seconds: float = 0.01,
@@ -72,37 +80,70 @@ def measure(
         if count is not None and count < 1:
             raise ValueError(f"{label} must be at least 1, not {count}")
 
+    samplers = {name: sampler(run, clock=clock).seconds for name, run in candidates.items()}
     timings = {}
     with _no_garbage_collection():
-        for name, run in candidates.items():
+        for name, take in samplers.items():
             if settle:
                 settle()
-            _time_calls(run, warmup, clock)
-            timings[name] = Timing(calls=calls or _calibrate(run, sample_seconds, clock))
+            take(warmup)
+            timings[name] = Timing(calls=calls or _calibrate(take, sample_seconds, clock))
 
         live, done, planned = list(candidates), 0, rounds or min_rounds
         settling = [0.0]
+        costs: dict[str, list[float]] = {name: [] for name in live}  # of samples, untimed steps included
         while live and done < planned:
             first = done % len(live)  # nobody always opens the round
             for name in live[first:] + live[:first]:
-                run, timing = candidates[name], timings[name]
+                take, timing = samplers[name], timings[name]
                 if settle:
                     settling.append(_time_calls(settle, 1, clock))
                     # Its threads are asleep now. Only a short call would notice the time they take to wake.
-                    if timing.samples and timing.median < 2 * sample_seconds:
-                        _time_calls(run, math.ceil(timing.calls / 4), clock)
-                timing.samples.append(_time_calls(run, timing.calls, clock) / timing.calls)
+                    if timing.samples and costs[name][-1] < 2 * sample_seconds * timing.calls:
+                        take(math.ceil(timing.calls / 4))
+                start = clock()
+                timing.samples.append(take(timing.calls) / timing.calls)
+                costs[name].append(clock() - start)
             done += 1
             for name in list(drop({name: timings[name] for name in live})) if drop else ():
                 timings[name].dropped = True
                 live.remove(name)
             if rounds is None and live:
-                sample = statistics.fmean(timings[name].median * timings[name].calls for name in live)
+                sample = statistics.fmean(statistics.median(costs[name]) for name in live)
                 turn = max(sample, sample_seconds) + statistics.fmean(settling)
                 planned = max(min_rounds, done, round(seconds / turn))
             if progress:
                 progress(done, planned)
     return timings
+
+
+def sampler(
+    run: Callable[..., object] | Sampler,
+    *,
+    prepare: Callable[[], tuple[object, ...]] | None = None,
+    clock: Clock = time.perf_counter,
+) -> Sampler:
+    """Times `run`. `prepare` goes before each call, untimed, and returns its arguments."""
+    if isinstance(run, Sampler):
+        return run
+    if prepare is None:
+        return Sampler(lambda calls: _time_calls(run, calls, clock))
+
+    def once() -> float:
+        arguments = prepare()
+        start = clock()
+        run(*arguments)
+        return clock() - start
+
+    return Sampler(lambda calls: sum(once() for _ in range(calls)))
+
+
+def fixed_counts(iterations: int | None, rounds: int = 10) -> dict[str, Any]:
+    """`measure`'s options for exactly `iterations` timed calls, in `rounds` or as few more as divide them."""
+    if iterations is None:
+        return {}
+    rounds = next(count for count in itertools.count(min(rounds, iterations)) if iterations % count == 0)
+    return {"rounds": rounds, "calls": iterations // rounds}
 
 
 def slower_than(factor: float, *, among: Collection[str] | None = None, after: int = 2) -> DropRule:
@@ -154,9 +195,13 @@ def _time_calls(run: Callable[[], object], calls: int, clock: Clock) -> float:
     return clock() - start
 
 
-def _calibrate(run: Callable[[], object], sample_seconds: float, clock: Clock) -> int:
+def _calibrate(take: Callable[[int], float], sample_seconds: float, clock: Clock) -> int:
     calls = 1
-    while (elapsed := _time_calls(run, calls, clock)) < sample_seconds / 4 and calls < _MAX_CALLS:
+    while True:
+        start = clock()
+        elapsed = max(take(calls), clock() - start)
+        if elapsed >= sample_seconds / 4 or calls >= _MAX_CALLS:
+            break
         calls *= 4
     return min(_MAX_CALLS, max(1, round(calls * sample_seconds / elapsed))) if elapsed > 0 else calls
 

@@ -9,13 +9,16 @@ import os
 import platform
 import shutil
 import subprocess
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
 import threadpoolctl
 
-_PACKAGES = ("qbench", "numpy", "numba", "llvmlite", "torch", "llama-cpp-python", "onnxruntime")
+import qbench
+
+_PACKAGES = ("qbench", "numpy", "numba", "llvmlite", "scipy", "torch", "triton", "llama-cpp-python", "onnxruntime")
 _CPUS = Path("/sys/devices/system/cpu")
 _ASSUMED_CACHE_BYTES = 64 << 20
 
@@ -95,6 +98,21 @@ def gpus() -> list[str]:
     return [line.strip() for line in listed.splitlines() if line.strip()]
 
 
+def missing_device(device: str) -> str:
+    """Why a case cannot run on `device`; empty if it can."""
+    kind, _, index = device.partition(":")
+    if kind != "cuda":
+        return ""
+    import torch
+
+    if not torch.cuda.is_available():
+        if found := gpus():
+            return f"this machine has a GPU ({found[0]}), but this build of torch cannot use it"
+        return "cuda needs an NVIDIA GPU, and this machine has none"
+    count = torch.cuda.device_count()
+    return f"there is no {device}: this machine's last GPU is cuda:{count - 1}" * (int(index or 0) >= count)
+
+
 def versions() -> dict[str, str]:
     found = {"python": platform.python_version()}
     for package in _PACKAGES:
@@ -110,6 +128,35 @@ def blas() -> list[str]:
     return [" ".join(filter(None, map(library.get, fields))) for library in libraries]
 
 
+@contextlib.contextmanager
+def thread_counts(threads: int, *, with_torch: bool) -> Iterator[None]:
+    """The same number of threads for qbench, the loaded BLAS libraries and torch."""
+    with contextlib.ExitStack() as restore:
+        if with_torch:
+            import torch
+
+            restore.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(threads)
+        restore.enter_context(threadpoolctl.threadpool_limits(threads, user_api="blas"))
+        restore.callback(qbench.set_num_threads, qbench.get_num_threads())
+        qbench.set_num_threads(threads)
+        yield
+
+
+def git_state(folder: Path) -> dict[str, Any]:
+    """The commit that `folder` is at, and whether tracked files differ from it; empty outside git."""
+
+    def git(*arguments: str) -> str:
+        command = ["git", "--no-optional-locks", "-C", str(folder), *arguments]
+        return subprocess.run(command, capture_output=True, timeout=10, check=True).stdout.decode("latin-1")
+
+    try:
+        commit, changes = git("rev-parse", "HEAD"), git("status", "--porcelain", "--untracked-files=no")
+    except (OSError, subprocess.SubprocessError):
+        return {}
+    return {"git_commit": commit.strip(), "git_dirty": bool(changes)}
+
+
 def describe() -> dict[str, Any]:
     from qbench_kernels import host
     from qbench_kernels.cpu import isa
@@ -122,6 +169,7 @@ def describe() -> dict[str, Any]:
         "usable_cpus": len(usable_cpus()),
         "memory_bytes": psutil.virtual_memory().total,
         "system": f"{platform.system()} {platform.release()} {platform.machine()}",
+        "gpus": gpus(),
         "blas": blas(),
         "versions": versions(),
     }

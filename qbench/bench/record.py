@@ -36,6 +36,8 @@ class Entry:
     counters: Mapping[str, float] = field(default_factory=dict)
     message: str = ""
     failed: bool = False
+    warnings: list[str] = field(default_factory=list)
+    yardstick: list[float] = field(default_factory=list)  # see stability.yardstick; one for each sample
 
 
 def check_writable(path: Path) -> None:

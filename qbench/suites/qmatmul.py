@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
-import threadpoolctl
 
 import qbench
 from qbench import timing
@@ -43,7 +42,7 @@ class _Kernel:
 def run(plan: Plan, progress: Progress = lambda _: None) -> Iterator[list[Result]]:
     """Each case's results as soon as they are known: one for each kernel, in its better layout."""
     for threads in plan.threads:
-        with _thread_counts(threads, with_torch=bool(plan.dense) or "torch int4" in plan.peers):
+        with machine.thread_counts(threads, with_torch=bool(plan.dense) or "torch int4" in plan.peers):
             progress("measuring the machine's limits" if plan.roofline else "starting")
             limits = roofline.measure(seconds=0.1) if plan.roofline else None
             for shape, format_name in itertools.product(plan.shapes, plan.formats):
@@ -144,7 +143,7 @@ def _run_case(plan: Plan, case: Case, kernels: list[_Kernel], reference: workloa
             warmup=0,  # the check has done that
             drop=_drop_rule([result for result, _ in ready.values()]),
             settle=timing.wait_for_idle_threads,
-            **_fixed_counts(plan.iterations),
+            **timing.fixed_counts(plan.iterations),
         )
         for label, (result, call) in ready.items():
             found = timings[label]
@@ -200,14 +199,6 @@ def _drop_rule(results: list[Result]) -> timing.DropRule:
     return rule
 
 
-def _fixed_counts(iterations: int | None) -> dict:
-    """Exactly `iterations` timed calls, in ten rounds or as few more as divide them."""
-    if iterations is None:
-        return {}
-    rounds = next(count for count in itertools.count(min(10, iterations)) if iterations % count == 0)
-    return {"rounds": rounds, "calls": iterations // rounds}
-
-
 def _place_on_roofline(results: list[Result], limits: roofline.Roofline) -> bool:
     """Give each result its share of the limit, and say whether any is above it."""
     for result in results:
@@ -228,17 +219,3 @@ def _arithmetic(result: Result) -> str | None:
     if "float" in result.kernel:
         return "float32"
     return None if result.kind == "peer" and features & {"amx-int8", "i8mm"} else "int8"
-
-
-@contextlib.contextmanager
-def _thread_counts(threads: int, *, with_torch: bool) -> Iterator[None]:
-    with contextlib.ExitStack() as restore:
-        if with_torch:
-            import torch
-
-            restore.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(threads)
-        restore.enter_context(threadpoolctl.threadpool_limits(threads, user_api="blas"))
-        restore.callback(qbench.set_num_threads, qbench.get_num_threads())
-        qbench.set_num_threads(threads)
-        yield
