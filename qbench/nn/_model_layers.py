@@ -1,0 +1,153 @@
+"""The further layers that GGUF models need. Pickles name this module, so they stay importable from here."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from qbench._experts import qmatmul_experts
+from qbench.nn import _ops
+from qbench.nn.layers import QLinear, _autocast, _PackedModule
+from qbench.tensor import QTensor
+
+# Widened at a time: few enough to stay in cache, unless many tokens make that matter less than large tiles.
+_SLAB_WEIGHTS, _BATCH_SLAB_WEIGHTS = 1 << 18, 1 << 21
+
+
+def _widened(x: torch.Tensor) -> torch.Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+class ScaledQLinear(QLinear):
+    """Weights with one more factor, as NVFP4's have. float16 holds neither it nor the product before it."""
+
+    def __init__(self, w: QTensor, bias: Any, scale: float, *, precision: str) -> None:
+        super().__init__(w, bias, precision=precision)
+        self.scale = scale
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = _autocast(x)
+        return self._product(_widened(x) * self.scale, self.bias).to(x.dtype)
+
+    def get_extra_state(self) -> torch.Tensor:
+        return torch.tensor(self.scale, dtype=torch.float64, device="cpu")
+
+    def set_extra_state(self, state: torch.Tensor) -> None:
+        self.scale = float(state)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, scale={self.scale:g}"
+
+
+class QExperts(_PackedModule):
+    """One projection of every expert. `weight` has their rows one after another."""
+
+    def __init__(self, w: QTensor, scales: list[float] | None, *, precision: str) -> None:
+        self.experts, rows, cols = w.shape
+        super().__init__(QTensor._wrap(w._storage, (self.experts * rows, cols)))
+        self.precision = precision
+        # As integers, which no `.half()` rounds.
+        bits = None if scales is None else torch.tensor(scales, dtype=torch.float32).view(torch.int32)
+        self.register_buffer("scale_bits", None if bits is None else bits.to(w.device))
+
+    scale_bits: torch.Tensor | None
+    stacked: QTensor
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "weight":
+            rows, cols = value.shape
+            self.stacked = QTensor._wrap(value._storage, (self.experts, rows // self.experts, cols))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in super().__getstate__().items() if key != "stacked"}
+
+    def forward(self, x: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        w = _ops.check_loaded(self.stacked)
+        if self.scale_bits is None:
+            return qmatmul_experts(x, w, ids, precision=self.precision)
+        y = qmatmul_experts(_widened(x), w, ids, precision=self.precision)
+        return (y * self.scale_bits.view(torch.float32)[ids, None]).to(x.dtype)
+
+    def extra_repr(self) -> str:
+        return f"{self.stacked.shape}, format={self.weight.format}, precision={self.precision}"
+
+
+class FloatExperts(nn.Module):
+    """The same, for a projection that the file keeps in floats."""
+
+    weight: torch.Tensor
+
+    def __init__(self, weight: torch.Tensor) -> None:
+        super().__init__()
+        self.register_buffer("weight", weight)
+
+    def forward(self, x: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        y = x.new_empty((*ids.shape, self.weight.shape[1]))
+        for expert in ids.unique().tolist():
+            tokens, places = torch.where(ids == expert)
+            y[tokens, places] = _linear(x[tokens], self.weight[expert]).to(y.dtype)
+        return y
+
+
+class GatedExperts(nn.Module):
+    """Stands for the `experts` of a transformers model."""
+
+    def __init__(self, gate: nn.Module, up: nn.Module, down: nn.Module, activation: nn.Module) -> None:
+        super().__init__()
+        self.gate, self.up, self.down, self.act_fn = gate, up, down, activation
+
+    def forward(self, x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
+        hidden = self.act_fn(self.gate(x, ids)) * self.up(x, ids)
+        y = self.down(hidden.flatten(0, 1), ids.reshape(-1, 1)).reshape(*ids.shape, x.shape[1])
+        return (y * shares[..., None]).sum(1).to(x.dtype)
+
+
+class HalfLinear(nn.Module):
+    """16-bit weights in a model of another dtype. They are widened a slab at a time, as they are used.
+
+    They are a buffer, since transformers takes a model's dtype from its first parameter.
+    """
+
+    weight: torch.Tensor
+
+    def __init__(self, weight: torch.Tensor, bias: nn.Parameter | None) -> None:
+        super().__init__()
+        self.out_features, self.in_features = weight.shape
+        self.register_buffer("weight", weight)
+        self.bias = bias
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        y = _linear(x, self.weight)
+        return y if self.bias is None else y + self.bias.to(y.dtype)
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, out_features={self.out_features}, {self.weight.dtype}"
+
+
+class HalfEmbedding(nn.Module):
+    weight: torch.Tensor
+    _like: torch.Tensor
+
+    def __init__(self, weight: torch.Tensor, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.num_embeddings, self.embedding_dim = weight.shape
+        self.register_buffer("weight", weight)
+        self.register_buffer("_like", weight.new_empty(0, dtype=dtype), persistent=False)
+
+    def forward(self, indices: torch.Tensor) -> torch.Tensor:
+        return F.embedding(indices, self.weight).to(self._like.dtype)
+
+    def extra_repr(self) -> str:
+        return f"{self.num_embeddings}, {self.embedding_dim}, {self.weight.dtype}"
+
+
+def _linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    if weight.dtype is x.dtype:
+        return F.linear(x, weight)
+    is_small = x.is_cpu and x.shape[:-1].numel() < 16
+    rows = max(1, (_SLAB_WEIGHTS if is_small else _BATCH_SLAB_WEIGHTS) // weight.shape[1])
+    return torch.cat([F.linear(x, slab.to(x.dtype)) for slab in weight.split(rows)], -1)
