@@ -11,7 +11,15 @@ from qbench.ops import qmatmul
 from qbench.tensor import QTensor, quantize
 from qbench_kernels.threads import get_num_threads, set_num_threads
 
-__all__ = ["FORMATS", "QTensor", "get_num_threads", "qmatmul", "qmatmul_experts", "quantize", "set_num_threads"]
+__all__ = [
+    "FORMATS",
+    "QTensor",
+    "get_num_threads",
+    "qmatmul",
+    "qmatmul_experts",
+    "quantize",
+    "set_num_threads",
+]
 
 _LOADED_ON_USE = ("bench", "nn", "runtime", "tune")
 _DEFINED_IN = {"open_gguf": "gguf", "save_gguf": "gguf", "qmatmul_experts": "_experts"}

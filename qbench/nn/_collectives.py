@@ -65,7 +65,9 @@ class _Exchange(torch.autograd.Function):
 
 
 def _exchange(x: torch.Tensor, forward: Step, backward: Step) -> torch.Tensor:
-    return _Exchange.apply(x, forward, backward) if torch.is_grad_enabled() and x.requires_grad else forward(x)
+    return (
+        _Exchange.apply(x, forward, backward) if torch.is_grad_enabled() and x.requires_grad else forward(x)
+    )
 
 
 def _same(x: torch.Tensor) -> torch.Tensor:

@@ -13,6 +13,7 @@ from torch import nn
 
 from qbench.formats import FORMATS
 from qbench.nn import _state
+from qbench.nn._model_layers import HalfEmbedding, HalfLinear
 from qbench.nn.layers import QEmbedding, QLinear, check_precision
 from qbench.tensor import QTensor, quantize
 
@@ -25,6 +26,7 @@ _FALLBACKS = {
     "q6_k": "q8_0",
     "iq4_xs": "iq4_nl",
 }
+_LAYERS = (nn.Linear, nn.Embedding, HalfLinear, HalfEmbedding)
 _FORWARD_HOOKS = (
     "_forward_pre_hooks",
     "_forward_pre_hooks_with_kwargs",
@@ -102,11 +104,15 @@ def _sharing_weights(layers: dict[str, nn.Module]) -> list[list[str]]:
     """For each parameter, the names of the modules that hold it; a layer counts for its weight alone."""
     holders = defaultdict(list)
     for name, layer in layers.items():
-        held = [layer._parameters.get("weight", layer)] if _is_layer(layer) else layer._parameters.values()
+        held = [_stored(layer).get("weight", layer)] if _is_layer(layer) else layer._parameters.values()
         for parameter in held:
             if parameter is not None:
                 holders[id(parameter)].append(name)
     return list(holders.values())
+
+
+def _stored(layer: nn.Module) -> dict[str, Any]:
+    return {**layer._parameters, **layer._buffers}
 
 
 def _is_conv1d(layer: nn.Module) -> bool:
@@ -115,7 +121,7 @@ def _is_conv1d(layer: nn.Module) -> bool:
 
 
 def _is_layer(layer: nn.Module) -> bool:
-    return isinstance(layer, nn.Linear | nn.Embedding) or _is_conv1d(layer)
+    return isinstance(layer, _LAYERS) or _is_conv1d(layer)
 
 
 def _obstacle(group: list[nn.Module], *, is_partly_skipped: bool) -> str | None:
@@ -125,9 +131,9 @@ def _obstacle(group: list[nn.Module], *, is_partly_skipped: bool) -> str | None:
     for layer in group:
         if isinstance(layer, nn.modules.linear.NonDynamicallyQuantizableLinear):
             return "MultiheadAttention reads the weight itself"
-        if "weight" not in layer._parameters or nn.parameter.is_lazy(layer.weight):
+        if "weight" not in _stored(layer) or nn.parameter.is_lazy(layer.weight):
             return "the weight is computed"
-        if not _is_conv1d(layer) and type(layer).forward not in (nn.Linear.forward, nn.Embedding.forward):
+        if not _is_conv1d(layer) and type(layer).forward not in [kind.forward for kind in _LAYERS]:
             return "the layer has a forward of its own"
         if getattr(layer, "max_norm", None) is not None:
             return "max_norm rewrites the weight"
@@ -154,8 +160,8 @@ def _quantized(layer: nn.Module, format: str, name: str) -> QTensor:
 
 
 def _packed_layer(layer: Any, weight: QTensor, precision: str) -> nn.Module:
-    if isinstance(layer, nn.Embedding):
-        return QEmbedding(weight, dtype=layer.weight.dtype).train(layer.training)
+    if isinstance(layer, nn.Embedding | HalfEmbedding):
+        return QEmbedding(weight, dtype=getattr(layer, "_like", layer.weight).dtype).train(layer.training)
     return QLinear(weight, layer.bias, precision=precision).train(layer.training)
 
 

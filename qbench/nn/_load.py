@@ -109,7 +109,9 @@ class _Builder:
         if name not in self.unused:
             raise ValueError(f"it lacks the tensor {name!r}")
         if (found := self.unused.pop(name)) != tuple(shape):
-            raise ValueError(f"tensor {name!r} has the shape {found}, but the metadata calls for {tuple(shape)}")
+            raise ValueError(
+                f"tensor {name!r} has the shape {found}, but the metadata calls for {tuple(shape)}"
+            )
         tensor = self.tensors[name]
         if not isinstance(tensor, QTensor) and tensor.dtype.name not in _FLOAT_TYPES:
             raise ValueError(f"tensor {name!r} holds {tensor.dtype}, which is no type for weights")

@@ -87,7 +87,11 @@ class _Cutter:
         if package not in _PAIRED_MODELS:
             return
         is_attention = hasattr(block, "o_proj")
-        names = ("q_proj", "k_proj", "v_proj", "o_proj") if is_attention else ("gate_proj", "up_proj", "down_proj")
+        names = (
+            ("q_proj", "k_proj", "v_proj", "o_proj")
+            if is_attention
+            else ("gate_proj", "up_proj", "down_proj")
+        )
         layers: list[Any] = [getattr(block, name, None) for name in names]
         if not all(isinstance(layer, QLinear) for layer in layers) or layers[0] in self.shards:
             return

@@ -80,13 +80,20 @@ def load(old: QTensor, source: Mapping[str, Any], prefix: str) -> QTensor:
     fmt, (rows, cols) = _saved_format(header), old.shape
     if cols % fmt.block_size or raw.shape != (rows, fmt.row_bytes(cols)):
         raise ValueError(f"{fmt.name} bytes of shape {tuple(raw.shape)} are not weights of shape {old.shape}")
-    if raw.is_meta:
-        return placeholder(fmt.name, rows, cols)
-    data, new = raw.numpy(force=True), _successor(_replaced_by, old)
-    if new is None or new.format != fmt.name or not np.array_equal(_bytes_of(new), data):
-        new = QTensor._wrap(CpuStorage(fmt, rows, cols, data.copy()), old.shape)
+    new = _successor(_replaced_by, old)
+    if new is None or new.format != fmt.name or not _holds(new, raw):
+        if raw.is_meta:
+            new = placeholder(fmt.name, rows, cols)
+        else:
+            new = QTensor._wrap(CpuStorage(fmt, rows, cols, raw.numpy(force=True).copy()), old.shape)
         _replaced_by[old] = weakref.ref(new)
     return new
+
+
+def _holds(weight: QTensor, raw: torch.Tensor) -> bool:
+    if raw.is_meta or weight.device == "meta":
+        return raw.is_meta and weight.device == "meta"
+    return np.array_equal(_bytes_of(weight), raw.numpy(force=True))
 
 
 def _saved_format(header: Any) -> Format:

@@ -36,6 +36,11 @@ def check_precision(precision: str) -> str:
     return precision
 
 
+def check_dtype(dtype: torch.dtype) -> None:
+    if dtype not in _FLOATS:
+        raise TypeError(f"dtype must be one of {', '.join(map(str, _FLOATS))}, not {dtype!r}")
+
+
 class _PackedModule(torch.nn.Module):
     """A module whose `weight` is a QTensor, which torch cannot save, copy or move by itself."""
 
@@ -145,11 +150,9 @@ class QLinear(_PackedModule):
         return self._shape[0]
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self._product(x, self.bias)
+        return self._product(_autocast(x) if _is_any_autocast_enabled() else x, self.bias)
 
     def _product(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        if _is_any_autocast_enabled():
-            x = _autocast(x)
         if _is_traced(x):
             return torch.ops.qbench.linear.default(x, self._handle, bias, self._shape[0], self.precision)
         w = self.weight
@@ -183,8 +186,7 @@ class QEmbedding(_PackedModule):
     """`torch.nn.Embedding` over packed weights, which decodes only the rows that are asked for."""
 
     def __init__(self, w: QTensor, *, dtype: torch.dtype = torch.float32) -> None:
-        if dtype not in _FLOATS:
-            raise TypeError(f"dtype must be one of {', '.join(map(str, _FLOATS))}, not {dtype!r}")
+        check_dtype(dtype)
         super().__init__(w, dtype)
 
     @property
