@@ -53,8 +53,8 @@ def parse_formats(texts: Texts) -> list[str]:
     from qbench_kernels.formats import BY_NAME
 
     encodable = [name for name, entry in BY_NAME.items() if entry.encoder]
-    names = parse_choices(texts, "--format", [*encodable, "all"])
-    return encodable if "all" in names else names
+    names = parse_choices(texts, "--format", [*BY_NAME, "all"])
+    return list(dict.fromkeys(each for name in names for each in (encodable if name == "all" else [name])))
 
 
 def _each(texts: Texts) -> Iterable[str]:
