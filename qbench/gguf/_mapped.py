@@ -19,6 +19,7 @@ _FAULT_REACH = 1 << 21
 class FileMap(mmap.mmap):
     """A whole file, read-only. It is unmapped when the last array that looks into it is gone."""
 
+    path: Path
     address: int
 
     @classmethod
@@ -30,7 +31,7 @@ class FileMap(mmap.mmap):
             raise ValueError("the file is empty")
         with path.open("rb") as file:
             mapped = cls(file.fileno(), 0, access=mmap.ACCESS_READ)
-        mapped.address = np.frombuffer(mapped, np.uint8).ctypes.data
+        mapped.path, mapped.address = path, np.frombuffer(mapped, np.uint8).ctypes.data
         return mapped
 
     def array(self, offset: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

@@ -71,8 +71,9 @@ PLAIN = {
         ("bf16", 30, ml_dtypes.bfloat16),
     )
 }
-_ALL_TYPES: list[TensorType] = [*PLAIN.values(), *BY_NAME.values()]
-TENSOR_TYPES = {kind.type_id: kind for kind in _ALL_TYPES}
+FLOATS = ("f32", "f16", "bf16", "f64")
+TYPES_BY_NAME: dict[str, TensorType] = {**PLAIN, **BY_NAME}
+TENSOR_TYPES = {kind.type_id: kind for kind in TYPES_BY_NAME.values()}
 
 
 def as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:
