@@ -15,9 +15,11 @@ __all__ = [
     "FORMATS",
     "QTensor",
     "get_num_threads",
+    "open_gguf",
     "qmatmul",
     "qmatmul_experts",
     "quantize",
+    "save_gguf",
     "set_num_threads",
 ]
 

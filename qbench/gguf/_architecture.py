@@ -140,7 +140,9 @@ def _check_supported(config: dict[str, Any]) -> None:
             "to a float GGUF file with llama.cpp's convert_hf_to_gguf.py, and quantize that"
         )
     if config.get("quantization_config"):
-        raise ValueError("the model is quantized already (it has a quantization_config); use its float original")
+        raise ValueError(
+            "the model is quantized already (it has a quantization_config); use its float original"
+        )
     if (activation := config.get("hidden_act", "silu")) not in ("silu", "swish"):
         raise ValueError(f"GGUF's {family} has the activation silu, not {activation!r}")
     if config.get("use_sliding_window"):

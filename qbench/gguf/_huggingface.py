@@ -52,7 +52,9 @@ def from_huggingface(source: str, pre_tokenizer: str | None = None) -> Source:
     with blaming(source):
         tensors = _match(architecture, stored)
     if (factors := architecture.rope_factors) is not None:
-        tensors.insert(0, SourceTensor("rope_freqs.weight", _FLOAT32, factors.shape, factors[None].__getitem__))
+        tensors.insert(
+            0, SourceTensor("rope_freqs.weight", _FLOAT32, factors.shape, factors[None].__getitem__)
+        )
     return Source(metadata, tensors, list(filter(Path.is_file, folder.path.glob("*.json"))) + files)
 
 
@@ -83,7 +85,9 @@ def _stored_tensors(files: list[Path]) -> dict[str, _Stored]:
 
 def _match(architecture: Architecture, stored: dict[str, _Stored]) -> list[SourceTensor]:
     if architecture.layers > len(stored):
-        raise ValueError(f"config.json says {architecture.layers} layers, but there are {len(stored)} tensors")
+        raise ValueError(
+            f"config.json says {architecture.layers} layers, but there are {len(stored)} tensors"
+        )
     weights, output = architecture.weights(), architecture.output()
     # A tied pair may be saved under either name, or under both.
     if architecture.tied and (head := stored.get(output.stored_name)):
@@ -98,7 +102,9 @@ def _match(architecture: Architecture, stored: dict[str, _Stored]) -> list[Sourc
         if not (found := stored.pop(weight.stored_name, None)):
             raise ValueError(f"the tensor {weight.stored_name!r} is missing")
         if found.shape != weight.shape:
-            raise ValueError(f"{found.key!r} has the shape {found.shape}, but config.json implies {weight.shape}")
+            raise ValueError(
+                f"{found.key!r} has the shape {found.shape}, but config.json implies {weight.shape}"
+            )
         if found.dtype not in _spec.FLOATS:
             raise ValueError(f"{found.key!r} is {found.dtype}, not one of {', '.join(_spec.FLOATS)}")
         # llama.cpp wants norms and biases in float32.

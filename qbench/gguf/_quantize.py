@@ -134,7 +134,9 @@ def _importance(tensor: SourceTensor, values: np.ndarray) -> np.ndarray | None:
 
 
 def output_metadata(source: Source, mix: _mixes.Mix, imatrix: Path | None) -> dict[str, Any]:
-    metadata = {key: value for key, value in source.metadata.items() if not key.startswith("quantize.imatrix.")}
+    metadata = {
+        key: value for key, value in source.metadata.items() if not key.startswith("quantize.imatrix.")
+    }
     metadata["general.quantization_version"] = _QUANTIZATION_VERSION
     metadata["general.file_type"] = mix.file_type
     if imatrix:
@@ -142,14 +144,18 @@ def output_metadata(source: Source, mix: _mixes.Mix, imatrix: Path | None) -> di
     return metadata
 
 
-def carry_out(path: Path, steps: list[Step], metadata: dict[str, Any], announce: Callable[[int], None]) -> None:
+def carry_out(
+    path: Path, steps: list[Step], metadata: dict[str, Any], announce: Callable[[int], None]
+) -> None:
     """Write the file. `announce` gets each step's index as that begins."""
 
     def slabs(index: int) -> Iterator[np.ndarray]:
         announce(index)
         yield from _slabs(steps[index])
 
-    entries = [Entry(step.source.name, step.type, step.source.shape, slabs(i)) for i, step in enumerate(steps)]
+    entries = [
+        Entry(step.source.name, step.type, step.source.shape, slabs(i)) for i, step in enumerate(steps)
+    ]
     write(path, entries, metadata)
 
 
@@ -180,7 +186,9 @@ def _convert(step: Step, stored: np.ndarray, importance: np.ndarray | None) -> n
         if isinstance(source, _spec.Plain):
             weights = stored.astype(np.float32, copy=False)
         else:
-            weights = QTensor.from_bytes(stored, source.name, (len(stored), step.source.shape[-1])).dequantize()
+            weights = QTensor.from_bytes(
+                stored, source.name, (len(stored), step.source.shape[-1])
+            ).dequantize()
         if isinstance(step.type, _spec.Plain):
             converted = weights.astype(step.type.dtype)
             error = converted.astype(np.float32)

@@ -51,13 +51,17 @@ def tokenizer_metadata(folder: ModelFolder, size: int, pre_tokenizer: str | None
 def _converted(folder: ModelFolder) -> dict[str, Any]:
     """What tokenizer.json would hold, from the files that came before it."""
     if not any((folder.path / name).exists() for name in ("tokenizer.model", "vocab.json")):
-        raise ValueError(f"{folder.path} has no tokenizer.json; save the tokenizer there with save_pretrained")
+        raise ValueError(
+            f"{folder.path} has no tokenizer.json; save the tokenizer there with save_pretrained"
+        )
     loader = require("transformers").AutoTokenizer
     try:
         loaded = loader.from_pretrained(folder.path, trust_remote_code=False)
         return json.loads(loaded.backend_tokenizer.to_str())
     except Exception as error:  # the tokenizers package raises plain Exceptions
-        raise ValueError(f"{folder.path} has no tokenizer.json, and transformers made none: {error}") from None
+        raise ValueError(
+            f"{folder.path} has no tokenizer.json, and transformers made none: {error}"
+        ) from None
 
 
 def _vocabulary(tokenizer: dict[str, Any], size: int, pre_tokenizer: str | None) -> dict[str, Any]:
@@ -92,10 +96,16 @@ def _tokens(tokenizer: dict[str, Any], size: int, pieces: bool) -> tuple[list[st
         if pieces and text == model.get("unk_token"):
             kind = TokenType.UNKNOWN
         else:
-            kind = TokenType.CONTROL if added.get("special") or _MARKER.fullmatch(text) else TokenType.USER_DEFINED
+            kind = (
+                TokenType.CONTROL
+                if added.get("special") or _MARKER.fullmatch(text)
+                else TokenType.USER_DEFINED
+            )
         known[added["id"]] = text, kind
     if (last := max(known, default=0)) >= size:
-        raise ValueError(f"its token {known[last][0]!r} has the id {last}, but the model has {size} embeddings")
+        raise ValueError(
+            f"its token {known[last][0]!r} has the id {last}, but the model has {size} embeddings"
+        )
     if size > 2 * len(known) + (1 << 16):
         raise ValueError(f"it has {len(known):,} tokens, far too few for the model's vocab_size of {size:,}")
     listed = [known.get(index) or (f"[PAD{index}]", TokenType.UNUSED) for index in range(size)]
@@ -134,7 +144,8 @@ def _adds_space(tokenizer: dict[str, Any], settings: dict[str, Any]) -> bool:
     if isinstance(stated := settings.get("add_prefix_space"), bool):
         return stated
     return any(
-        step.get("prepend") == _SPACE or (step["type"] == "Metaspace" and step.get("prepend_scheme") != "never")
+        step.get("prepend") == _SPACE
+        or (step["type"] == "Metaspace" and step.get("prepend_scheme") != "never")
         for stage in ("normalizer", "pre_tokenizer")
         for step in _steps(tokenizer.get(stage))
     )
@@ -142,7 +153,9 @@ def _adds_space(tokenizer: dict[str, Any], settings: dict[str, Any]) -> bool:
 
 def _special_tokens(special: gguf.SpecialVocab) -> dict[str, Any]:
     ids = special.special_token_ids
-    values: dict[str, Any] = {f"{key}_token_id": ids[kind] for kind, key in _SPECIAL_KEYS.items() if kind in ids}
+    values: dict[str, Any] = {
+        f"{key}_token_id": ids[kind] for kind, key in _SPECIAL_KEYS.items() if kind in ids
+    }
     # Always stated, since llama.cpp's default depends on the kind of tokenizer.
     return values | {f"add_{end}_token": special.add_special_token.get(end, False) for end in ("bos", "eos")}
 
