@@ -13,6 +13,8 @@ def formats() -> None:
 
     import qbench
     from qbench.suites.workload import nmse
+    from qbench_kernels.cpu import isa
+    from qbench_kernels.cpu.panels import layout_for
     from qbench_kernels.formats import BY_NAME
 
     weights = np.random.default_rng(0).standard_normal(_SHAPE, np.float32)
@@ -23,11 +25,13 @@ def formats() -> None:
             if BY_NAME[name].encoder:
                 show(f"[{index}/{len(qbench.FORMATS)}] encoding {name}")
                 error = f"{nmse(qbench.quantize(weights, name).dequantize(), weights):.2e}"
-            rows.append(
-                (name, f"{info.bits_per_weight:.4g}", str(info.block_size), str(info.block_bytes), error)
-            )
-    print(output.table(("format", "bits/weight", "block size", "block bytes", "NMSE"), rows))
-    print(f"\nNMSE: squared error over squared weights, measured now on {weights.size:,} Gaussian weights.")
+            layout = layout_for(BY_NAME[name].scheme, isa.current().lanes)
+            in_memory = 8 * layout.record_bytes / layout.lanes / layout.scheme.block_size
+            sizes = (info.bits_per_weight, in_memory, info.block_size, info.block_bytes)
+            rows.append((name, *(f"{size:.4g}" for size in sizes), error))
+    print(output.table(("format", "bits/weight", "in memory", "block size", "block bytes", "NMSE"), rows))
+    print("\nin memory: bits for each weight once the first matmul has repacked them for the CPU.")
+    print(f"NMSE: squared error over squared weights, measured now on {weights.size:,} Gaussian weights.")
 
 
 COMMANDS = (formats,)

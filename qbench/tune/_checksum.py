@@ -11,7 +11,9 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-_PLAIN = (type(None), bool, int, float, complex, str, bytes, range, enum.Enum)
+import numpy as np
+
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, range, enum.Enum, np.generic, np.dtype)
 # Where decorators, Numba and Triton keep the function that they were given.
 _WRAPPED = ("__wrapped__", "py_func", "fn")
 
@@ -43,7 +45,7 @@ def _contents(value: Any) -> tuple:
     if isinstance(value, types.FunctionType):
         return value.__code__, value.__defaults__, value.__kwdefaults__, _constants(_used_by(value))
     if isinstance(value, types.MethodType):
-        return value.__func__, value.__self__
+        return value.__func__, value.__self__, _members(value.__self__)
     if isinstance(value, functools.partial):
         return value.func, value.args, value.keywords
     if isinstance(value, types.ModuleType):
@@ -57,8 +59,17 @@ def _contents(value: Any) -> tuple:
             return (inner,)
     if callable(value) and not isinstance(type(value).__call__, types.FunctionType):  # compiled code
         return *_library(getattr(value, "__module__", None) or ""), getattr(value, "__name__", None)
-    methods = (item for item in vars(type(value)).values() if isinstance(item, types.FunctionType))
-    return (*methods, *_constants(getattr(value, "__dict__", {}).values())) if callable(value) else ()
+    return _members(value) if callable(value) else ()
+
+
+def _members(instance: object) -> tuple:
+    """Its attributes and its methods, but for those inherited from another package."""
+    package = _library(type(instance).__module__)
+    classes = (kind for kind in type(instance).__mro__ if _library(kind.__module__) == package)
+    methods = (
+        item for kind in classes for item in vars(kind).values() if isinstance(item, types.FunctionType)
+    )
+    return *methods, *_constants(getattr(instance, "__dict__", {}).values())
 
 
 def _used_by(function: types.FunctionType) -> Iterator[object]:
@@ -68,11 +79,20 @@ def _used_by(function: types.FunctionType) -> Iterator[object]:
             yield cell.cell_contents
         except ValueError:  # not assigned yet
             continue
-    package = _library(function.__module__ or "")[0]
-    for name in _names(function.__code__):
+    own, names = _library(function.__module__ or "")[0], list(_names(function.__code__))
+
+    def is_foreign(module: str) -> bool:
+        package, version = _library(module)
+        return package != own and bool(version)
+
+    for name in names:
         value = function.__globals__.get(name)
-        library = _library(value.__module__ or "") if isinstance(value, types.FunctionType) else None
-        yield library if library and library[0] != package and library[1] else value
+        if isinstance(value, types.FunctionType) and is_foreign(value.__module__ or ""):
+            yield _library(value.__module__)
+        elif isinstance(value, types.ModuleType) and not is_foreign(value.__name__):
+            yield from map(vars(value).get, names)  # as in `helpers.step(x)`
+        else:
+            yield value
 
 
 def _names(code: types.CodeType) -> Iterator[str]:
@@ -89,4 +109,6 @@ def _constants(values: Any) -> tuple:
 
 def _library(module: str) -> tuple[str, str]:
     package = module.partition(".")[0]
+    if package in sys.stdlib_module_names:
+        return package, sys.implementation.cache_tag
     return package, str(getattr(sys.modules.get(package), "__dict__", {}).get("__version__", ""))

@@ -68,6 +68,7 @@ def largest(problem: Problem) -> Problem:
     return _resized(problem, _key.largest(_shape(problem)))
 
 
+@functools.lru_cache(maxsize=256)
 def _contenders(problem: Problem) -> dict[str, Config | None]:
     def name(config: Config) -> str:
         return " ".join(f"{field}={value}" for field, value in dataclasses.asdict(config).items())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import statistics
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,10 +13,11 @@ import numpy as np
 
 from qbench import _arrays, timing
 from qbench.tune._key import Shape, largest, smallest
+from qbench.tune._tuner import TuningError
 
 _SAMPLE_SECONDS = 0.004
 # The longer a candidate has had to show one good sample, the closer to the best it must have come.
-_DROP_RULES = (timing.slower_than(1.5, after=2), timing.slower_than(1.15, after=4))
+_DROP_FACTORS = {2: 1.5, 4: 1.15}  # by rounds
 
 
 class _CandidateError(Exception):
@@ -50,14 +52,24 @@ class Race:
         return None
 
     def _arguments(self, shape: Shape) -> tuple:
-        arguments = self.inputs(shape)
+        try:
+            arguments = self.inputs(shape)
+        except Exception as error:
+            error.add_note(f"The tuner asked for inputs of the shape {shape}; it tries a bucket's ends too.")
+            raise
         if not isinstance(arguments, tuple):
             raise TypeError(f"inputs must return a tuple of arguments, not {type(arguments).__name__}")
         return arguments
 
     def _check(self, names: Iterable[str], shape: Shape) -> None:
         arguments = self._arguments(shape)
-        expected = _outcome(self.reference, arguments)
+        try:
+            expected = _outcome(self.reference, arguments)
+        except Exception as error:
+            raise TuningError(
+                f"nothing can be checked, since the reference (by default the first candidate) fails "
+                f"at the shape {shape}: {_describe(error)}"
+            ) from error
         for name in names:
             try:
                 fault = _difference(_outcome(self.candidates[name], arguments), expected, self.tolerance)
@@ -80,9 +92,19 @@ class Race:
             {name: functools.partial(call, name) for name in names},
             seconds=self.seconds,
             sample_seconds=min(_SAMPLE_SECONDS, self.seconds / 5),
-            drop=lambda timings: {name for rule in _DROP_RULES for name in rule(timings)},
+            drop=_clearly_slow,
             clock=self.clock,
         )
+
+
+def _clearly_slow(timings: Mapping[str, timing.Timing]) -> list[str]:
+    # The upper median, or else one lucky sample of two could put out the real winner.
+    best = min(statistics.median_high(found.samples) for found in timings.values())
+    return [
+        name
+        for name, found in timings.items()
+        if any(len(found.samples) >= n and min(found.samples) > f * best for n, f in _DROP_FACTORS.items())
+    ]
 
 
 def _describe(error: Exception) -> str:

@@ -8,7 +8,6 @@ import itertools
 import numpy as np
 
 from qbench.bench import machine
-from qbench.tune._tuner import TuningError
 from qbench_kernels.cpu import configs, memory
 from qbench_kernels.cpu.panels import Panels
 from qbench_kernels.cpu.plan import Config, Plan, Problem
@@ -79,7 +78,7 @@ class Trial:
         allowed = _ROUNDING * np.abs(x) @ (np.abs(scaled) + np.abs(mins)).T
         for found, expected, bound in zip(self.run(None, out), exact, allowed, strict=True):
             if not (np.abs(found - expected[self._sources]) <= bound[self._sources]).all():
-                raise TuningError(f"the default kernel gives a wrong result for {self.problem}")
+                raise ArithmeticError(f"the default kernel gives a wrong result for {self.problem}")
         return out
 
 

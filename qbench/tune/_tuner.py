@@ -22,7 +22,7 @@ _racing = threading.RLock()  # two races at once would disturb each other's timi
 
 
 class TuningError(ValueError):
-    """There is no candidate that could win."""
+    """No candidate could win, or none could be checked."""
 
 
 @contextlib.contextmanager

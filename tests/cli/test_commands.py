@@ -152,7 +152,7 @@ def test_a_gpu_without_kernels_is_another_error(run, monkeypatch):
 def test_formats_lists_sizes_and_errors(run, monkeypatch):
     monkeypatch.setattr(qbench, "FORMATS", {"q4_0": qbench.FORMATS["q4_0"]})
     *sizes, error = run("formats")[1].splitlines()[1].split()
-    assert sizes == ["q4_0", "4.5", "32", "18"]
+    assert sizes == ["q4_0", "4.5", "4.5", "32", "18"]
     assert float(error) == pytest.approx(7.38e-3, rel=0.02)
 
 
