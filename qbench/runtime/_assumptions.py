@@ -1,0 +1,65 @@
+"""What a trace took for granted about the batch size and the scalar arguments."""
+
+from __future__ import annotations
+
+import contextvars
+import operator
+from dataclasses import dataclass, field
+from typing import NoReturn
+
+from qbench_kernels.graph import sizes
+from qbench_kernels.graph.sizes import Size
+
+RELATIONS = {
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "==": operator.eq,
+    "!=": operator.ne,
+}
+_OPPOSITES = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "==": "!=", "!=": "=="}
+
+
+class UnsupportedError(Exception):
+    """An operator in the table cannot take these arguments."""
+
+
+class RetraceError(Exception):
+    """The trace has to start again, with the batch size fixed."""
+
+
+@dataclass
+class Assumptions:
+    batch: int  # the example's
+    conditions: set[tuple[Size, str, Size]] = field(default_factory=set)
+    fixed_by: str = ""  # what needs the batch size to be the example's
+    pinned: set[int] = field(default_factory=set)  # scalar arguments that have to keep their values
+
+    def broken_by(self, batch: int) -> list[str]:
+        return sorted(
+            f"{left} {relation} {right}"
+            for left, relation, right in self.conditions
+            if not RELATIONS[relation](sizes.at(left, batch), sizes.at(right, batch))
+        )
+
+
+current: contextvars.ContextVar[Assumptions] = contextvars.ContextVar("assumptions")
+
+
+def holds(left: Size, relation: str, right: Size) -> bool:
+    """Compare sizes as in the example, and from now on accept only batches that compare alike."""
+    assumptions = current.get()
+    outcome = bool(RELATIONS[relation](sizes.at(left - right, assumptions.batch), 0))
+    if not isinstance(left - right, int):
+        relation = relation if outcome else _OPPOSITES[relation]
+        if relation == "==":
+            fix_batch(f"the module needs {left} == {right}")
+        assumptions.conditions.add((left, relation, right))
+    return outcome
+
+
+def fix_batch(reason: str) -> NoReturn:
+    # The note outlives the exception, which the module or torch's argument parser may swallow.
+    current.get().fixed_by = current.get().fixed_by or reason
+    raise RetraceError(reason)

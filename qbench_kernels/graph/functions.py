@@ -1,0 +1,112 @@
+"""The float32 functions that a fused loop can apply, on scalars and vectors alike.
+
+`a.max(b)` and `a.min(b)` give `b` if either is NaN, so a bound goes first and a NaN passes through.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+from numpy.polynomial import Chebyshev, Polynomial
+
+from qbench_kernels.cpu.isa.base import Isa
+from qbench_kernels.cpu.vector import F32, I32, Value
+
+# Adding this rounds to the nearest integer, and leaves that integer in the low bits.
+_ROUNDER = 1.5 * 2.0**23
+# The first part is short enough for its product with any exponent to be exact.
+_LN2_HIGH = round(math.log(2) * 2**12) / 2**12
+_LN2_LOW = math.log(2) - _LN2_HIGH
+
+
+def _intrinsic(name: str, *arguments: Value) -> Value:
+    first = arguments[0]
+    return first.f.intrinsic(f"llvm.{name}.{first.type.suffix}", first.type, *arguments)
+
+
+def _polynomial(isa: Isa, x: Value, coefficients: Sequence[float]) -> Value:
+    total = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = isa.fma(total, x, x.like(coefficient))
+    return total
+
+
+def _exponential(isa: Isa, x: Value) -> tuple[Value, Value]:
+    """exp(x), and exp(x) - 1."""
+    x = x.like(89).min(x.like(-104).max(x))
+    rounded = isa.fma(x, x.like(1 / math.log(2)), x.like(_ROUNDER))
+    whole, power = rounded - _ROUNDER, rounded.view(I32) - x.like(_ROUNDER).view(I32)
+    rest = isa.fma(whole, x.like(-_LN2_LOW), isa.fma(whole, x.like(-_LN2_HIGH), x))
+    excess = rest * _polynomial(isa, rest, [1 / math.factorial(n) for n in range(1, 8)])
+    # Two factors, since 2**power alone may not fit where the result does.
+    half = power.shift_right_signed(1)
+    result = (excess + 1) * (half + 127 << 23).view(F32) * (power - half + 127 << 23).view(F32)
+    return result, power.equals(0).select(excess, result - 1)
+
+
+def _logarithm(isa: Isa, x: Value, correction: Value) -> Value:
+    is_tiny = x < 2.0**-126
+    bits = is_tiny.select(x * 2.0**24, x).view(I32)
+    power = (bits - x.like(math.sqrt(0.5)).view(I32)).shift_right_signed(23)
+    fraction = (bits - (power << 23)).view(F32)
+    ratio = (fraction - 1) / (fraction + 1)
+    series = isa.fma(ratio, _polynomial(isa, ratio * ratio, [2 / n for n in range(1, 10, 2)]), correction)
+    result = isa.fma(is_tiny.select(power - 24, power).to(F32), x.like(math.log(2)), series)
+    special = x.equals(0).select(x.like(-math.inf), (x < 0).select(x.like(math.nan), x))
+    return ((x > 0) & (x < math.inf)).select(result, special)
+
+
+def _log1p(isa: Isa, x: Value) -> Value:
+    rounded = x + 1
+    return _logarithm(isa, rounded, (x - (rounded - 1)) / rounded)
+
+
+def _tanh(isa: Isa, x: Value) -> Value:
+    _, excess = _exponential(isa, x.like(10).min(_intrinsic("fabs", x)) * 2)
+    return _intrinsic("copysign", excess / (excess + 2), x)
+
+
+@functools.cache
+def _log_erfc_series() -> list[float]:
+    """log(erfc(2.5 + t)) in powers of t, for erfc's argument from 1 to 4."""
+    fitted = Chebyshev.interpolate(lambda ts: [math.log(math.erfc(2.5 + t)) for t in ts], 8, [-1.5, 1.5])
+    return [float(coefficient) for coefficient in fitted.convert(kind=Polynomial).coef]
+
+
+def _erf(isa: Isa, x: Value) -> Value:
+    size = x.like(4).min(_intrinsic("fabs", x))
+    taylor = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(10)]
+    near = size * _polynomial(isa, size * size, taylor)
+    far = x.like(1) - _exponential(isa, _polynomial(isa, size - 2.5, _log_erfc_series()))[0]
+    return _intrinsic("copysign", (size < 1).select(near, far), x)
+
+
+def _plain(name: str) -> Callable[..., Value]:
+    return lambda isa, *arguments: _intrinsic(name, *arguments)
+
+
+# Each takes the instruction set, then its arguments. Truth is 1.0 or 0.0.
+FUNCTIONS: dict[str, Callable[..., Value]] = {
+    "copy": lambda isa, x: x,
+    "add": lambda isa, a, b: a + b,
+    "sub": lambda isa, a, b: a - b,
+    "mul": lambda isa, a, b: a * b,
+    "div": lambda isa, a, b: a / b,
+    "max": lambda isa, a, b: a.equals(a).select(a.max(b), a),
+    "min": lambda isa, a, b: a.equals(a).select(a.min(b), a),
+    "less": lambda isa, a, b: (a < b).select(a.like(1), 0),
+    "equal": lambda isa, a, b: a.equals(b).select(a.like(1), 0),
+    "where": lambda isa, truth, a, b: truth.equals(0).select(b, a),
+    "exp": lambda isa, x: _exponential(isa, x)[0],
+    "expm1": lambda isa, x: _exponential(isa, x)[1],
+    "log": lambda isa, x: _logarithm(isa, x, x.like(0)),
+    "log1p": _log1p,
+    "tanh": _tanh,
+    "erf": _erf,
+    "abs": _plain("fabs"),
+    **{name: _plain(name) for name in ("sqrt", "floor", "ceil", "trunc", "rint")},
+    # LLVM calls the C library for each element of these.
+    **{name: _plain(name) for name in ("pow", "sin", "cos")},
+}

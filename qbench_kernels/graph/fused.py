@@ -1,0 +1,143 @@
+"""One loop nest that applies a whole chain of functions to each element, and may reduce the results."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from qbench_kernels.cpu import native
+from qbench_kernels.cpu.isa.base import Isa
+from qbench_kernels.cpu.native import takes
+from qbench_kernels.cpu.vector import F32, I32, Function, Value, Variable
+from qbench_kernels.graph import sizes, steps
+from qbench_kernels.graph.functions import FUNCTIONS
+from qbench_kernels.graph.sizes import Size, Sizes
+
+_IDENTITIES = {"add": 0.0, "max": -math.inf, "min": math.inf}
+# A long sum is a sum of partial sums of this many steps, which keeps its rounding error near torch's.
+_PARTIAL_STEPS = 128
+_COSTLY = {"exp", "expm1", "log", "log1p", "tanh", "erf", "pow", "sin", "cos"}
+
+# ("load", (operand,)), ("bits", (a float32's,)), or a function and the numbers of earlier instructions.
+Instruction = tuple[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Operand 0 gets the last instruction's value, or its reduction over the axes after the first `kept`."""
+
+    shape: Sizes
+    kept: int
+    strides: tuple[Sizes, ...]  # of each operand, in elements
+    program: tuple[Instruction, ...]
+    reduction: str = ""
+
+    def call(self, isa: Isa, operands: Sequence[steps.Address], batch: int, threads: int) -> steps.Call:
+        cost = sum(16 if name in _COSTLY else 1 for name, _ in self.program)
+        work = sizes.at(sizes.product(self.shape), batch) * cost
+        axis, unit = sizes.at(self.shape[0], batch) if self.kept else 1, isa.lanes if self.kept == 1 else 1
+        return steps.shared_out(native.address(_fused_loop, isa, self), operands, axis, unit, work, threads)
+
+
+@takes(3)
+def _fused_loop(f: Function, isa: Isa, loop: Loop) -> None:
+    frame = steps.Frame(f)
+    _Nest(frame, isa, loop).fill(0, frame.operands(len(loop.strides)), 1)
+
+
+class _Nest:
+    def __init__(self, frame: steps.Frame, isa: Isa, loop: Loop) -> None:
+        self.f, self.frame, self.isa, self.loop = frame.f, frame, isa, loop
+        self.vector_axis = self._choose_vector_axis()
+
+    def _choose_vector_axis(self) -> int:
+        """The last axis, unless the last kept one has neighbours in memory where that one has few or none."""
+        loop, last = self.loop, len(self.loop.shape) - 1
+
+        def suits(axis: int) -> bool:
+            size = loop.shape[axis]
+            is_long = not isinstance(size, int) or size >= self.isa.lanes
+            return is_long and all(strides[axis] in (0, 1) for strides in loop.strides[1:])
+
+        return loop.kept - 1 if loop.kept and suits(loop.kept - 1) and not suits(last) else last
+
+    def fill(self, axis: int, addresses: list[Value], width: int) -> None:
+        if axis == self.loop.kept:
+            _store(self.frame, addresses[0], self._stride(0), self._reduce(axis, addresses, width))
+            return
+        size, widths = self.loop.shape[axis], (self.isa.lanes, 1) if axis == self.vector_axis else (1,)
+        for index, step in self.frame.sweep(size, widths, self.frame.span(size, is_split=axis == 0)):
+            self.fill(axis + 1, self._advance(addresses, axis, index), step)
+
+    def _reduce(self, axis: int, addresses: list[Value], width: int) -> Value:
+        if axis == len(self.loop.shape):
+            return self._evaluate(addresses, width)
+        size, lanes = self.loop.shape[axis], self.isa.lanes
+        # Four vectors at a time, so that no addition waits for the one before it.
+        widths = (4 * lanes, lanes, 1) if axis == self.vector_axis else (1,)
+        part = _PARTIAL_STEPS * widths[0]
+
+        def partial(span: tuple[Value, Value]) -> Value:
+            totals = []
+            for index, step in self.frame.sweep(size, widths, span):
+                totals.append(accumulators[step])
+                found = self._reduce(axis + 1, self._advance(addresses, axis, index), step * width)
+                totals[-1].set(self._combine(totals[-1].get(), found))
+            result = self._identity(width)
+            for total in totals:
+                result = self._combine(result, total.get().fold(self._combine, width))
+            return result
+
+        accumulators = {step: Variable(self._identity(step * width)) for step in widths}
+        if isinstance(size, int) and size <= part:
+            return partial(self.frame.span(size))
+        whole, stop = Variable(self._identity(width)), self.frame.size(size)
+        with self.f.range(stop, step=part) as start:
+            for step, accumulator in accumulators.items():
+                accumulator.set(self._identity(step * width))
+            found = partial((start, (start + part).min(stop)))
+            whole.set(self._combine(whole.get(), found))
+        return whole.get()
+
+    def _evaluate(self, addresses: list[Value], width: int) -> Value:
+        values: list[Value] = []
+        for name, arguments in self.loop.program:
+            if name == "load":
+                values.append(_load(self.frame, addresses[arguments[0]], self._stride(arguments[0]), width))
+            elif name == "bits":
+                values.append(self.f.constant(I32 * width, arguments[0]).view(F32))
+            else:
+                values.append(FUNCTIONS[name](self.isa, *(values[index] for index in arguments)))
+        return values[-1]
+
+    def _advance(self, addresses: list[Value], axis: int, index: Value) -> list[Value]:
+        pairs = zip(addresses, self.loop.strides, strict=True)
+        return [self.frame.advance(address, index, strides[axis]) for address, strides in pairs]
+
+    def _stride(self, operand: int) -> Size:
+        return self.loop.strides[operand][self.vector_axis] if self.loop.shape else 1
+
+    def _identity(self, width: int) -> Value:
+        return self.f.constant(F32 * width, _IDENTITIES[self.loop.reduction])
+
+    def _combine(self, a: Value, b: Value) -> Value:
+        return FUNCTIONS[self.loop.reduction](self.isa, a, b)
+
+
+def _load(frame: steps.Frame, address: Value, stride: Size, width: int) -> Value:
+    if width == 1 or stride == 1:
+        return address.load(F32 * width)
+    vector = address.load(F32).splat(width)
+    for lane in range(1, width if stride != 0 else 0):
+        is_lane = frame.f.constant(I32 * width, list(range(width))).equals(lane)
+        vector = is_lane.select(frame.advance(address, lane, stride).load(F32).splat(width), vector)
+    return vector
+
+
+def _store(frame: steps.Frame, address: Value, stride: Size, value: Value) -> None:
+    if value.type.count == 1 or stride == 1:
+        address.store(value)
+        return
+    for lane in range(value.type.count):
+        frame.advance(address, lane, stride).store(value.pick([lane]))
