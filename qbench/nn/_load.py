@@ -137,7 +137,7 @@ class _Builder:
         return matrix.to(self.device)
 
     def _row_order(self, name: str, shape: tuple[int, ...]) -> torch.Tensor | None:
-        """A Llama file has the two coordinates that RoPE turns side by side; transformers, half a head apart."""
+        """The pairs that RoPE turns are neighbours in a Llama file, and half a head apart in transformers."""
         if self.metadata["general.architecture"] == "llama" and name.split(".")[-2] in ("attn_q", "attn_k"):
             return torch.arange(shape[0]).view(-1, self.config.head_dim // 2, 2).transpose(1, 2).flatten()
         return None

@@ -31,7 +31,7 @@ _saved_as, _replaced_by, _moved_to = (weakref.WeakKeyDictionary() for _ in range
 class _NoStorage:
     """What a QTensor on the meta device has for storage."""
 
-    device = "meta"
+    device, on_device = "meta", False
 
     def __init__(self, fmt: Format, rows: int, cols: int) -> None:
         self.format, self.rows, self.cols = fmt, rows, cols

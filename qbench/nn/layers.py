@@ -21,7 +21,7 @@ _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
 def _is_traced(x: Any) -> bool:
-    """Whether something is recording operators, and so has to see ours. Otherwise the dispatcher is skipped."""
+    """Whether something records operators, and so has to see ours. Otherwise the dispatcher is skipped."""
     return bool(
         is_dynamo_compiling()
         or (type(x) is not torch.Tensor and isinstance(x, torch.fx.Proxy))
@@ -177,8 +177,8 @@ class QLinear(_PackedModule):
 
     def extra_repr(self) -> str:
         return (
-            f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}, "
-            f"format={self.weight.format}, precision={self.precision}"
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}, format={self.weight.format}, precision={self.precision}"
         )
 
 

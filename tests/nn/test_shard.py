@@ -1,0 +1,112 @@
+"""Run as a script, this is one rank's part of the test."""
+
+import contextlib
+import copy
+import gc
+import os
+import socket
+import subprocess
+import sys
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from tiny_models import IDS, float_model, nmse, write
+from torch import nn
+
+from qbench.cli import main
+from qbench.nn import QLinear, load_gguf, quantize_module, shard
+
+GENERATE = ["--prompt", "the", "--max-tokens", "4", "--precision", "float"]
+
+
+def packed_bytes(model):
+    weights = {layer.weight for layer in model.modules() if hasattr(layer, "_handle")}
+    return sum(weight.nbytes for weight in weights)
+
+
+def logits_and_gradient(model):
+    result = model(IDS, labels=IDS)
+    result.loss.backward()
+    norms = [parameter.grad for name, parameter in model.named_parameters() if "norm" in name]
+    return result.logits.detach(), torch.cat(norms)
+
+
+def check_model(path, split):
+    whole, model = (load_gguf(path, precision="float") for _ in range(2))
+    old = weakref.ref(model.lm_head.weight)
+    shard(model, split=split)
+    gc.collect()
+    dist.all_reduce(total := torch.tensor(packed_bytes(model)))
+    assert old() is None and total == packed_bytes(whole) and packed_bytes(model) < 0.6 * total
+    for found, exact in zip(logits_and_gradient(model), logits_and_gradient(whole), strict=True):
+        assert nmse(found, exact) < 1e-9
+    assert torch.equal(model.generate(IDS, max_new_tokens=3), whole.generate(IDS, max_new_tokens=3))
+    return model
+
+
+def check_plain_layers():
+    torch.manual_seed(0)
+    whole = quantize_module(nn.Sequential(nn.Linear(96, 32), nn.Linear(32, 1)), "q4_0")
+    x = torch.randn(8, 96)
+    assert torch.equal(shard(copy.deepcopy(whole), split="rows")(x), whole(x))
+    model = shard(copy.deepcopy(whole), split="columns")
+    assert model[0].share.in_features == (32, 64)[dist.get_rank()]
+    torch.testing.assert_close(model[0](x), whole[0](x))
+    with pytest.raises(ValueError, match="sharded already"):
+        shard(model)
+    with pytest.raises(ValueError, match="ranks 0 and 1 differ"):
+        shard(whole[dist.get_rank()])
+
+
+def run_rank(folder):
+    block = check_model(folder / "qwen3.gguf", "auto").model.layers[0]
+    assert not block.self_attn.q_proj.gathers and not block.mlp.down_proj.selects
+    check_model(folder / "qwen2.gguf", "columns")
+    check_model(folder / "mixtral.gguf", "auto")
+    check_plain_layers()
+    with (folder / f"{dist.get_rank()}.txt").open("w") as file, contextlib.redirect_stdout(file):
+        main(["generate", str(folder / "qwen3.gguf"), *GENERATE])
+
+
+def test_two_ranks_match_one_process(tmp_path, capsys):
+    write(tmp_path / "qwen3.gguf", float_model("qwen3"), scaled=True)
+    write(tmp_path / "qwen2.gguf", float_model("qwen2", tie_word_embeddings=True))
+    write(tmp_path / "mixtral.gguf", float_model("mixtral"), scaled=True)
+    with pytest.raises(SystemExit):
+        main(["generate", str(tmp_path / "qwen3.gguf"), *GENERATE])
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launcher = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
+    paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = {
+        "PYTHONPATH": os.pathsep.join(paths),
+        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+    }
+    done = subprocess.run(
+        [sys.executable, *launcher.split(), __file__, tmp_path],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stderr
+    texts = [(tmp_path / f"{rank}.txt").read_bytes().decode() for rank in range(2)]
+    assert texts == [capsys.readouterr().out, ""]
+
+
+def test_mistakes_are_named(monkeypatch):
+    monkeypatch.delenv("RANK", raising=False)
+    layer = QLinear.empty(32, 4, "q4_0")
+    with pytest.raises(ValueError, match="torchrun"):
+        shard(layer)
+    with pytest.raises(ValueError, match="split must be"):
+        shard(layer, split="diagonal")
+    with pytest.raises(ValueError, match="no packed layers"):
+        shard(nn.Linear(32, 4))
+
+
+if __name__ == "__main__":
+    run_rank(Path(sys.argv[1]))
