@@ -81,7 +81,9 @@ def operator(
     described = {"in": "-".join(text for text, _ in made)} if made else {}
     described |= {key: value for key, value in keywords.items() if key not in ("in", "device")}
     rows = [described | {"device": each} for each in devices]
-    return benchmark(rows, name=title, tags=tags, backward=backward)(cases)
+    defined: Benchmark = benchmark(rows, name=title, tags=tags, backward=backward)(cases)
+    defined.is_declared = True
+    return defined
 
 
 def load_toml(path: Path) -> list[Benchmark]:

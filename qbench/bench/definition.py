@@ -44,7 +44,7 @@ class Case:
                 )
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Benchmark:
     name: str
     function: Callable[..., Any]
@@ -53,6 +53,7 @@ class Benchmark:
     samples: int | None = None
     # For a built-in suite that does its own checking and timing: `function` then takes the settings too.
     measures_itself: bool = False
+    is_declared: bool = False  # its parameters only describe it
 
     def __call__(self, *arguments: Any, **parameters: Any) -> Any:
         return self.function(*arguments, **parameters)

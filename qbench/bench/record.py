@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import datetime
 import json
+import math
 import os
 import platform
 import statistics
@@ -40,6 +41,13 @@ class Entry:
     yardstick: list[float] = field(default_factory=list)  # see stability.yardstick; one for each sample
 
 
+@dataclass
+class Record:
+    context: dict[str, Any]
+    entries: list[Entry]
+    source: str = ""  # what to call it in messages
+
+
 def check_writable(path: Path) -> None:
     """Fail now, rather than after the measuring."""
     try:
@@ -53,22 +61,37 @@ def check_writable(path: Path) -> None:
 
 
 def write(path: Path, entries: Iterable[Entry], extra_context: Mapping[str, Any] | None = None) -> None:
-    text = json.dumps(to_json(entries, extra_context), indent=1, allow_nan=False)
+    write_text(path, dumps(Record(new_context() | dict(extra_context or {}), list(entries))))
+
+
+def write_text(path: Path, text: str) -> None:
     with atomic_write(path.resolve()) as file:
-        file.write(text.encode() + b"\n")
+        file.write(text.encode(errors="replace"))
 
 
-def to_json(entries: Iterable[Entry], extra_context: Mapping[str, Any] | None = None) -> dict[str, Any]:
+def dumps(record: Record) -> str:
+    """A run to a line, since a record may have many thousands of them."""
+    parts = []
+    for key, value in to_json(record).items():
+        if isinstance(value, list):
+            body = "[" + ",".join(f"\n {json.dumps(item, allow_nan=False)}" for item in value) + "\n]"
+        else:
+            body = json.dumps(value, indent=1)
+        parts.append(f'"{key}": {body}')
+    return "{\n" + ",\n".join(parts) + "\n}\n"
+
+
+def to_json(record: Record) -> dict[str, Any]:
     benchmarks: list[dict[str, Any]] = []
     untimed = []
-    for family, entry in enumerate(entries):
+    for family, entry in enumerate(record.entries):
         if entry.timing:
             benchmarks.extend(_runs(entry, entry.timing, family))
         else:
             # Kept apart: as benchmarks that took no time, they would spoil other tools' ratios.
             reason = {"error_occurred": entry.failed, "message": entry.message}
             untimed.append({"name": entry.name, **reason, "parameters": dict(entry.parameters)})
-    return {"context": {**_context(), **(extra_context or {})}, "benchmarks": benchmarks, "untimed": untimed}
+    return {"context": record.context, "benchmarks": benchmarks, "untimed": untimed}
 
 
 def _runs(entry: Entry, timing: Timing, family: int) -> Iterator[dict[str, Any]]:
@@ -91,9 +114,10 @@ def _runs(entry: Entry, timing: Timing, family: int) -> Iterator[dict[str, Any]]
         return {f"{name}_per_second": amount / seconds for name, amount in entry.work.items() if seconds}
 
     for index, seconds in enumerate(timing.samples):
-        yield run(entry.name, seconds, timing.calls, run_type="iteration", repetition_index=index) | rates(
-            seconds
-        )
+        sample = run(entry.name, seconds, timing.calls, run_type="iteration", repetition_index=index)
+        if len(entry.yardstick) == len(timing.samples):
+            sample["yardstick_ns"] = round(entry.yardstick[index] * 1e9)
+        yield sample | rates(seconds)
     for name, aggregate in _AGGREGATES.items():
         if name == "stddev" and len(timing.samples) < 2:
             continue
@@ -101,12 +125,16 @@ def _runs(entry: Entry, timing: Timing, family: int) -> Iterator[dict[str, Any]]
         kind = {"run_type": "aggregate", "aggregate_name": name, "aggregate_unit": "time"}
         summary = run(f"{entry.name}_{name}", seconds, len(timing.samples), **kind)
         if name == "median":
-            summary |= {**rates(seconds), **entry.counters}
+            # A counter never takes the place of one of the format's own fields.
+            extras = {**rates(seconds), **entry.counters}.items()
+            summary |= {key: value for key, value in extras if key not in summary and math.isfinite(value)}
             summary |= {"label": entry.message, "parameters": dict(entry.parameters)}
+            summary |= {"warnings": entry.warnings} if entry.warnings else {}
         yield summary
 
 
-def _context() -> dict[str, Any]:
+def new_context(folder: Path | None = None) -> dict[str, Any]:
+    """The machine and its software just now, with the commit of the code in `folder` or the current one."""
     megahertz = 0
     with contextlib.suppress(AttributeError, OSError, NotImplementedError):  # not every system says
         megahertz = round(psutil.cpu_freq().current)
@@ -123,4 +151,5 @@ def _context() -> dict[str, Any]:
         "json_schema_version": 1,
         "qbench_record_version": RECORD_VERSION,
         **machine.describe(),
+        **machine.git_state(folder or Path()),
     }

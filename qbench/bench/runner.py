@@ -35,6 +35,7 @@ class Settings:
     cold: bool = False
     callers: int = 1
     memory: bool = False
+    cuda_graph: bool = False
     only: Sequence[str] = ()  # the implementations to time
     roofline: bool = False
     clock: timing.Clock = time.perf_counter
@@ -84,7 +85,7 @@ def results(
         progress(f"[{step}/{len(instances) * settings.repetitions}] {instance.name}")
         entries = _Trial(instance, settings, limits).entries()
         for entry in entries:
-            pooled[entry.name] = _pool(pooled.get(entry.name), entry)
+            pooled[entry.name] = stability.annotated(_pool(pooled.get(entry.name), entry))
         yield [pooled[entry.name] for entry in entries]
 
 

@@ -4,12 +4,19 @@ from __future__ import annotations
 
 import statistics
 
+from qbench.bench.record import Entry
 from qbench.timing import Clock, Timing
 
 _WIDE_SPREAD = 0.1
 _LARGE_DRIFT = 0.1
 _ENOUGH_FOR_HALVES = 8
 _YARDSTICK_STEPS = 4000
+
+
+def annotated(entry: Entry) -> Entry:
+    if entry.timing and not entry.timing.dropped:
+        entry.warnings = list(dict.fromkeys(entry.warnings + warnings(entry.timing)))
+    return entry
 
 
 def warnings(timing: Timing) -> list[str]:

@@ -5,8 +5,13 @@ A mistake raises ValueError, which the entry point prints without a traceback.
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+import inspect
 import re
-from collections.abc import Collection, Iterable
+import typing
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
 
 from qbench.suites.models import Shape
 
@@ -28,6 +33,15 @@ def parse_shapes(texts: Texts) -> list[Shape]:
                 )
             shapes.append((int(sides[0]), int(sides[1])))
     return list(dict.fromkeys(shapes))
+
+
+def parse_sizes(text: str, option: str, example: str) -> tuple[int, ...]:
+    """A shape of as many dimensions as `example`, written in any of `parse_shapes`' ways."""
+    sizes = re.split(r"\s*[xX×,]\s*", text.strip().strip("()[]"))
+    count = example.count("x") + 1
+    if not all(map(_COUNT.fullmatch, sizes)) or (len(sizes) != count and "..." not in example):
+        raise ValueError(f"{option} takes positive sizes, as in {example}; got {text!r}")
+    return tuple(map(int, sizes))
 
 
 def parse_counts(texts: Texts, option: str) -> list[int]:
@@ -55,6 +69,35 @@ def parse_formats(texts: Texts) -> list[str]:
     encodable = [name for name, entry in BY_NAME.items() if entry.encoder]
     names = parse_choices(texts, "--format", [*BY_NAME, "all"])
     return list(dict.fromkeys(each for name in names for each in (encodable if name == "all" else [name])))
+
+
+def parse_list(texts: Texts | None) -> list[str]:
+    return list(dict.fromkeys(filter(None, _items(texts or ()))))
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Let a command take a dataclass of options that it shares with others, as a single parameter."""
+    parameters, groups = [], {}
+    for own in inspect.signature(command, eval_str=True).parameters.values():
+        members = [own]
+        if dataclasses.is_dataclass(own.annotation):
+            hints = typing.get_type_hints(own.annotation, include_extras=True)
+            members = [
+                own.replace(name=field.name, default=field.default, annotation=hints[field.name])
+                for field in dataclasses.fields(own.annotation)
+            ]
+            groups[own.name] = own.annotation, [member.name for member in members]
+        parameters += [member.replace(kind=member.KEYWORD_ONLY) for member in members]
+
+    @functools.wraps(command)
+    def flattened(**values: Any) -> None:
+        for name, (group, keys) in groups.items():
+            values[name] = group(**{key: values.pop(key) for key in keys})  # type: ignore[operator]
+        command(**values)
+
+    flattened.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    flattened.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return flattened
 
 
 def _each(texts: Texts) -> Iterable[str]:

@@ -30,6 +30,12 @@ def table(header: Sequence[str], rows: Sequence[Row]) -> str:
     return "\n".join(map(line, [header, *rows]))
 
 
+def columns(rows: Sequence[Sequence[str]]) -> str:
+    """A table of text, all of it to the left."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(_GAP.join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
 def figure(value: float) -> str:
     """Three significant digits, or all those before the point, and never an exponent."""
     decimals = 2 - math.floor(math.log10(float(f"{value:.3g}"))) if value > 0 else 0

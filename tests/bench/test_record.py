@@ -27,7 +27,7 @@ def test_a_record_holds_raw_samples_in_google_benchmarks_format(tmp_path):
 
 
 def test_one_sample_has_no_deviation():
-    runs = record.to_json([record.Entry("add", 1, Timing([1.0]))])["benchmarks"]
+    runs = record.to_json(record.Record({}, [record.Entry("add", 1, Timing([1.0]))]))["benchmarks"]
     assert [run["name"] for run in runs] == ["add", "add_mean", "add_median"]
 
 

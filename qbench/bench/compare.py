@@ -1,0 +1,154 @@
+"""Did it get faster or slower? Two records, case by case."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from qbench.bench.export import duration
+from qbench.bench.record import Entry, Record
+
+ALPHA = 0.05
+_FEW_SAMPLES = 9  # Google Benchmark's advice for the same test
+_MOST_SAMPLES = 1500  # the estimate takes every pair of them
+_MACHINE_FIELDS = ("cpu", "instruction_set", "num_cpus", "usable_cpus", "gpus", "host_name")
+_NOTABLE_DRIFT = 0.05
+
+
+@dataclass
+class Change:
+    """One case in both records. Ratios are of times, the second's over the first's."""
+
+    name: str
+    before: float
+    after: float
+    ratio: float
+    interval: tuple[float, float] | None  # None with too few samples
+    p: float  # corrected for the number of cases
+    drift: float = 1.0  # the ratio of the yardstick's times: how much slower the machine itself was
+
+    @property
+    def verdict(self) -> str:
+        return "" if self.p >= ALPHA else "slower" if self.ratio > 1 else "faster"
+
+    def regressed(self, threshold: float) -> bool:
+        """Slower by more than `threshold`, beyond doubt, and beyond what the machine's drift explains."""
+        least = self.interval[0] if self.interval else self.ratio
+        return self.verdict == "slower" and least / max(1, self.drift) > 1 + threshold
+
+
+@dataclass
+class Comparison:
+    changes: list[Change]
+    only_before: list[str]
+    only_after: list[str]
+    broken: list[Entry]  # timed before, and failed after
+    warnings: list[str]
+
+
+def compare(before: Record, after: Record) -> Comparison:
+    old, new = ({e.name: e for e in record.entries if _samples(e)} for record in (before, after))
+    pairs = [(entry, new[name]) for name, entry in old.items() if name in new]
+    changes = [_change(*pair) for pair in pairs]
+    for change, p in zip(changes, holm([change.p for change in changes]), strict=True):
+        change.p = p
+    broken = {entry.name: entry for entry in after.entries if entry.failed and entry.name in old}
+    return Comparison(
+        changes,
+        [name for name in old if name not in new and name not in broken],
+        [name for name in new if name not in old],
+        list(broken.values()),
+        [*_context_warnings(before, after), *_sample_warnings(pairs, changes)],
+    )
+
+
+def table(found: Comparison, threshold: float | None = None) -> tuple[list[str], list[list[str]]]:
+    rows = [
+        [
+            change.name,
+            duration(change.before),
+            duration(change.after),
+            f"{change.ratio:.3f}",
+            "{:.3f} to {:.3f}".format(*change.interval) if change.interval else "-",
+            f"{change.p:.3f}" if change.p >= 0.001 else "<0.001",
+            "REGRESSION" if threshold is not None and change.regressed(threshold) else change.verdict,
+        ]
+        for change in found.changes
+    ]
+    return ["benchmark", "A", "B", "B/A", f"{1 - ALPHA:.0%} interval", "p", "verdict"], rows
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """Holm's correction, which bounds the chance of even one false alarm among all the tests."""
+    corrected, floor = [1.0] * len(p_values), 0.0
+    for rank, index in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
+        corrected[index] = floor = min(1.0, max(floor, p_values[index] * (len(p_values) - rank)))
+    return corrected
+
+
+def _samples(entry: Entry) -> list[float]:
+    """None for an entry whose time was too short for its clock: it has no ratio."""
+    return [each for each in entry.timing.samples if each > 0] if entry.timing and entry.timing.median else []
+
+
+def _change(old: Entry, new: Entry) -> Change:
+    from scipy import stats
+
+    a, b = _samples(old), _samples(new)
+    p = float(stats.mannwhitneyu(a, b).pvalue)
+    drift = 1.0
+    if min(old.yardstick, default=0) > 0 and min(new.yardstick, default=0) > 0:
+        drift = _shift(old.yardstick, new.yardstick)[0]
+    medians = statistics.median(a), statistics.median(b)
+    return Change(old.name, *medians, *_shift(a, b), 1.0 if math.isnan(p) else p, drift)
+
+
+def _shift(a: Sequence[float], b: Sequence[float]) -> tuple[float, tuple[float, float] | None]:
+    """Hodges and Lehmann's estimate of b / a, and the interval that goes with Mann and Whitney's test."""
+    a, b = (each[:: math.ceil(len(each) / _MOST_SAMPLES)] for each in (a, b))
+    logs = np.sort(np.subtract.outer(np.log(b), np.log(a)), axis=None)
+    deviation = math.sqrt(logs.size * (len(a) + len(b) + 1) / 12)
+    outside = math.floor(logs.size / 2 - statistics.NormalDist().inv_cdf(1 - ALPHA / 2) * deviation - 0.5)
+    interval = (float(np.exp(logs[outside])), float(np.exp(logs[-1 - outside]))) if outside >= 0 else None
+    return float(np.exp(np.median(logs))), interval
+
+
+def _context_warnings(before: Record, after: Record) -> Iterator[str]:
+    a, b = before.context, after.context
+    if differing := [key for key in _MACHINE_FIELDS if a.get(key) and b.get(key) and a[key] != b[key]]:
+        yield "the runs are from different machines: " + "; ".join(f"{k} {a[k]} and {b[k]}" for k in differing)
+    old, new = a.get("versions"), b.get("versions")
+    if isinstance(old, dict) and isinstance(new, dict):
+        changed = [f"{name} {old[name]} and {new[name]}" for name in old if new.get(name, old[name]) != old[name]]
+        if changed:
+            yield f"the runs used different versions: {'; '.join(changed)}"
+    for record in (before, after):
+        if record.context.get("complete") is False:
+            yield f"{record.source} was interrupted"
+
+
+def _sample_warnings(pairs: Sequence[tuple[Entry, Entry]], changes: Sequence[Change]) -> Iterator[str]:
+    def some(names: Sequence[str]) -> str:
+        return names[0] + f" and {len(names) - 1} more" * (len(names) > 1)
+
+    # Many cases need more samples, or even the smallest p possible would not survive the correction.
+    needed = _FEW_SAMPLES
+    while pairs and _least_p(needed) * len(pairs) >= ALPHA:
+        needed += 1
+    if few := [a.name for a, b in pairs if min(len(_samples(a)), len(_samples(b))) < needed]:
+        yield f"too few samples, so a change may go unnoticed, in {some(few)}: take at least {needed}"
+    if threads := [a.name for a, b in pairs if a.threads != b.threads]:
+        yield f"the thread counts differ in {some(threads)}"
+    if changes and abs((drift := max((c.drift for c in changes), key=lambda d: abs(d - 1))) - 1) > _NOTABLE_DRIFT:
+        how = f"{drift - 1:.0%} slower" if drift > 1 else f"{1 - drift:.0%} faster"
+        yield f"the machine itself was up to {how} during the second run"
+
+
+def _least_p(samples: int) -> float:
+    from scipy import stats
+
+    return float(stats.mannwhitneyu(range(samples), range(samples, 2 * samples)).pvalue)

@@ -1,0 +1,135 @@
+"""A record's results as rows: for a terminal, Markdown, HTML and CSV."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Sequence
+
+from qbench.bench.record import Entry, Record
+
+_TIME_UNITS = ((1.0, "s"), (1e-3, "ms"), (1e-6, "us"), (1e-9, "ns"))
+_SIZE_UNITS = ((1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (1.0, "B"))
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+
+
+def duration(seconds: float) -> str:
+    return _in_units(seconds, _TIME_UNITS)
+
+
+def _in_units(value: float, units: Sequence[tuple[float, str]]) -> str:
+    size, unit = next((each for each in units if value >= 0.9995 * each[0]), units[-1])
+    return f"{digits(value / size)} {unit}"
+
+
+def digits(value: float) -> str:
+    return f"{value:.{0 if value >= 99.95 else 1 if value >= 9.995 else 2}f}"
+
+
+def printable(text: object) -> str:
+    """Without line breaks or a terminal's control codes."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
+
+
+def status(entry: Entry) -> str:
+    return "ok" if entry.timing else "failed" if entry.failed else "skipped"
+
+
+def case_of(entry: Entry) -> tuple[str, str]:
+    """The case that an entry belongs to, and the name of its implementation if the case has several."""
+    parameters = entry.parameters
+    label = parameters.get("implementation") or parameters.get("kernel")
+    return (str(parameters["case"]), str(label)) if label and "case" in parameters else (entry.name, "")
+
+
+def by_case(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
+    cases: dict[str, list[Entry]] = {}
+    for entry in entries:
+        cases.setdefault(case_of(entry)[0], []).append(entry)
+    return cases
+
+
+def summary(entries: Sequence[Entry]) -> tuple[list[str], dict[str, list[str]]]:
+    """The headings of the figures that these entries have, and each timed entry's figures by its name."""
+    rows = {}
+    for group in by_case(entries).values():
+        timed = [(entry, entry.timing) for entry in group if entry.timing]
+        best = min((timing.median for _, timing in timed), default=0)
+        for entry, timing in timed:
+            seconds, peak = timing.median, entry.counters.get("peak_bytes")
+            rates = {name: digits(amount / seconds / 1e9) for name, amount in entry.work.items() if seconds}
+            rows[entry.name] = {
+                "median": duration(seconds),
+                "+-": f"{timing.spread:.0%}" if len(timing.samples) > 1 else "-",
+                "samples": str(len(timing.samples)),
+                "vs best": f"{seconds / best:.2f}x" if best and len(timed) > 1 else "",
+                "GB/s": rates.get("bytes", ""),
+                "GOPS": rates.get("operations", ""),
+                "peak": "" if peak is None else _in_units(peak, _SIZE_UNITS),
+            }
+    first = next(iter(rows.values()), {"median": "", "+-": ""})
+    headings = [key for key in first if not rows or any(row[key] for row in rows.values())]
+    return headings, {name: [row[key] for key in headings] for name, row in rows.items()}
+
+
+def notes(entry: Entry) -> str:
+    return "; ".join(entry.warnings) if entry.timing else f"{status(entry)}: {entry.message}"
+
+
+def flat_table(entries: Sequence[Entry]) -> tuple[list[str], list[list[str]]]:
+    headings, figures = summary(entries)
+    rows = [[e.name, *figures.get(e.name, [""] * len(headings)), notes(e)] for e in entries]
+    return ["benchmark", *headings, "notes"], rows
+
+
+def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """The first and the last column hold text, and those between them figures."""
+
+    def cell(text: str) -> str:
+        # An underscore inside a word is never emphasis, and names are full of those.
+        return re.sub(r"[\\`*|<>\[\]~&$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(text))
+
+    rule = ["---", *["---:"] * (len(header) - 2), "---"]
+    lines = [map(cell, header), rule, *(map(cell, row) for row in rows)]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def markdown(record: Record) -> str:
+    return markdown_table(*flat_table(record.entries))
+
+
+def csv_text(record: Record) -> str:
+    """A row for each entry, with plain numbers in seconds and bytes."""
+    rows = [_csv_row(entry) for entry in record.entries]
+    columns = list(dict.fromkeys(key for row in [_csv_row(Entry("", 0)), *rows] for key in row))
+    text = io.StringIO()
+    csv.writer(text).writerows(
+        [_spreadsheet_text(cell) for cell in row]
+        for row in [columns, *([row.get(column, "") for column in columns] for row in rows)]
+    )
+    return text.getvalue()
+
+
+def _csv_row(entry: Entry) -> dict[str, object]:
+    timing = entry.timing
+    row: dict[str, object] = {
+        "name": entry.name,
+        "status": status(entry),
+        "median_seconds": timing.median if timing else "",
+        "min_seconds": min(timing.samples) if timing else "",
+        "max_seconds": max(timing.samples) if timing else "",
+        "spread": timing.spread if timing else "",
+        "samples": len(timing.samples) if timing else "",
+        "calls_per_sample": timing.calls if timing else "",
+        "threads": entry.threads if timing else "",
+        "notes": notes(entry),
+    }
+    if timing and timing.median:
+        row |= {f"{name}_per_second": amount / timing.median for name, amount in entry.work.items()}
+    return row | {name: value for name, value in entry.counters.items() if name not in row}
+
+
+def _spreadsheet_text(cell: object) -> object:
+    """A spreadsheet would run a name that starts like a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip(" ").startswith(_FORMULA_STARTS) else cell
