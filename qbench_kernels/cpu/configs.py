@@ -1,20 +1,89 @@
-"""The config that a problem gets untuned, and those that a tuner should try."""
+"""The config that a problem gets untuned, and those that a tuner should try.
+
+Tile shapes follow from the register count and the vector width, so that no instruction set is named.
+"""
 
 from __future__ import annotations
 
-from qbench_kernels.cpu import arithmetic
+from dataclasses import replace
+
+from qbench_kernels.cpu import arithmetic, operands
 from qbench_kernels.cpu.plan import Config, Problem
+
+_UNPACKED_BYTES = 20 << 10  # of a tile's span: leaves a 32 KB first-level cache room for the activations
+_PREFETCH_BYTES_PER_LANE = 256  # ahead, summed over a tile's panels
+_FEW_TOKENS = 8
+_ITEM_TOKENS = 128
 
 
 def default(problem: Problem) -> Config:
-    digits = len(arithmetic.derive(problem.layout.scheme, problem.isa).digits)
-    if problem.precision == "float":
-        return Config(2, 6, problem.tokens > 6, 256 * (problem.tokens > 6), 128, 128, 1024)
-    if problem.tokens <= 8:
-        return Config(2 // digits, 4, False, 0, 256, 128, 1024)
-    return Config(2 // digits, 4, True, 1024, 128, 128, 0)
+    panels, tokens = _full_tile(problem)
+    if problem.tokens > (_FEW_TOKENS if problem.precision == "int8" else tokens):
+        return _unpacked(problem, panels, tokens)
+    return _packed(problem, *_streaming_tile(problem))
 
 
 def candidates(problem: Problem) -> list[Config]:
-    """The default first."""
-    return [default(problem)]
+    """The default first. Each of the others changes its tile, blocking, prefetch or split of the work."""
+    first = default(problem)
+    panels, tokens = _full_tile(problem)
+    found = [first, replace(first, item_rows=first.item_rows // 2), replace(first, item_rows=512)]
+    if first.unpack:
+        shapes = [(max(1, panels // 2), tokens), (panels + 1, tokens - 1), (panels, tokens + 1)]
+        shapes += [(panels, tokens // 2)] if tokens > 4 else []
+        found += [_unpacked(problem, *shape) for shape in shapes]
+        found += [replace(first, span=span) for span in (first.span // 2, first.span * 2)]
+        found += [replace(first, item_tokens=count) for count in (64, 256) if problem.tokens > count // 2]
+        found.append(replace(_packed(problem, *_streaming_tile(problem)), span=2048, item_rows=128))
+    else:
+        counts = {min(problem.tokens, count) for count in (4, 8)}
+        found += [
+            _packed(problem, count, each)
+            for each in sorted(counts)
+            for count in (1, 2, 4)
+            if count * each <= panels * tokens
+        ]
+        found += [replace(first, prefetch=distance) for distance in (0, first.prefetch * 3)]
+        found += [_unpacked(problem, panels, tokens)] if problem.tokens > 4 else []
+    return list(dict.fromkeys(found))
+
+
+def _digits(problem: Problem) -> int:
+    return len(arithmetic.derive(problem.layout.scheme, problem.isa).digits)
+
+
+def _full_tile(problem: Problem) -> tuple[int, int]:
+    """Panels and tokens for unpacked weights. Integer accumulators get half of the registers."""
+    isa = problem.isa
+    panels = 4 if isa.registers > 16 and isa.lanes == 4 else 2
+    tokens = isa.registers // 2 // panels
+    if problem.precision == "float":
+        return max(3, panels), tokens
+    return panels // _digits(problem), tokens
+
+
+def _streaming_tile(problem: Problem) -> tuple[int, int]:
+    """Panels and tokens for packed weights, where unpacking and the block's sums need registers too."""
+    isa, scheme = problem.isa, problem.layout.scheme
+    if problem.precision == "float":
+        return 2, 4
+    if problem.tokens == 1:  # only bytes count, and several streams bring more of them than one
+        return min(4, 32 // isa.lanes) // _digits(problem), 1
+    tokens = _FEW_TOKENS if isa.registers > 16 and problem.tokens > 4 else 4
+    # Four tokens' sums over a block of many groups stay in registers, and eight's would not.
+    is_crowded = isa.registers == 16 and problem.tokens > 2 and scheme.group_mins is not None
+    return 1 if is_crowded or tokens == _FEW_TOKENS else 2 // _digits(problem), tokens
+
+
+def _packed(problem: Problem, panels: int, tokens: int) -> Config:
+    prefetch = _PREFETCH_BYTES_PER_LANE * problem.isa.lanes // max(2, panels)
+    return Config(panels, tokens, False, 0, 64, _ITEM_TOKENS, prefetch)
+
+
+def _unpacked(problem: Problem, panels: int, tokens: int) -> Config:
+    isa, layout = problem.isa, problem.layout
+    size = layout.scheme.block_size
+    as_ints = problem.precision == "int8"
+    block_bytes = operands.unpacked_int_bytes(isa, layout) if as_ints else size * isa.vector_bytes
+    span = max(1, _UNPACKED_BYTES // (panels * block_bytes)) * size
+    return Config(panels, tokens, True, span, 128, _ITEM_TOKENS, 0)

@@ -7,12 +7,13 @@ import functools
 from dataclasses import dataclass
 
 from qbench_kernels.cpu import activations, loops, memory, native, operands, parallel, tile
+from qbench_kernels.cpu.float_tile import float_tile
 from qbench_kernels.cpu.isa.base import Isa
 from qbench_kernels.cpu.layout import Layout
 from qbench_kernels.cpu.vector import CACHE_LINE
 
 # Prepared activations beyond this wait for the next slab, so that scratch stays small and in cache.
-_SLAB_BYTES = 4 << 20
+_SLAB_BYTES = 8 << 20
 # Below these sizes, waking other threads costs more than they save.
 _PARALLEL_PRODUCTS = 1 << 18
 _PARALLEL_ACTIVATIONS = 1 << 15
@@ -31,7 +32,7 @@ class Problem:
 
 @dataclass(frozen=True)
 class Config:
-    """How to run a problem. Every config runs every shape, and none changes a bit of the result."""
+    """How to run a problem. Every config runs every shape, and none changes a bit of an int8 result."""
 
     panels: int  # of a tile
     tokens: int  # of a tile
@@ -98,7 +99,7 @@ def _choose_kernels(nest: loops.Nest, problem: Problem, config: Config) -> None:
         nest.prepare = native.address(activations.round_token, isa, rounding)
         nest.token_bytes, unpacked_bytes = rounding.record_bytes, operands.unpacked_int_bytes(isa, layout)
     else:
-        emit_tile, emit_unpack = tile.float_tile, operands.unpack_floats
+        emit_tile, emit_unpack = float_tile, operands.unpack_floats
         nest.prepare = native.address(activations.copy_token, isa, layout.strip_size)
         nest.token_bytes, unpacked_bytes = 4 * nest.block_size, nest.block_size * isa.vector_bytes
     if config.unpack:

@@ -11,14 +11,14 @@ At run time a tile takes
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from qbench_kernels.cpu import activations, arithmetic
 from qbench_kernels.cpu.isa.base import Isa
 from qbench_kernels.cpu.layout import Layout
 from qbench_kernels.cpu.native import takes
-from qbench_kernels.cpu.operands import FloatOperands, IntOperands, UnpackedInts, unpacked_int_bytes
+from qbench_kernels.cpu.operands import IntOperands, UnpackedInts, unpacked_int_bytes
 from qbench_kernels.cpu.records import PackedRecord
 from qbench_kernels.cpu.vector import CACHE_LINE, F32, I32, Function, Value, Variable
 
@@ -37,7 +37,7 @@ class Tile:
         return list(itertools.product(range(self.tokens), range(self.panels)))
 
 
-class _Running:
+class Running:
     """A vector for each cell that outlives a loop: in registers if there is room, else in memory."""
 
     def __init__(self, isa: Isa, tile: Tile, memory: Value, kind: Value, *, in_registers: bool) -> None:
@@ -59,7 +59,7 @@ class _Running:
             self._places[cell].store(variable.get())
 
 
-def _panel_streams(f: Function, tile: Tile) -> list[Value]:
+def panel_streams(f: Function, tile: Tile) -> list[Value]:
     weights, panel_stride, live = f.arguments[:3]
     return [weights] + [weights + (live - 1).min(panel) * panel_stride for panel in range(1, tile.panels)]
 
@@ -68,15 +68,15 @@ def _panel_streams(f: Function, tile: Tile) -> list[Value]:
 def int8_tile(f: Function, isa: Isa, layout: Layout, tile: Tile) -> None:
     """Integer sums are exact and become floats once a block, so every tile gives the same bits."""
     x, columns, totals_at, upcoming = f.arguments[3:]
-    scheme, streams = layout.scheme, _panel_streams(f, tile)
+    scheme, streams = layout.scheme, panel_streams(f, tile)
     plan, record = arithmetic.derive(scheme, isa), activations.rounding(scheme, isa)
     # Beside the accumulators, a step needs its weights, two broadcasts or products, and a mask.
     spare = isa.registers - len(plan.digits) * (len(tile.cells) + tile.panels) - 4
     sums_fit = layout.strips == 1 or spare >= len(tile.cells)
     totals_fit = spare >= len(tile.cells) * min(2, layout.strips)
-    totals = _Running(isa, tile, totals_at, f.constant(isa.floats, 0), in_registers=totals_fit)
+    totals = Running(isa, tile, totals_at, f.constant(isa.floats, 0), in_registers=totals_fit)
     zero = f.constant(isa.ints, 0)
-    sums = _Running(isa, tile, f.stack(len(tile.cells) * isa.vector_bytes), zero, in_registers=sums_fit)
+    sums = Running(isa, tile, f.stack(len(tile.cells) * isa.vector_bytes), zero, in_registers=sums_fit)
 
     with f.range(columns // scheme.block_size) as block:
         tokens = [
@@ -153,40 +153,3 @@ def _sum_of_mins(isa: Isa, panel: UnpackedInts, group_sums: Value) -> Value:
         for index, pair in enumerate(panel.min_pairs())
     ]
     return sum(terms[1:], terms[0])
-
-
-@takes(7)
-def float_tile(f: Function, isa: Isa, layout: Layout, tile: Tile) -> None:
-    """Each strip is summed on its own and then added to the total, which keeps rounding errors small."""
-    x, columns, totals_at, upcoming = f.arguments[3:]
-    streams, size = _panel_streams(f, tile), layout.strip_size
-    totals = _Running(isa, tile, totals_at, f.constant(isa.floats, 0), in_registers=False)
-    with f.range(columns // layout.scheme.block_size) as block:
-        if not tile.unpacked:
-            packed = [PackedRecord(isa, layout, s + block * layout.record_bytes) for s in streams]
-            panels = [FloatOperands(isa, layout, source) for source in packed]
-        with f.range(layout.strips) as strip:
-            position = block * layout.strips + strip
-            tokens = [x + position * (4 * size * tile.tokens) + 4 * size * t for t in range(tile.tokens)]
-            if tile.unpacked:
-                (upcoming + position * CACHE_LINE).prefetch(level=2)
-                starts = [stream + position * (size * isa.vector_bytes) for stream in streams]
-                columns_of = [_stored_columns(isa, start, size) for start in starts]
-            else:
-                for source in packed:
-                    source.prefetch(strip, tile.prefetch)
-                columns_of = [panel.columns(strip) for panel in panels]
-            partial: dict[Cell, Value] = {}
-            for column, weights in enumerate(zip(*columns_of, strict=True)):
-                for t, token in enumerate(tokens):
-                    value = isa.broadcast(token, column, F32)
-                    for p, weight in enumerate(weights):
-                        partial[t, p] = isa.in_order(
-                            isa.fma(weight, value, partial[t, p]) if column else weight * value
-                        )
-            for cell in tile.cells:
-                totals[cell] += partial[cell]
-
-
-def _stored_columns(isa: Isa, address: Value, count: int) -> Iterator[Value]:
-    return ((address + column * isa.vector_bytes).load(isa.floats) for column in range(count))
