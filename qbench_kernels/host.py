@@ -2,9 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import platform
+from pathlib import Path
 
 from llvmlite import binding
+
+
+@functools.cache
+def cpu_model() -> str:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
 
 
 @functools.cache

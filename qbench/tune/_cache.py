@@ -176,7 +176,7 @@ def _read(path: Path) -> Entries:
 
 
 def _parse(entry: dict[str, Any]) -> Winner:
-    found = Winner(**entry | {"bucket": tuple(entry["bucket"])})
+    found = dataclasses.replace(Winner(**entry), bucket=tuple(entry["bucket"]))
     texts = (found.device, found.operation, found.layout, found.checksum, *found.skipped.values())
     if not (
         all(isinstance(text, str) for text in texts)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -50,8 +49,5 @@ def describe(bucket: Shape) -> str:
     return " x ".join(str(high) if low == high else f"{low}-{high}" for low, high in sides) or "()"
 
 
-@functools.cache
 def this_cpu() -> str:
-    from qbench.bench.machine import cpu_model
-
-    return f"{cpu_model()} ({host.cpu_name()})"
+    return f"{host.cpu_model()} ({host.cpu_name()})"
