@@ -50,8 +50,9 @@ def tune_and_compare(name: str, shape: tuple[int, int], batch: int, precision: s
     start = time.perf_counter()
     winner = _matmul.tune(problem)
     elapsed = time.perf_counter() - start
-    contenders = {"default": configs.default(problem), "tuned": _matmul.config_of(problem, winner)}
-    return Outcome(winner, elapsed, *medians(name, problem, contenders))
+    default, tuned = configs.default(problem), _matmul.config_of(problem, winner)
+    seconds = medians(name, problem, {repr(config): config for config in (default, tuned)})
+    return Outcome(winner, elapsed, seconds[0], seconds[-1])  # one figure, if the default won
 
 
 def medians(name: str, problem: Problem, contenders: dict[str, Config]) -> list[float]:

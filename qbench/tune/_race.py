@@ -43,12 +43,12 @@ class Race:
             except _CandidateError as error:
                 self.skipped[error.args[0]] = error.args[1]
                 continue
-            best = min(live, key=lambda name: (timings[name].dropped, timings[name].median))
+            best = min(live, key=lambda name: (-len(timings[name].samples), timings[name].median))
             for edge in sorted({smallest(shape), largest(shape)} - {shape}):
                 self._check([best], edge)
             # If it fails there, the race is run again: it may have had its rivals dropped.
             if best not in self.skipped:
-                return best, {name: found.median for name, found in timings.items()}
+                return best, {name: _median_beside(found, timings[best]) for name, found in timings.items()}
         return None
 
     def _arguments(self, shape: Shape) -> tuple:
@@ -92,19 +92,27 @@ class Race:
             {name: functools.partial(call, name) for name in names},
             seconds=self.seconds,
             sample_seconds=min(_SAMPLE_SECONDS, self.seconds / 5),
-            drop=_clearly_slow,
+            drop=_finished,
             clock=self.clock,
         )
 
 
-def _clearly_slow(timings: Mapping[str, timing.Timing]) -> list[str]:
+def _finished(timings: Mapping[str, timing.Timing]) -> list[str]:
+    """The clearly slow candidates, and with them the last one, if it would go on alone."""
     # The upper median, or else one lucky sample of two could put out the real winner.
     best = min(statistics.median_high(found.samples) for found in timings.values())
-    return [
+    slow = [
         name
         for name, found in timings.items()
         if any(len(found.samples) >= n and min(found.samples) > f * best for n, f in _DROP_FACTORS.items())
     ]
+    return list(timings) if slow and len(slow) == len(timings) - 1 else slow
+
+
+def _median_beside(found: timing.Timing, winner: timing.Timing) -> float:
+    """A dropped candidate missed the later rounds, so its median follows the winner's drift over those."""
+    early = statistics.median(winner.samples[: len(found.samples)])
+    return found.median * (winner.median / early if early else 1)
 
 
 def _describe(error: Exception) -> str:

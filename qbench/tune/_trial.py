@@ -18,7 +18,7 @@ _MOST_BYTES = 512 << 20  # of weights, all copies together
 _MOST_COLUMNS = 1 << 15
 _MOST_OUTPUTS = 1 << 23
 # Beyond these, for each thread, more rows only repeat the same pieces of work.
-_ENOUGH_PRODUCTS = 1 << 30
+_ENOUGH_PRODUCTS = 1 << 31
 _ENOUGH_ROWS = 256
 _SMALLEST_COLD_MATRIX = 1 << 18  # weights; a model of smaller ones stays in cache
 _POOL_ROWS = 64

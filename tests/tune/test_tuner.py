@@ -54,6 +54,20 @@ def test_clearly_slow_candidates_are_dropped_early(track):
     assert track.calls["slow"] <= 6 < 30 < track.calls["close"]
 
 
+def test_the_race_ends_when_one_is_left(track):
+    assert track.tuner({"slow": 50, "fast": 5}).tune(8).name == "fast"
+    assert track.calls["fast"] <= 8
+
+
+def test_a_machine_that_slows_down_does_not_flatter_the_dropped(track):
+    def slowing(milliseconds):
+        return lambda _: milliseconds * (1 if track.now < 0.2 else 3)
+
+    winner = track.tuner({"slow": slowing(10), "close": slowing(5.2), "fast": slowing(5)}).tune(8)
+    assert winner.name == "fast"
+    assert winner.seconds == pytest.approx({"slow": 0.03, "close": 0.0156, "fast": 0.015})
+
+
 def test_choose_never_tunes_unless_asked(track, monkeypatch):
     tuner = track.tuner({"default": 5, "fast": 1})
     assert tuner.choose(100) is track.runners["default"]
