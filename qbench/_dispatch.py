@@ -16,12 +16,14 @@ _shared_plan = functools.lru_cache(maxsize=1024)(Plan)
 
 def plan_for(panels: Panels, tokens: int, precision: str) -> Plan:
     key = (tokens, precision, threads.get_num_threads(), _cache.generation)
-    plan = panels.plans.get(key)
-    if plan is None:
-        problem = Problem(panels.isa, panels.layout, precision, panels.rows, panels.cols, tokens, key[2])
-        if len(panels.plans) >= _PLANS_PER_WEIGHT:
-            panels.plans.clear()
-        plan = panels.plans[key] = _shared_plan(problem, config_for(problem))
+    try:
+        return panels.plans[key]
+    except KeyError:
+        pass  # outside the handler, an error in tuning is not chained to this one
+    problem = Problem(panels.isa, panels.layout, precision, panels.rows, panels.cols, tokens, key[2])
+    if len(panels.plans) >= _PLANS_PER_WEIGHT:
+        panels.plans.clear()
+    plan = panels.plans[key] = _shared_plan(problem, config_for(problem))
     return plan
 
 

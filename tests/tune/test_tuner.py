@@ -61,7 +61,7 @@ def test_the_race_ends_when_one_is_left(track):
 
 def test_a_machine_that_slows_down_does_not_flatter_the_dropped(track):
     def slowing(milliseconds):
-        return lambda _: milliseconds * (1 if track.now < 0.2 else 3)
+        return lambda _: milliseconds * (1 if track.now < 0.14 else 3)
 
     winner = track.tuner({"slow": slowing(10), "close": slowing(5.2), "fast": slowing(5)}).tune(8)
     assert winner.name == "fast"
