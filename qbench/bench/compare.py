@@ -120,10 +120,14 @@ def _shift(a: Sequence[float], b: Sequence[float]) -> tuple[float, tuple[float, 
 def _context_warnings(before: Record, after: Record) -> Iterator[str]:
     a, b = before.context, after.context
     if differing := [key for key in _MACHINE_FIELDS if a.get(key) and b.get(key) and a[key] != b[key]]:
-        yield "the runs are from different machines: " + "; ".join(f"{k} {a[k]} and {b[k]}" for k in differing)
+        yield "the runs are from different machines: " + "; ".join(
+            f"{k} {a[k]} and {b[k]}" for k in differing
+        )
     old, new = a.get("versions"), b.get("versions")
     if isinstance(old, dict) and isinstance(new, dict):
-        changed = [f"{name} {old[name]} and {new[name]}" for name in old if new.get(name, old[name]) != old[name]]
+        changed = [
+            f"{name} {old[name]} and {new[name]}" for name in old if new.get(name, old[name]) != old[name]
+        ]
         if changed:
             yield f"the runs used different versions: {'; '.join(changed)}"
     for record in (before, after):
@@ -143,7 +147,10 @@ def _sample_warnings(pairs: Sequence[tuple[Entry, Entry]], changes: Sequence[Cha
         yield f"too few samples, so a change may go unnoticed, in {some(few)}: take at least {needed}"
     if threads := [a.name for a, b in pairs if a.threads != b.threads]:
         yield f"the thread counts differ in {some(threads)}"
-    if changes and abs((drift := max((c.drift for c in changes), key=lambda d: abs(d - 1))) - 1) > _NOTABLE_DRIFT:
+    if (
+        changes
+        and abs((drift := max((c.drift for c in changes), key=lambda d: abs(d - 1))) - 1) > _NOTABLE_DRIFT
+    ):
         how = f"{drift - 1:.0%} slower" if drift > 1 else f"{1 - drift:.0%} faster"
         yield f"the machine itself was up to {how} during the second run"
 

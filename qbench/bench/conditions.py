@@ -54,7 +54,9 @@ def backward(case: Case, leaves: dict[int, Any]) -> Case:
     generator = torch.Generator().manual_seed(0)
     upstream = [torch.randn(output.shape, generator=generator).to(output) for output in outputs]
     return Case(
-        functools.partial(torch.autograd.grad, outputs, inputs, upstream, retain_graph=True, allow_unused=True),
+        functools.partial(
+            torch.autograd.grad, outputs, inputs, upstream, retain_graph=True, allow_unused=True
+        ),
         sync=case.sync,
         # Gradients of different tensors cannot be paired, and then the forward results stand in.
         output=None if is_shared else lambda _: None,

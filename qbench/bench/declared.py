@@ -72,7 +72,9 @@ def operator(
                 return [make(for_numpy) for _, make in made]
 
         def case(name: str) -> Case:
-            call = functools.partial(functions[name], *operands(name.rpartition(".")[0] in _NUMPY), **keywords)
+            call = functools.partial(
+                functions[name], *operands(name.rpartition(".")[0] in _NUMPY), **keywords
+            )
             return Case(call, output=functools.partial(_checked_outputs, expected))
 
         found = {each: case(each) for each in functions}

@@ -9,6 +9,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from qbench.bench import grid
+from qbench.bench.record import Entry
 
 
 class Skip(Exception):
@@ -44,6 +45,13 @@ class Case:
                 )
 
 
+@dataclass(frozen=True)
+class OwnTiming:
+    """In place of cases, from a built-in suite that checks and times by itself: from settings to entries."""
+
+    measure: Callable[[Any], list[Entry]]
+
+
 @dataclass(eq=False)
 class Benchmark:
     name: str
@@ -51,8 +59,6 @@ class Benchmark:
     configs: tuple[grid.Config, ...]
     backward: bool = False
     samples: int | None = None
-    # For a built-in suite that does its own checking and timing: `function` then takes the settings too.
-    measures_itself: bool = False
     is_declared: bool = False  # its parameters only describe it
 
     def __call__(self, *arguments: Any, **parameters: Any) -> Any:

@@ -18,7 +18,17 @@ import threadpoolctl
 
 import qbench
 
-_PACKAGES = ("qbench", "numpy", "numba", "llvmlite", "scipy", "torch", "triton", "llama-cpp-python", "onnxruntime")
+_PACKAGES = (
+    "qbench",
+    "numpy",
+    "numba",
+    "llvmlite",
+    "scipy",
+    "torch",
+    "triton",
+    "llama-cpp-python",
+    "onnxruntime",
+)
 _CPUS = Path("/sys/devices/system/cpu")
 _ASSUMED_CACHE_BYTES = 64 << 20
 
@@ -84,6 +94,13 @@ def available_memory() -> int:
         if (address_space := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
             limits.append(address_space - process.memory_info().vms)
     return min(limits)
+
+
+def check_memory(needed: int) -> None:
+    if needed > (free := available_memory()):
+        raise ValueError(
+            f"this won't fit in memory: it needs about {needed / 1e9:,.1f} GB of {free / 1e9:,.1f} GB free"
+        )
 
 
 def gpus() -> list[str]:

@@ -86,7 +86,9 @@ def _entry(name: str, runs: list[_Object]) -> Entry:
     for run in runs:
         if run.fields.get("error_occurred") or run.fields.get("skipped"):
             entry.failed = bool(run.fields.get("error_occurred"))
-            entry.message = run.get("error_message" if entry.failed else "skip_message", str, "no reason given")
+            entry.message = run.get(
+                "error_message" if entry.failed else "skip_message", str, "no reason given"
+            )
             return entry
     aggregates = {run.get("aggregate_name", str, ""): run for run in runs}
     raw = [run for run in runs if not run.get("aggregate_name", str, "")]

@@ -16,7 +16,7 @@ from typing import Any
 import qbench
 from qbench import timing
 from qbench.bench import checking, conditions, grid, inputs, machine, memory, roofline, stability
-from qbench.bench.definition import Benchmark, Case, Instance, Skip
+from qbench.bench.definition import Benchmark, Case, Instance, OwnTiming, Skip
 from qbench.bench.record import Entry
 from qbench.bench.suggest import unknown
 
@@ -78,7 +78,7 @@ def run(
 def results(
     instances: Sequence[Instance], settings: Settings, progress: Callable[[str], object] = lambda _: None
 ) -> Iterator[list[Entry]]:
-    """Each case's entries as soon as they are known. A later repetition gives them again, with more samples."""
+    """Each case's entries as soon as they are known. A repetition gives them again, with more samples."""
     limits = functools.cache(lambda threads: roofline.measure(seconds=0.1))
     pooled: dict[str, Entry] = {}
     for step, instance in enumerate(list(instances) * settings.repetitions, 1):
@@ -112,11 +112,12 @@ class _Trial:
         with self._blaming(""), contextlib.ExitStack() as stack:
             if reason := machine.missing_device(instance.device):
                 raise Skip(reason)
-            if instance.benchmark.measures_itself:
-                return list(instance.benchmark(self._settings, **instance.config.parameters))
             stack.enter_context(self._thread_counts())
-            callers = [self._make() for _ in range(self._settings.callers)]
+            made = [self._make() for _ in range(self._settings.callers)]
+            if isinstance(made[0], OwnTiming):
+                return made[0].measure(self._settings)
             stack.enter_context(self._thread_counts())  # for the libraries that making the case loaded
+            callers = list(map(self._cases, made))
             self._check(callers[0])
             self._time(callers, stack)
         return [entry for entry in self._entries.values() if entry.timing or entry.message]
@@ -148,10 +149,12 @@ class _Trial:
             entry.timing, entry.failed = None, not isinstance(error, Skip)
             entry.message = explain(error)
 
-    def _make(self) -> dict[str, Case]:
+    def _make(self) -> Any:
+        with inputs.scope(self._instance.device, self._instance.backward):
+            return self._instance.benchmark(**self._instance.config.parameters)
+
+    def _cases(self, made: Any) -> dict[str, Case]:
         instance, only = self._instance, self._settings.only
-        with inputs.scope(instance.device, instance.backward):
-            made = instance.benchmark(**instance.config.parameters)
         named = {str(name): each for name, each in made.items()} if isinstance(made, Mapping) else {"": made}
         if not named:
             raise ValueError("the benchmark's function returned no implementations")

@@ -74,7 +74,9 @@ def post(target: Target, text: str, *, sleep: Callable[[float], object] = time.s
     headers = {"Content-Type": "application/json", "Idempotency-Key": hashlib.sha256(body).hexdigest()}
     if target.token:
         headers["Authorization"] = f"Bearer {target.token}"
-    opener = urllib.request.build_opener(_NoRedirects, urllib.request.ProxyHandler({} if target.is_local else None))
+    opener = urllib.request.build_opener(
+        _NoRedirects, urllib.request.ProxyHandler({} if target.is_local else None)
+    )
     for attempt in range(ATTEMPTS):
         if attempt:
             sleep(_FIRST_PAUSE * 2 ** (attempt - 1))

@@ -36,7 +36,11 @@ def compare(
     if len(rows) > 1:
         print(f"Geometric mean of B/A: {statistics.geometric_mean(c.ratio for c in found.changes):.3f}")
     failures = [f"{entry.name}: {entry.message}" for entry in found.broken]
-    lists = {"Timed only in A": found.only_before, "Timed only in B": found.only_after, "Failed in B": failures}
+    lists = {
+        "Timed only in A": found.only_before,
+        "Timed only in B": found.only_after,
+        "Failed in B": failures,
+    }
     for title, names in lists.items():
         if names:
             print(f"\n{title}:", *map(export.printable, names), sep="\n  ")

@@ -42,11 +42,15 @@ def figure(value: float) -> str:
     return f"{value:.{min(4, max(0, decimals))}f}"
 
 
-def machine_line(threads: Sequence[int]) -> str:
+def machine_line(threads: Sequence[int], device: str = "cpu") -> str:
     from qbench.bench import machine
     from qbench_kernels import host
     from qbench_kernels.cpu import isa
 
+    if device != "cpu":
+        from qbench.bench import cuda_clock
+
+        return f"GPU: {cuda_clock.describe(device)}"
     counts = ", ".join(map(str, threads))
     return (
         f"CPU: {machine.cpu_model()} ({host.cpu_name()})\n"

@@ -34,7 +34,8 @@ class Outputs:
     markdown: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a Markdown table.")] = None
     upload: Annotated[str | None, typer.Option(metavar="URL", help="Post the record there.")] = None
     token: Annotated[
-        str | None, typer.Option(metavar="TEXT", help=f"The upload's bearer token. Default: ${TOKEN_VARIABLE}.")
+        str | None,
+        typer.Option(metavar="TEXT", help=f"The upload's bearer token. Default: ${TOKEN_VARIABLE}."),
     ] = None
     upload_timeout: Annotated[float, typer.Option(metavar="SECONDS", help="For each attempt.")] = 10.0
 

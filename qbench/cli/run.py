@@ -45,7 +45,9 @@ class Choice:
                 raise ValueError(f"--set takes KEY=VALUES, as in --set batch=1,8; got {change!r}")
             changes.setdefault(key.strip(), []).extend(values)
         names, tags, devices = map(options.parse_list, (self.names, self.tag, self.device))
-        return sources.select(sources.with_parameters(benchmarks, changes), names=names, tags=tags, devices=devices)
+        return sources.select(
+            sources.with_parameters(benchmarks, changes), names=names, tags=tags, devices=devices
+        )
 
 
 @dataclass
@@ -54,12 +56,15 @@ class Timing:
     seconds: Annotated[float, typer.Option(metavar="S", help="For each, when calibrated.")] = 1.0
     warmup: Annotated[int, _count("Untimed calls, after the one that is checked.", 0)] = 1
     repetitions: Annotated[int, _count("Passes over all cases, whose samples are pooled.")] = 1
-    threads: Annotated[int | None, _count("For qbench, torch and BLAS. Default: all cores.", 1, MAX_THREADS)] = None
+    threads: Annotated[
+        int | None, _count("For qbench, torch and BLAS. Default: all cores.", 1, MAX_THREADS)
+    ] = None
     cold: Annotated[bool, typer.Option("--cold", help="Flush the caches before every call.")] = False
     callers: Annotated[int, _count("Threads that call at once, each with its own inputs.")] = 1
     memory: Annotated[bool, typer.Option("--memory", help="Also measure a call's peak memory.")] = False
     only: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Time only implementations with this in their name.")
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Time only implementations with this in their name."),
     ] = None
     no_save: recording.NoSave = False
 
@@ -86,7 +91,8 @@ def run(
 def list_(
     choice: Choice,
     source: Annotated[
-        list[str] | None, typer.Argument(metavar="[FILE|SUITE]...", help=f"{_SOURCES_HELP} Default: all suites.")
+        list[str] | None,
+        typer.Argument(metavar="[FILE|SUITE]...", help=f"{_SOURCES_HELP} Default: all suites."),
     ] = None,
     short: Annotated[bool, typer.Option("--short", help="Show the short form of each name.")] = False,
 ) -> None:
@@ -131,7 +137,10 @@ def measure(
                 print(render(saved.record.entries), flush=True)
     entries = saved.record.entries
     if failed := [entry.name for entry in entries if entry.failed]:
-        print(f"Error: {len(failed)} of {len(entries)} failed, first {export.printable(failed[0])}", file=sys.stderr)
+        print(
+            f"Error: {len(failed)} of {len(entries)} failed, first {export.printable(failed[0])}",
+            file=sys.stderr,
+        )
         raise typer.Exit(1)
     if settings.only and not any(entry.timing for entry in entries):
         raise ValueError(f"--only left nothing to time: {entries[0].message}")

@@ -38,7 +38,13 @@ def available() -> bool:
     return True
 
 
-def quantize(weights: np.ndarray, format_name: str, importance: np.ndarray | None = None) -> np.ndarray:
+def quantize(
+    weights: np.ndarray,
+    format_name: str,
+    importance: np.ndarray | None = None,
+    *,
+    out: np.ndarray | None = None,
+) -> np.ndarray:
     """ggml's encoding of (rows, cols) weights, on one thread, as uint8 (rows, bytes per row)."""
     library, entry = _library(), _format(format_name)
     weights = np.ascontiguousarray(weights, np.float32)
@@ -51,7 +57,7 @@ def quantize(weights: np.ndarray, format_name: str, importance: np.ndarray | Non
             raise ValueError(f"importance must have shape ({cols},), not {importance.shape}")
     elif library.ggml_quantize_requires_imatrix(entry.type_id):
         raise ValueError(f"ggml cannot encode {entry.name} without importance")
-    raw = np.zeros((rows, entry.row_bytes(cols)), np.uint8)
+    raw = _target(out, (rows, entry.row_bytes(cols)), np.uint8)
     if raw.size:
         per_column = None if importance is None else importance.ctypes.data
         source, target = weights.ctypes.data, raw.ctypes.data
@@ -59,13 +65,13 @@ def quantize(weights: np.ndarray, format_name: str, importance: np.ndarray | Non
     return raw
 
 
-def dequantize(raw: np.ndarray, format_name: str) -> np.ndarray:
+def dequantize(raw: np.ndarray, format_name: str, *, out: np.ndarray | None = None) -> np.ndarray:
     """ggml's decoding of uint8 (rows, bytes per row), as float32 (rows, cols)."""
     library, entry = _library(), _format(format_name)
     raw = np.ascontiguousarray(raw)
     if raw.dtype != np.uint8 or raw.ndim != 2 or raw.shape[1] % entry.block_bytes:
         raise ValueError(f"raw must be uint8 (rows, a multiple of {entry.block_bytes}), not {raw.shape}")
-    weights = np.empty((len(raw), raw.shape[1] // entry.block_bytes * entry.block_size), np.float32)
+    weights = _target(out, (len(raw), raw.shape[1] // entry.block_bytes * entry.block_size), np.float32)
     traits = _TypeTraits.from_address(library.ggml_get_type_traits(entry.type_id))
     traits.decode(raw.ctypes.data, weights.ctypes.data, weights.size)
     return weights
@@ -101,6 +107,12 @@ def bind(matrices: Matrices, rows: int, threads: int, pool: int | None, x: np.nd
     run, address = matrices.multiplier(x.ctypes.data, len(x), threads, pool)
     output = np.frombuffer((ctypes.c_float * (len(x) * rows)).from_address(address), np.float32)
     return Call(run, output.reshape(len(x), rows).copy, len(matrices.tensors))
+
+
+def _target(out: np.ndarray | None, shape: tuple[int, int], dtype: type) -> np.ndarray:
+    if out is not None and (out.shape != shape or out.dtype != dtype or not out.flags.carray):
+        raise ValueError(f"out must be a contiguous, writable {np.dtype(dtype)} array of shape {shape}")
+    return np.zeros(shape, dtype) if out is None else out
 
 
 def _repacking_buffer_types(library: Library, registry: int, device: int) -> dict[str, int]:

@@ -6,17 +6,23 @@ import contextlib
 import functools
 import itertools
 import os
+import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 import qbench
-from qbench import timing
-from qbench.bench import machine, roofline
+from qbench import bench, timing
+from qbench.bench import machine, roofline, stability
+from qbench.bench.definition import OwnTiming
+from qbench.bench.record import Entry
+from qbench.bench.runner import Settings
+from qbench.bench.suggest import unknown
 from qbench.peers import ggml, ik_llama, onnx_runtime, torch_int4
 from qbench.peers.interface import Call, CopyCount, Layout, Unavailable, Weights
 from qbench.suites import workload
+from qbench.suites.models import Shape
 from qbench.suites.qmatmul_plan import CONTRACT, Case, Kind, Plan, Result
 from qbench_kernels import host
 
@@ -27,7 +33,7 @@ _STALL_SECONDS = 0.25
 _HOPELESS_FACTOR = 4  # for a rough estimate
 _SLOWER_DENSE_FACTOR = 1.5
 _SLOWER_LAYOUT_FACTOR = 1.2
-_MIN_ROUNDS = 7
+_MIN_ROUNDS = 9  # what `compare` asks for
 
 
 @dataclass
@@ -41,13 +47,50 @@ class _Kernel:
 
 def run(plan: Plan, progress: Progress = lambda _: None) -> Iterator[list[Result]]:
     """Each case's results as soon as they are known: one for each kernel, in its better layout."""
+    yield from (_run_on_cpu if plan.device == "cpu" else _run_on_gpu)(plan, progress)
+
+
+@bench.benchmark(
+    bench.product(shape=(4096, 11008), format="q4_0", batch=[1, 8, 128], device="cpu"),
+    name="qmatmul",
+    tags="long",
+)
+def _suite(shape: Shape, format: str, batch: int, device: str) -> OwnTiming:
+    def measure(settings: Settings) -> list[Entry]:
+        if settings.callers > 1 or settings.only:
+            raise bench.Skip("this suite takes neither --callers nor --only")
+        if format not in qbench.FORMATS:
+            raise ValueError(unknown("format", format, qbench.FORMATS))
+        threads = [settings.threads or qbench.get_num_threads()]
+        plan = Plan(
+            [shape],
+            [format],
+            [batch],
+            threads,
+            iterations=settings.iterations,
+            seconds=settings.seconds,
+            device=device,
+        )
+        return [result.to_entry() for results in run(plan) for result in results]
+
+    return OwnTiming(measure)
+
+
+def _run_on_gpu(plan: Plan, progress: Progress) -> Iterator[list[Result]]:
+    from qbench.suites import qmatmul_cuda
+
+    for results in qmatmul_cuda.run(plan, plan.device, progress):
+        yield [replace(result, case=replace(result.case, device=plan.device)) for result in results]
+
+
+def _run_on_cpu(plan: Plan, progress: Progress) -> Iterator[list[Result]]:
     for threads in plan.threads:
         with machine.thread_counts(threads, with_torch=bool(plan.dense) or "torch int4" in plan.peers):
             progress("measuring the machine's limits" if plan.roofline else "starting")
             limits = roofline.measure(seconds=0.1) if plan.roofline else None
-            for shape, format_name in itertools.product(plan.shapes, plan.formats):
+            for shape, format_name in plan.matrices:
                 progress(f"preparing {format_name} {shape[0]}x{shape[1]}")
-                weights = workload.random_weights(format_name, shape)
+                weights = plan.weights(format_name, shape)
                 for results in _run_batches(plan, weights, threads, progress):
                     if limits and _place_on_roofline(results, limits):
                         # The machine may have been slow while its limits were taken.
@@ -136,6 +179,7 @@ def _run_case(plan: Plan, case: Case, kernels: list[_Kernel], reference: workloa
     ]
     ready = {result.label: (result, call) for result, call in itertools.chain(*attempts) if call}
     if ready:
+        yardstick: list[float] = []
         timings = timing.measure(
             {label: call.run for label, (_, call) in ready.items()},
             seconds=plan.seconds,
@@ -143,12 +187,14 @@ def _run_case(plan: Plan, case: Case, kernels: list[_Kernel], reference: workloa
             warmup=0,  # the check has done that
             drop=_drop_rule([result for result, _ in ready.values()]),
             settle=timing.wait_for_idle_threads,
+            progress=lambda *_: yardstick.append(stability.yardstick(time.perf_counter)),
             **timing.fixed_counts(plan.iterations),
         )
         for label, (result, call) in ready.items():
             found = timings[label]
             samples = [seconds / call.matmuls for seconds in found.samples]
             result.timing = timing.Timing(samples, found.calls * call.matmuls, found.dropped)
+            result.yardstick = yardstick[: len(samples)]
     return [
         min(
             (result for result, _ in layouts),
@@ -204,6 +250,7 @@ def _place_on_roofline(results: list[Result], limits: roofline.Roofline) -> bool
     for result in results:
         # With a forced instruction set the probes use that one, which only our own kernels obey.
         if result.timing and (result.kind == "ours" or not os.environ.get("QBENCH_ISA")):
+            result.limits = limits
             cold_bytes = result.weight_bytes if result.cold else 0
             result.share = limits.share(
                 result.seconds, cold_bytes, result.case.operations, _arithmetic(result)
@@ -219,3 +266,6 @@ def _arithmetic(result: Result) -> str | None:
     if "float" in result.kernel:
         return "float32"
     return None if result.kind == "peer" and features & {"amx-int8", "i8mm"} else "int8"
+
+
+SUITES = {"qmatmul": (_suite,)}

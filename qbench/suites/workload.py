@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable
 
@@ -23,14 +24,36 @@ _CHECKED_TOKENS = 8
 _SLAB_WEIGHTS = 1 << 21
 
 
+def encodable() -> list[str]:
+    return [name for name, fmt in BY_NAME.items() if fmt.encoder]
+
+
+def check_encodable(format_name: str) -> None:
+    if format_name not in encodable():
+        raise ValueError(f"qbench has no encoder for {format_name!r}; choose from {', '.join(encodable())}")
+
+
 def random_weights(format_name: str, shape: Shape) -> Weights:
     """Gaussian weights, or without an encoder random codes, drawn from a pool so that no shape is slow."""
-    info, random = qbench.FORMATS[format_name], np.random.default_rng(0)
-    floats = random.standard_normal((_ENCODED_WEIGHTS // info.block_size, info.block_size), np.float32)
-    fmt = BY_NAME[info.name]
-    pool = encode(fmt, floats, None) if fmt.encoder else random_blocks(fmt, len(floats), random)
-    picks = random.integers(len(pool), size=math.prod(shape) // info.block_size)
+    fmt, random = BY_NAME[format_name], np.random.default_rng(0)
+    pool = _pool(format_name)[0]
+    picks = random.integers(len(pool), size=math.prod(shape) // fmt.block_size)
     return Weights(pool.take(picks, axis=0).reshape(shape[0], -1), format_name, shape)
+
+
+def encoding_error(format_name: str) -> float:
+    """The format's NMSE on Gaussian weights; NaN without an encoder."""
+    return _pool(format_name)[1]
+
+
+@functools.cache
+def _pool(format_name: str) -> tuple[np.ndarray, float]:
+    fmt, random = BY_NAME[format_name], np.random.default_rng(2)
+    floats = random.standard_normal((_ENCODED_WEIGHTS // fmt.block_size, fmt.block_size), np.float32)
+    if not fmt.encoder:
+        return random_blocks(fmt, len(floats), random), math.nan
+    blocks = encode(fmt, floats, None)
+    return blocks, nmse(qbench.QTensor.from_bytes(blocks, format_name, floats.shape).dequantize(), floats)
 
 
 def decode(weights: Weights, rows: slice | np.ndarray = slice(None)) -> np.ndarray:
@@ -78,7 +101,8 @@ class Reference:
 
 
 def nmse(found: np.ndarray, exact: np.ndarray) -> float:
-    return float(np.square(found - exact, dtype=np.float64).sum() / np.square(exact, dtype=np.float64).sum())
+    error, size = (float(np.square(each, dtype=np.float64).sum()) for each in (found - exact, exact))
+    return error / size if size else math.inf if error else 0.0  # a file's tensor may be all zeros
 
 
 def _evenly(size: int, count: int) -> np.ndarray:

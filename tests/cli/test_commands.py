@@ -144,7 +144,7 @@ def test_a_mistake_is_named_before_any_measuring(run, monkeypatch, tmp_path, arg
     assert cause in err
 
 
-def test_a_gpu_without_kernels_is_another_error(run, monkeypatch):
+def test_a_gpu_that_torch_cannot_use_is_another_error(run, monkeypatch):
     monkeypatch.setattr(machine, "gpus", lambda: ["H100"])
     assert "has a GPU (H100), but" in run("qmatmul --device cuda:0")[2]
 

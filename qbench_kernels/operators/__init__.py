@@ -1,0 +1,1 @@
+"""Numba kernels for the operators that the workbench measures beside matmul."""
