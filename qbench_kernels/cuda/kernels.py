@@ -6,7 +6,7 @@ A program finds its own place with 64-bit offsets, and the elements of its tile 
 import triton
 import triton.language as tl
 
-from qbench_kernels.cuda.unit import PANEL_ROWS, UNIT, code, load_codes, load_factors, load_weights
+from qbench_kernels.cuda.unit import CHUNK_UNITS, PANEL_ROWS, UNIT, code, decode_factors, decode_lanes, load_unit, load_weights
 
 
 @triton.jit
@@ -18,12 +18,12 @@ def _choose_expert(ids, index, first, rows, experts):
 
 
 @triton.jit
-def _load_eight(pointers, mask):
+def _load_eight(pointers):
     """Eight consecutive activations from each pointer, in 16-byte loads, as a tuple of float32 columns."""
     COUNT: tl.constexpr = 128 // pointers.dtype.element_ty.primitive_bitwidth
     values = ()
     for start in tl.static_range(0, 8, COUNT):
-        loaded = tl.load(pointers[:, None] + (start + tl.arange(0, COUNT))[None, :], mask[:, None], 0.0)
+        loaded = tl.load(pointers[:, None] + (start + tl.arange(0, COUNT))[None, :])
         if COUNT == 8:
             first, second = tl.split(loaded.reshape(pointers.shape[0], 2, 2, 2).permute(0, 2, 3, 1))
             values += _split_four(first) + _split_four(second)
@@ -75,16 +75,23 @@ def matvec(
     for _ in tl.static_range(PANELS):
         totals += (tl.full((THREADS, PANEL_ROWS), 0.0, tl.float32),)
     for start in range(0, L.units, THREADS):
-        unit = start + tl.arange(0, THREADS)
-        inside = unit < L.units if L.units % THREADS else tl.full((THREADS,), True, tl.int1)
-        inputs = ()
-        for eighth in tl.static_range(0, UNIT, 8):
-            inputs += _load_eight(x + (unit * UNIT + eighth), inside)
-        updated = ()
+        # Spare threads repeat the last unit and discard the result, which costs less than masked loads.
+        asked = start + tl.arange(0, THREADS)
+        unit = tl.minimum(asked, L.units - 1) if L.units % THREADS else asked
+        loaded = ()
         for index in tl.static_range(PANELS):
             panel = weights + tl.minimum(first_panel + index, last_panel) * L.panel_bytes
-            words = load_codes(panel, unit[:, None], row[None, :], inside[:, None], L)
-            slopes, intercepts = load_factors(panel, unit[:, None], row[None, :], inside[:, None], L)
+            loaded += (load_unit(panel, unit[:, None], row[None, :], L),)
+        # To save registers the assembler would put off each load until its use, and wait for memory each time.
+        tl.debug_barrier()
+        inputs = ()
+        for eighth in tl.static_range(0, UNIT, 8):
+            inputs += _load_eight(x + (unit * UNIT + eighth))
+        updated = ()
+        for index in tl.static_range(PANELS):
+            stored, scales, mins = loaded[index]
+            words = decode_lanes(stored, L)
+            slopes, intercepts = decode_factors(scales, mins, L)
             total = totals[index]
             for group in tl.static_range(L.groups):
                 input_sum = inputs[group * SIZE]
@@ -96,7 +103,7 @@ def matvec(
                 total = tl.fma(slopes[group], dot, total)
                 if len(intercepts):
                     total = tl.fma(intercepts[group], input_sum[:, None], total)
-            updated += (total,)
+            updated += (tl.where((unit == asked)[:, None], total, totals[index]),)
         totals = updated
 
     for index in tl.static_range(PANELS):
@@ -123,18 +130,18 @@ def matmul(
     tokens,
     experts,
     slots,
-    gain,
     L: tl.constexpr,
     ROWS: tl.constexpr,
     TOKENS: tl.constexpr,
-    UNITS: tl.constexpr,
+    RUN: tl.constexpr,
     STEPS: tl.constexpr,
 ):
-    """A tile of ROWS by TOKENS, over STEPS steps of UNITS units. Split s of the columns writes y[s].
+    """A tile of ROWS by TOKENS, over STEPS chunks. Split s of the columns writes y[s].
 
-    The weights are the left operand, which tensor cores take from registers. There four threads share a
-    row, each holding every fourth pair of columns. Both operands list their columns pair by pair, with
-    the units innermost, so that a thread holds whole units and decodes each scale once.
+    The weights are the left operand, which tensor cores take from registers: a thread holds four rows,
+    and every fourth RUN of their columns. The order of rows and of columns is ours to choose, so the tile
+    lists them such that these are one unit of one panel, just what the thread has loaded and decoded.
+    Any RUN gives the right result; the wrong one sends the weights through shared memory.
 
     With `ids`, tile i multiplies by expert ids[i] the tokens that `order` lists for it; -1 is no token.
     """
@@ -153,32 +160,32 @@ def matmul(
         source = token
 
     PANELS: tl.constexpr = ROWS // PANEL_ROWS
+    WARPS: tl.constexpr = PANELS // 8
     first_panel = first // PANEL_ROWS + row_tile.to(tl.int64) * PANELS
     spare = ((first + rows - 1) // PANEL_ROWS - first_panel).to(tl.int32)
     panel = weights + first_panel * L.panel_bytes
-    panel += tl.minimum(tl.arange(0, PANELS), spare)[:, None, None] * L.panel_bytes
-    row = tl.arange(0, PANEL_ROWS)[None, None, :]
-    position = tl.arange(0, UNITS * UNIT)
-    x_unit = position // 2 % UNITS
-    x += source[None, :] * L.cols + (x_unit * UNIT + position // (2 * UNITS) * 2 + position % 2)[:, None]
-    RAGGED: tl.constexpr = L.units % (STEPS * UNITS) != 0
+    thread, row = tl.arange(0, 32 * WARPS)[:, None], tl.arange(0, PANEL_ROWS)[None, :]
+    panel += tl.minimum(thread // CHUNK_UNITS, spare) * L.panel_bytes
+    position = tl.arange(0, CHUNK_UNITS * UNIT)
+    x_unit = position // RUN % CHUNK_UNITS
+    x += source[None, :] * L.cols + (x_unit * UNIT + position // (RUN * CHUNK_UNITS) * RUN + position % RUN)[:, None]
+    RAGGED: tl.constexpr = L.units % (STEPS * CHUNK_UNITS) != 0
     DTYPE: tl.constexpr = x.dtype.element_ty
 
     total = tl.full((ROWS, TOKENS), 0.0, tl.float32)
     for step in range(STEPS):
-        start = (tl.program_id(1) * STEPS + step) * UNITS
-        unit = start + tl.arange(0, UNITS)[None, :, None]
-        inside = unit < L.units if RAGGED else tl.full((1, 1, 1), True, tl.int1)
-        tile = load_weights(panel, unit, row, inside, gain, DTYPE, False, L)
-        tile = tile.reshape(PANELS, UNITS, PANEL_ROWS, UNIT // 2, 2).permute(0, 2, 3, 1, 4)
+        start = (tl.program_id(1) * STEPS + step) * CHUNK_UNITS
+        unit = start + thread % CHUNK_UNITS
+        unit = tl.minimum(unit, L.units - 1) if RAGGED else unit
+        tile = load_weights(panel, unit, row, DTYPE, False, L)
+        tile = tile.reshape(WARPS, 8, CHUNK_UNITS, 2, 2, UNIT // RUN, RUN).permute(3, 0, 4, 1, 5, 2, 6)
         needed = present[None, :] & (start + x_unit < L.units)[:, None] if RAGGED else present[None, :]
         inputs = tl.load(x + start * UNIT, needed, 0.0)
-        total = tl.dot(tile.reshape(ROWS, UNITS * UNIT), inputs, total, input_precision="ieee")
+        total = tl.dot(tile.reshape(ROWS, CHUNK_UNITS * UNIT), inputs, total, input_precision="ieee")
 
+    total = total.reshape(2, WARPS, 2, 8, TOKENS).permute(1, 3, 0, 2, 4).reshape(ROWS, TOKENS)
     output = first_panel * PANEL_ROWS - first + tl.arange(0, ROWS)
     wanted = (output >= 0) & (output < rows)
-    if DTYPE.is_fp16():
-        total *= 1.0 / gain
     if bias is not None:
         total += tl.load(bias + output, wanted).to(tl.float32)[:, None]
     if ids is not None:
@@ -203,7 +210,7 @@ def add_splits(partial, bias, y, rows, size, SPLITS: tl.constexpr, BLOCK: tl.con
 
 
 @triton.jit(do_not_specialize=["first", "rows"])
-def decode(weights, ids, out, first, rows, gain, L: tl.constexpr, THREADS: tl.constexpr):
+def decode(weights, ids, out, first, rows, L: tl.constexpr, THREADS: tl.constexpr):
     """THREADS units of one panel, or with `ids` of the row that ids[i] names: NaN if there is none."""
     PIECES: tl.constexpr = (L.units + THREADS - 1) // THREADS
     start, index = tl.program_id(0) % PIECES * THREADS, (tl.program_id(0) // PIECES).to(tl.int64)
@@ -216,9 +223,9 @@ def decode(weights, ids, out, first, rows, gain, L: tl.constexpr, THREADS: tl.co
         panel, row = first // PANEL_ROWS + index, tl.arange(0, PANEL_ROWS)
         output = panel * PANEL_ROWS - first + row
         wanted = (output >= 0) & (output < rows)
-    unit = start + tl.arange(0, THREADS)[:, None]
+    unit = tl.minimum(start + tl.arange(0, THREADS), L.units - 1)[:, None]
     DTYPE: tl.constexpr = out.dtype.element_ty
-    tile = load_weights(weights + panel * L.panel_bytes, unit, row[None, :], unit < L.units, gain, DTYPE, True, L)
+    tile = load_weights(weights + panel * L.panel_bytes, unit, row[None, :], DTYPE, True, L)
     tile = tile.permute(1, 0, 2).reshape(row.shape[0], THREADS * UNIT)
     if ids is not None:
         tile = tl.where(exists, tile, float("nan"))

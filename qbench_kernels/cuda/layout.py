@@ -1,12 +1,13 @@
 """Where each bit of a matrix lies in device memory.
 
 A *unit* is 32 consecutive weights of a row, and is what one GPU thread decodes. A *panel* is four
-rows. It holds one run for each word of a unit's codes, and then one for each factor:
+rows. It holds the 32-bit words of their codes, in *chunks* of up to four units, and then each factor:
 
-    words[word][unit][row], block_scales[block][row], ..., group_mins[unit][row]
+  words[chunk][word][unit][row], block_scales[block][byte][row], ..., group_mins[unit][byte][row]
 
-So whatever the format, a thread reads its four rows in one aligned load, and its neighbours read the
-next addresses.
+So whatever the format, a thread reads its four rows in one aligned load, its neighbours read the next
+addresses, and a step of the tensor-core kernel reads one chunk. Factors are read by the byte, since
+Triton shapes its tensor-core operands after the narrowest load: this way they are the same for all formats.
 
 A kernel wants each code in a *lane* of 1, 2, 4 or 8 bits. Other widths are stored as *parts* of those
 sizes (five bits as four and one), which a few operations on whole words put together again.
@@ -16,12 +17,14 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from dataclasses import dataclass
 
 from qbench_kernels.planes import Levels, Scheme
 
 UNIT = 32
 PANEL_ROWS = 4
+CHUNK_UNITS = 4
 TABLE_OFFSET = 128  # a table holds its values plus this, so that they are unsigned
 
 _VECTOR_BYTES = 16
@@ -54,10 +57,11 @@ class Factor:
 
 @dataclass(frozen=True)
 class Layout:
-    """All that a kernel is compiled for. Triton files kernels under its repr, so it has only plain fields."""
+    """All that a kernel is compiled for. Kernels are cached under its repr, so it has only plain fields."""
 
     cols: int
     units: int
+    chunk_units: int  # fewer than CHUNK_UNITS if that would need padding
     panel_bytes: int
     words: int  # of codes, in a unit
     lane_bits: int
@@ -89,6 +93,7 @@ def layout_of(scheme: Scheme, cols: int) -> Layout:
     return Layout(
         cols=cols,
         units=units,
+        chunk_units=math.gcd(units, CHUNK_UNITS),
         panel_bytes=size,
         words=bits,
         lane_bits=4 if codes.table else _power_of_two(bits),
@@ -128,7 +133,7 @@ def _factor(scheme: Scheme, name: str, at: int) -> Factor:
         levels = getattr(scheme, name)
         span, bits, meaning = scheme.group_size, levels.bits, _meaning(levels)
     count = max(1, UNIT // span)
-    return Factor(at, _power_of_two(-(-count * bits // 8)), max(1, span // UNIT), count, bits, meaning)
+    return Factor(at, -(-count * bits // 8), max(1, span // UNIT), count, bits, meaning)
 
 
 def _meaning(levels: Levels) -> Meaning:

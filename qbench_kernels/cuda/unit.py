@@ -7,23 +7,66 @@ A GPU converts integers to floats at an eighth of its full rate. Instead, a code
 mantissa of a power of two, which is then subtracted. That is exact.
 """
 
+import functools
+import hashlib
+
 import triton
 import triton.language as tl
 
 from qbench_kernels.cuda import layout
 
 UNIT = tl.constexpr(layout.UNIT)
+CHUNK_UNITS = tl.constexpr(layout.CHUNK_UNITS)
 PANEL_ROWS = tl.constexpr(layout.PANEL_ROWS)
+_SIGNS = tl.constexpr(0x80008000)  # of a pair of 16-bit floats
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
+class _Constants:
+    """A dataclass whose fields are constexprs, as the compiler needs them. Its repr keys Triton's cache."""
+
+    def __init__(self, fields: object) -> None:
+        self._digest = hashlib.sha256(repr(fields).encode()).hexdigest()[:24]
+        for name, value in vars(fields).items():
+            nested = isinstance(value, layout.Factor | layout.Meaning)
+            setattr(self, name, tl.constexpr(_Constants(value) if nested else value))
+
+    def __repr__(self) -> str:
+        return f"layout_{self._digest}"
+
+
+@functools.cache
+def constants(fields: layout.Layout) -> object:
+    """What to pass as a kernel's argument L."""
+    return fields if INTERPRETED else _Constants(fields)
+
+
 @triton.jit
-def load_codes(panel, unit, row, mask, L: tl.constexpr):
-    """The words that hold a unit's codes in lanes, after any table. `row` counts within the panel."""
-    pointers = panel.to(tl.pointer_type(tl.uint32)) + (unit * PANEL_ROWS + row)
-    stored = ()
+def load_unit(panel, unit, row, L: tl.constexpr):
+    """All that is stored of a unit: its words, then a record of each factor. `row` counts within the panel."""
+    chunk, within = unit // L.chunk_units, unit % L.chunk_units
+    pointers = panel.to(tl.pointer_type(tl.uint32))
+    pointers += (chunk * (L.words * L.chunk_units) + within) * PANEL_ROWS + row
+    words = ()
     for word in tl.static_range(L.words):
-        stored += (tl.load(pointers + word * L.units * PANEL_ROWS, mask, 0),)
+        words += (tl.load(pointers + word * L.chunk_units * PANEL_ROWS),)
+    scales = _load_record(panel, unit, row, L.block_scales), _load_record(panel, unit, row, L.group_scales)
+    mins = _load_record(panel, unit, row, L.block_mins), _load_record(panel, unit, row, L.group_mins)
+    return words, scales, mins
+
+
+@triton.jit
+def _load_record(panel, unit, row, F: tl.constexpr):
+    record = tl.full((), 0, tl.uint32)
+    for byte in tl.static_range(F.record_bytes):
+        at = F.at + (unit // F.units * F.record_bytes + byte) * PANEL_ROWS
+        record |= tl.load(panel + (at + row)).to(tl.uint32) << 8 * byte
+    return record
+
+
+@triton.jit
+def decode_lanes(stored, L: tl.constexpr):
+    """The words that hold a unit's codes in lanes, after any table."""
     words = ()
     for word in tl.static_range(L.lane_bits):
         lanes = _part(stored, word, L.lane_bits, L.parts[0][0], 0)
@@ -112,29 +155,50 @@ def code(words, INDEX: tl.constexpr, L: tl.constexpr):
 
 
 @triton.jit
+def _unpair(pair, DTYPE: tl.constexpr):
+    return pair.to(tl.uint16).to(DTYPE, bitcast=True), (pair >> 16).to(tl.uint16).to(DTYPE, bitcast=True)
+
+
+@triton.jit
+def _pair(low, high, DTYPE: tl.constexpr):
+    """Two float32 values as 16-bit floats in one word."""
+    if INTERPRETED:
+        low, high = low.to(DTYPE).to(tl.uint16, bitcast=True), high.to(DTYPE).to(tl.uint16, bitcast=True)
+        pair = high.to(tl.uint32) << 16 | low.to(tl.uint32)
+    else:
+        ASM: tl.constexpr = "cvt.rn.f16x2.f32 $0, $1, $2;" if DTYPE.is_fp16() else "cvt.rn.bf16x2.f32 $0, $1, $2;"
+        pair = tl.inline_asm_elementwise(ASM, "=r,f,f", [high, low], tl.uint32, True, 1)
+    return pair
+
+
+@triton.jit
+def _fma_pairs(a, b, c, DTYPE: tl.constexpr):
+    """`a * b + c` on pairs. Given single values, the compiler would pair them across rows and shuffle."""
+    a, b, c = tl.cast(a, tl.uint32), tl.cast(b, tl.uint32), tl.cast(c, tl.uint32)
+    if INTERPRETED:
+        a, b, c = _unpair(a, DTYPE), _unpair(b, DTYPE), _unpair(c, DTYPE)
+        low = a[0].to(tl.float32) * b[0].to(tl.float32) + c[0].to(tl.float32)
+        high = a[1].to(tl.float32) * b[1].to(tl.float32) + c[1].to(tl.float32)
+        result = _pair(low, high, DTYPE)
+    else:
+        ASM: tl.constexpr = "fma.rn.f16x2 $0, $1, $2, $3;" if DTYPE.is_fp16() else "fma.rn.bf16x2 $0, $1, $2, $3;"
+        result = tl.inline_asm_elementwise(ASM, "=r,r,r,r", [a, b, c], tl.uint32, True, 1)
+    return result
+
+
+@triton.jit
 def _code_pair(words, PAIR: tl.constexpr, CENTRE: tl.constexpr, DTYPE: tl.constexpr, L: tl.constexpr):
-    """Two neighbouring codes less CENTRE, as 16-bit floats that share a register."""
+    """Two neighbouring codes less CENTRE, as a pair."""
     MANTISSA: tl.constexpr = DTYPE.fp_mantissa_width
     LANE: tl.constexpr = len(words)
     PAIRS: tl.constexpr = 16 // LANE
     # One shift serves all the lanes that fit in the mantissa together.
     AT: tl.constexpr = PAIR % PAIRS % ((MANTISSA - L.codes.bits) // LANE + 1) * LANE
-    POWER: tl.constexpr = MANTISSA - AT
-    both = _mask_into(
-        words[PAIR // PAIRS] >> PAIR % PAIRS * LANE - AT,
-        0x10001 * ((1 << L.codes.bits) - 1 << AT),
-        0x10001 * (DTYPE.exponent_bias + POWER << MANTISSA),
-    )
-    bias = tl.full((), (1 << POWER) + CENTRE, DTYPE)
-    low, high = both.to(tl.uint16), (both >> 16).to(tl.uint16)
-    return low.to(DTYPE, bitcast=True) - bias, high.to(DTYPE, bitcast=True) - bias
-
-
-@triton.jit
-def _load_records(panel, unit, row, mask, F: tl.constexpr):
-    TYPE: tl.constexpr = tl.uint8 if F.record_bytes == 1 else tl.uint16 if F.record_bytes == 2 else tl.uint32
-    pointers = (panel + F.at).to(tl.pointer_type(TYPE)) + (unit // F.units * PANEL_ROWS + row)
-    return tl.load(pointers, mask, 0).to(tl.uint32)
+    POWER: tl.constexpr = 0x10001 * (DTYPE.exponent_bias + MANTISSA - AT << MANTISSA)
+    word = words[PAIR // PAIRS] >> PAIR % PAIRS * LANE - AT
+    biased = _mask_into(word, 0x10001 * ((1 << L.codes.bits) - 1 << AT), POWER)
+    ONES: tl.constexpr = 0x10001 * (DTYPE.exponent_bias << MANTISSA)
+    return _fma_pairs(biased, ONES, _SIGNS + POWER + 0x10001 * (CENTRE << AT), DTYPE)
 
 
 @triton.jit
@@ -167,13 +231,9 @@ def _group_factor(records, AT: tl.constexpr, F: tl.constexpr):
 
 
 @triton.jit
-def _load_products(
-    panel, unit, row, mask, BLOCK: tl.constexpr, GROUP: tl.constexpr, EXPONENT: tl.constexpr, L: tl.constexpr
-):
+def _products(records, BLOCK: tl.constexpr, GROUP: tl.constexpr, EXPONENT: tl.constexpr, L: tl.constexpr):
     """Block factor times group factor, for each group of the unit."""
-    blocks = _load_records(panel, unit, row, mask, BLOCK)
-    if GROUP.record_bytes:
-        groups = _load_records(panel, unit, row, mask, GROUP)
+    blocks, groups = records
     products = ()
     for group in tl.static_range(L.groups):
         product = _block_factor(blocks >> group % BLOCK.count * BLOCK.bits, L.scale_type, EXPONENT)
@@ -184,11 +244,11 @@ def _load_products(
 
 
 @triton.jit
-def load_factors(panel, unit, row, mask, L: tl.constexpr):
+def decode_factors(scale_records, min_records, L: tl.constexpr):
     """Each group's float32 slope and intercept: weight = slope * code + intercept. Intercepts may be ()."""
-    scales = _load_products(panel, unit, row, mask, L.block_scales, L.group_scales, L.exponent, L)
+    scales = _products(scale_records, L.block_scales, L.group_scales, L.exponent, L)
     if L.min_sign:
-        mins = _load_products(panel, unit, row, mask, L.block_mins, L.group_mins, 0, L)
+        mins = _products(min_records, L.block_mins, L.group_mins, 0, L)
     slopes, intercepts = (), ()
     for group in tl.static_range(L.groups):
         slopes += (scales[group] * L.codes.step,)
@@ -202,38 +262,36 @@ def load_factors(panel, unit, row, mask, L: tl.constexpr):
 
 
 @triton.jit
-def load_weights(panel, unit, row, mask, gain, DTYPE: tl.constexpr, EXACT: tl.constexpr, L: tl.constexpr):
-    """The weights in DTYPE, as a tensor with a last dimension of 32. In float16 they are times `gain`.
+def load_weights(panel, unit, row, DTYPE: tl.constexpr, EXACT: tl.constexpr, L: tl.constexpr):
+    """The weights in DTYPE, as a tensor with a last dimension of 32.
 
     EXACT rounds once, from the true value. Otherwise 16-bit weights are computed two at a time.
     """
-    words = load_codes(panel, unit, row, mask, L)
-    slopes, intercepts = load_factors(panel, unit, row, mask, L)
+    stored, scales, mins = load_unit(panel, unit, row, L)
+    words = decode_lanes(stored, L)
+    slopes, intercepts = decode_factors(scales, mins, L)
     PAIRED: tl.constexpr = not EXACT and DTYPE.primitive_bitwidth == 16 and L.codes.bits <= DTYPE.fp_mantissa_width
     # Counting from the middle code keeps both terms small, and with them their rounding errors.
     MIDDLE: tl.constexpr = 1 << L.codes.bits - 1 if PAIRED and len(intercepts) else L.codes.centre
     SIZE: tl.constexpr = UNIT // L.groups
     weights = ()
     for group in tl.static_range(L.groups):
-        slope = slopes[group] * gain if DTYPE.is_fp16() else slopes[group]
+        slope = slopes[group]
         if len(intercepts):
-            intercept = intercepts[group] * gain if DTYPE.is_fp16() else intercepts[group]
+            intercept = intercepts[group]
             if MIDDLE != L.codes.centre:
                 intercept += slope * (MIDDLE - L.codes.centre)
         if PAIRED:
-            slope = slope.to(DTYPE)
-            if len(intercepts):
-                intercept = intercept.to(DTYPE)
+            slope = _pair(slope, slope, DTYPE)
+            intercept = _pair(intercept, intercept, DTYPE) if len(intercepts) else _SIGNS
         for index in tl.static_range(group * SIZE, (group + 1) * SIZE, 2):
             if PAIRED:
-                low, high = _code_pair(words, index // 2, MIDDLE, DTYPE, L)
+                codes = _code_pair(words, index // 2, MIDDLE, DTYPE, L)
+                weights += _unpair(_fma_pairs(codes, slope, intercept, DTYPE), DTYPE)
             else:
-                low, high = code(words, index, L), code(words, index + 1, L)
-            if len(intercepts):
-                low, high = tl.fma(low, slope, intercept), tl.fma(high, slope, intercept)
-            else:
-                low, high = low * slope, high * slope
-            weights += (low, high)
+                for at in tl.static_range(index, index + 2):
+                    value = code(words, at, L)
+                    weights += (tl.fma(value, slope, intercept) if len(intercepts) else value * slope,)
     stacked = _join_halves(_join_halves(_join_halves(_join_halves(_join_halves(weights)))))[0]
     return stacked.reshape(weights[0].shape + [UNIT]).to(DTYPE)  # noqa: RUF005 (Triton cannot unpack)
 
