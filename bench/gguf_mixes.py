@@ -52,10 +52,7 @@ def main() -> None:
                     continue
                 options = ["--imatrix", str(imatrix)] * guided
                 command = [arguments.llama_bin / "llama-quantize", *options, source, out, mix, "1"]
-                done = subprocess.run(command, capture_output=True, text=True, check=False)
-                if done.returncode:
-                    print(f"{build} {mix}: llama-quantize failed: {done.stderr.splitlines()[-3:]}")
-                    continue
+                subprocess.run(command, capture_output=True, check=True)
                 with qbench.open_gguf(out) as file:
                     theirs = {name: info.type.name for name, info in file.tensors.infos.items() if info.type}
                     assert file.metadata["general.file_type"] == _mixes.MIXES[mix].file_type

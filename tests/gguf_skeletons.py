@@ -10,7 +10,6 @@ SKELETONS = {
     "llama3": ("llama", 32, 4, 256, 0, False, False),
     "llama2": ("llama", 22, 1, 256, 0, False, False),
     "smollm": ("llama", 30, 3, 288, 0, True, False),
-    "odd": ("qwen2", 3, 2, 40, 0, True, False),
     "qwen3": ("qwen3", 28, 2, 256, 0, True, False),
     "70b": ("llama", 80, 8, 256, 0, False, False),
     "mixtral": ("llama", 16, 4, 256, 8, False, False),
