@@ -4,8 +4,11 @@ import gguf
 import numpy as np
 
 import qbench
+from qbench_kernels.cpu import configs
+from qbench_kernels.cpu.panels import Panels
+from qbench_kernels.cpu.plan import Plan, Problem
 from qbench_kernels.formats import BY_NAME
-from qbench_kernels.planes import ScaleType
+from qbench_kernels.planes import Planes, ScaleType
 
 _SCALE_PATTERNS = {
     ScaleType.FP16: lambda random, shape: (
@@ -73,4 +76,23 @@ def assert_qmatmul(x, w, precision="int8"):
     raw = np.frombuffer(w.to_bytes(), np.uint8).reshape(w.shape[0], -1)
     y = qbench.qmatmul(x, w, precision=precision)
     assert_product(y, x, raw, w.format, precision)
+    return y
+
+
+def multiply(target, name, weights, x, precision, config=None, *, bias=None, threads=2):
+    """What is under test, below the library: one plan on GGUF bytes or Planes, with guards around y."""
+    fmt = BY_NAME[name]
+    planes = weights if isinstance(weights, Planes) else fmt.to_planes(weights)
+    rows, cols = planes.shape
+
+    def read(slab):
+        return Planes(fmt.scheme, {plane: array[slab] for plane, array in planes.arrays.items()})
+
+    panels = Panels.build(target, fmt.scheme, rows, cols, read)
+    problem = Problem(target, panels.layout, precision, rows, cols, len(x), threads)
+    guarded = np.full(len(x) * rows + 128, -7, np.float32)
+    y, bias_at = guarded[64:-64].reshape(len(x), rows), 0 if bias is None else bias.ctypes.data
+    plan = Plan(problem, config or configs.default(problem))
+    plan.run(panels.address, x.ctypes.data, x.strides[0], y.ctypes.data, bias_at)
+    assert (guarded[:64] == -7).all() and (guarded[-64:] == -7).all()
     return y

@@ -51,9 +51,7 @@ def rounding(scheme: Scheme, isa: Isa) -> Rounding:
     plan = arithmetic.derive(scheme, isa)
     group_size = scheme.group_size if scheme.group_mins else 0
     has_sum = bool(scheme.min_sign) and not group_size
-    return Rounding(
-        scheme.block_size, plan.run, plan.digits[-1].lift, isa.accumulator_bits, group_size, has_sum
-    )
+    return Rounding(scheme.block_size, plan.run, plan.lift, isa.accumulator_bits, group_size, has_sum)
 
 
 @takes(5)

@@ -13,21 +13,14 @@ _INT16_MAX = 32767
 
 
 @dataclass(frozen=True)
-class Digit:
-    """One operand of the dot product: `bits` bits of the lifted code, from bit `shift` up."""
-
-    shift: int
-    bits: int
-    # The digit is this much too large. Its accumulator starts from -lift * sum(activations) to make up.
-    lift: int
-
-
-@dataclass(frozen=True)
 class Arithmetic:
-    lift: int  # added to each code, so that it suits an unsigned operand
-    digits: tuple[Digit, ...]
+    # Added to each code, so that it suits an unsigned operand. An accumulator starts from
+    # -lift * sum(activations) to make up for it.
+    lift: int
     run: int  # columns that an accumulator takes before it is widened and scaled
-    fits_int16: bool  # whether a run's whole sum does
+    fits_int16: bool = False  # whether a run's whole sum does
+    # Codes that would saturate go in as magnitudes, with their signs on the activations: `signed_dots`.
+    moves_sign: bool = False
 
 
 @functools.cache
@@ -38,7 +31,7 @@ def derive(scheme: Scheme, isa: Isa) -> Arithmetic:
     lift, peak = max(0, -low) * lifts, max(-low, high)
     if isa.accumulator_bits == 32:
         fits = scheme.group_size * peak * ACTIVATION_PEAK <= _INT16_MAX
-        return Arithmetic(lift, (Digit(0, 8, lift),), scheme.group_size, fits)
+        return Arithmetic(lift, scheme.group_size, fits)
 
     # Each int16 takes half of a run's products. It may wrap on the way, since only its final value
     # counts, and that is free of the lift. But no single pair of products may saturate.
@@ -47,6 +40,5 @@ def derive(scheme: Scheme, isa: Isa) -> Arithmetic:
         return min(next(runs, 0), scheme.group_size)
 
     if longest_run(peak) and 2 * (high + lift) * ACTIVATION_PEAK <= _INT16_MAX:
-        return Arithmetic(lift, (Digit(0, 8, lift),), longest_run(peak), False)
-    # Two nibbles cost four operations, as moving the sign to the activations does, but only two multiplies.
-    return Arithmetic(128, (Digit(0, 4, 0), Digit(4, 4, 8)), longest_run(15), False)
+        return Arithmetic(lift, longest_run(peak))
+    return Arithmetic(0, scheme.group_size, moves_sign=True)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from qbench_kernels.cpu import arithmetic, operands
+from qbench_kernels.cpu import operands
 from qbench_kernels.cpu.plan import Config, Problem
 
 _UNPACKED_BYTES = 20 << 10  # of a tile's span: leaves a 32 KB first-level cache room for the activations
@@ -48,35 +48,23 @@ def candidates(problem: Problem) -> list[Config]:
     return list(dict.fromkeys(found))
 
 
-def _digits(problem: Problem) -> int:
-    return len(arithmetic.derive(problem.layout.scheme, problem.isa).digits)
-
-
 def _full_tile(problem: Problem) -> tuple[int, int]:
     """Panels and tokens for unpacked weights. Integer accumulators get half of the registers."""
     isa = problem.isa
     panels = 4 if isa.registers > 16 and isa.lanes == 4 else 2
     tokens = isa.registers // 2 // panels
-    if problem.precision == "float":
-        return max(3, panels), tokens
-    return panels // _digits(problem), tokens
+    return max(3, panels) if problem.precision == "float" else panels, tokens
 
 
 def _streaming_tile(problem: Problem) -> tuple[int, int]:
-    """Panels and tokens for packed weights, where unpacking and the block's sums need registers too."""
-    isa, scheme = problem.isa, problem.layout.scheme
-    if problem.precision == "float":
+    """Panels and tokens for packed weights: all of a few tokens at once, so that each is unpacked once."""
+    if problem.tokens <= 4 or problem.precision == "float":
         return 2, 4
-    if problem.tokens == 1:  # only bytes count, and several streams bring more of them than one
-        return min(4, 32 // isa.lanes) // _digits(problem), 1
-    tokens = _FEW_TOKENS if isa.registers > 16 and problem.tokens > 4 else 4
-    # Four tokens' sums over a block of many groups stay in registers, and eight's would not.
-    is_crowded = isa.registers == 16 and problem.tokens > 2 and scheme.group_mins is not None
-    return 1 if is_crowded or tokens == _FEW_TOKENS else 2 // _digits(problem), tokens
+    return 1, _FEW_TOKENS
 
 
 def _packed(problem: Problem, panels: int, tokens: int) -> Config:
-    prefetch = _PREFETCH_BYTES_PER_LANE * problem.isa.lanes // max(2, panels)
+    prefetch = _PREFETCH_BYTES_PER_LANE * problem.isa.lanes // panels
     return Config(panels, tokens, False, 0, 64, _ITEM_TOKENS, prefetch)
 
 

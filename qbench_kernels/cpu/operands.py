@@ -11,8 +11,8 @@ from qbench_kernels.cpu import arithmetic
 from qbench_kernels.cpu.isa.base import Isa
 from qbench_kernels.cpu.layout import Layout
 from qbench_kernels.cpu.native import takes
-from qbench_kernels.cpu.records import EVERY_BYTE, PackedRecord, byte_of
-from qbench_kernels.cpu.vector import F32, I16, I32, Function, Value
+from qbench_kernels.cpu.records import PackedRecord, byte_of
+from qbench_kernels.cpu.vector import F32, Function, Value
 
 
 class _Slots:
@@ -20,16 +20,15 @@ class _Slots:
 
     def __init__(self, isa: Isa, layout: Layout) -> None:
         scheme = layout.scheme
-        self.digits = len(arithmetic.derive(scheme, isa).digits)
-        self.per_strip = layout.strip_size // 4 * self.digits
+        self.per_strip = layout.strip_size // 4
         self.min_pairs = scheme.groups if scheme.group_scales else 0
         self.codes = self.min_pairs + (scheme.groups // 2 if scheme.group_mins else 0)
         self.scale = self.codes + layout.strips * self.per_strip
         self.min = self.scale + 1
         self.count = self.min + abs(scheme.min_sign)
 
-    def of_digit(self, strip: Value, step: int, digit: int) -> Value:
-        return strip * self.per_strip + (self.codes + step * self.digits + digit)
+    def of_quad(self, strip: Value, step: int) -> Value:
+        return strip * self.per_strip + (self.codes + step)
 
 
 def unpacked_int_bytes(isa: Isa, layout: Layout) -> int:
@@ -46,9 +45,8 @@ class UnpackedInts:
     def slot(self, index: Value | int) -> Value:
         return self._address + index * self._isa.vector_bytes
 
-    def digits(self, strip: Value, step: int) -> list[Value]:
-        slots = (self._slots.of_digit(strip, step, digit) for digit in range(self._slots.digits))
-        return [self.slot(slot).load(self._isa.ints) for slot in slots]
+    def quad(self, strip: Value, step: int) -> Value:
+        return self.slot(self._slots.of_quad(strip, step)).load(self._isa.ints)
 
     def min_pairs(self) -> list[Value]:
         """The group mins as int16, two to a lane."""
@@ -62,17 +60,17 @@ class UnpackedInts:
     def min(self) -> Value:
         return self.slot(self._slots.min).load(self._isa.floats)
 
-    def scaled(self, acc: Value, group: Value, digit: int) -> Value:
-        """A run's accumulator as an int32, times its group's scale and its digit's weight."""
-        isa, fits = self._isa, self._plan.fits_int16
+    def multiplier(self, group: Value) -> Value:
+        isa = self._isa
         if self._scheme.group_scales:
-            multiplier = self.slot(group).load(isa.ints)
-        elif isa.accumulator_bits == 16:
-            multiplier = isa.multiplier(acc.like(1), fits_int16=fits)
-        else:
+            return self.slot(group).load(isa.ints)
+        return isa.multiplier(group.f.constant(isa.ints, 1), fits_int16=self._plan.fits_int16)
+
+    def scaled(self, acc: Value, group: Value) -> Value:
+        """A run's accumulator as an int32, times its group's scale."""
+        if not self._scheme.group_scales and self._isa.accumulator_bits == 32:
             return acc
-        multiplier = (multiplier.view(I16) << self._plan.digits[digit].shift).view(I32)
-        return isa.scale_sum(acc, multiplier, fits_int16=fits)
+        return self._isa.scale_sum(acc, self.multiplier(group), fits_int16=self._plan.fits_int16)
 
 
 class IntOperands(UnpackedInts):
@@ -91,14 +89,10 @@ class IntOperands(UnpackedInts):
             for index, (even, odd) in enumerate(zip(mins[::2], mins[1::2], strict=True)):
                 self.slot(self._slots.min_pairs + index).store(even & 0xFFFF | odd << 16)
 
-    def digits(self, strip: Value, step: int) -> list[Value]:
-        stored, levels, plan = self._record.stored_codes(strip, step), self._scheme.codes, self._plan
-        masks = [(digit.shift, (1 << digit.bits) - 1) for digit in plan.digits]
-        if levels.table:
-            tables = [[value + plan.lift >> shift & mask for value in levels.table] for shift, mask in masks]
-            return [self._isa.lookup(table, stored) for table in tables]
-        lifted = self._record.values(stored, levels, plan.lift)
-        return [lifted >> shift & mask * EVERY_BYTE for shift, mask in masks]
+    def quad(self, strip: Value, step: int) -> Value:
+        return self._record.values(
+            self._record.stored_codes(strip, step), self._scheme.codes, self._plan.lift
+        )
 
     def scale(self) -> Value:
         return self._record.scale()
@@ -117,8 +111,7 @@ def unpack_ints(f: Function, isa: Isa, layout: Layout) -> None:
         operands = IntOperands(isa, layout, record, buffer + block * unpacked_int_bytes(isa, layout))
         with f.range(layout.strips) as strip:
             for step in range(layout.strip_size // 4):
-                for index, digit in enumerate(operands.digits(strip, step)):
-                    operands.slot(slots.of_digit(strip, step, index)).store(digit)
+                operands.slot(slots.of_quad(strip, step)).store(operands.quad(strip, step))
         operands.slot(slots.scale).store(operands.scale())
         if layout.scheme.min_sign:
             operands.slot(slots.min).store(operands.min())

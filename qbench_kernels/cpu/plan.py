@@ -75,7 +75,7 @@ class Plan:
             strip_size=layout.strip_size,
             packed_bytes=layout.record_bytes,
             tile_panels=config.panels,
-            tile_tokens=min(config.tokens, problem.tokens),
+            tile_tokens=_even_share(problem.tokens, config.tokens),
         )
         _choose_kernels(nest, problem, config)
         _split_work(nest, problem, config)

@@ -26,7 +26,7 @@ def byte_of(quad: Value, index: int, *, signed: bool) -> Value:
 
 class PackedRecord:
     def __init__(self, isa: Isa, layout: Layout, address: Value) -> None:
-        self._isa, self._layout, self._address = isa, layout, address
+        self._isa, self._layout, self._address = isa, layout, address.opaque()
         self.f = address.f
 
     def stored_codes(self, strip: Value, step: int) -> Value:
@@ -55,10 +55,17 @@ class PackedRecord:
         return self._float(self._layout.min_at, 0) * self._layout.scheme.min_sign
 
     def prefetch(self, strip: Value, distance: int) -> None:
-        """Ask for one strip's share of the stream, `distance` bytes ahead."""
-        share = -(-self._layout.record_bytes // self._layout.strips)
-        for line in range(0, share if distance else 0, CACHE_LINE):
-            (self._address + strip * share + (distance + line)).prefetch()
+        """Ask for a strip of the stream, `distance` bytes ahead."""
+        start = self._address + self._layout.codes_at + strip * self._layout.strip_bytes
+        for line in range(0, self._layout.strip_bytes if distance else 0, CACHE_LINE):
+            (start + (distance + line)).prefetch()
+
+    def prefetch_factors(self, distance: int) -> None:
+        """Likewise for what lies between this record's strips and the next one's."""
+        layout = self._layout
+        covered = layout.scale_at + -layout.strip_bytes % CACHE_LINE
+        for line in range(covered, layout.record_bytes + layout.codes_at if distance else 0, CACHE_LINE):
+            (self._address + (distance + line)).prefetch()
 
     def _quad(self, words: Value, pieces: Sequence[Piece]) -> Value:
         def part(piece: Piece) -> Value:

@@ -10,9 +10,11 @@ At run time a tile takes
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from qbench_kernels.cpu import activations, arithmetic
 from qbench_kernels.cpu.isa.base import Isa
@@ -71,24 +73,26 @@ def int8_tile(f: Function, isa: Isa, layout: Layout, tile: Tile) -> None:
     scheme, streams = layout.scheme, panel_streams(f, tile)
     plan, record = arithmetic.derive(scheme, isa), activations.rounding(scheme, isa)
     # Beside the accumulators, a step needs its weights, two broadcasts or products, and a mask.
-    spare = isa.registers - len(plan.digits) * (len(tile.cells) + tile.panels) - 4
-    sums_fit = layout.strips == 1 or spare >= len(tile.cells)
-    totals_fit = spare >= len(tile.cells) * min(2, layout.strips)
+    spare = isa.registers - len(tile.cells) - tile.panels - 4
+    sums_apart = layout.strips > 1 and not plan.moves_sign  # or else they are the accumulators
+    sums_fit = not sums_apart or spare >= len(tile.cells)
+    totals_fit = spare >= len(tile.cells) * (1 + sums_apart)
     totals = Running(isa, tile, totals_at, f.constant(isa.floats, 0), in_registers=totals_fit)
     zero = f.constant(isa.ints, 0)
     sums = Running(isa, tile, f.stack(len(tile.cells) * isa.vector_bytes), zero, in_registers=sums_fit)
 
     with f.range(columns // scheme.block_size) as block:
-        tokens = [
-            x + block * (tile.tokens * record.record_bytes) + t * record.record_bytes
-            for t in range(tile.tokens)
-        ]
+        first_token = (x + block * (tile.tokens * record.record_bytes)).opaque()
+        tokens = [first_token + t * record.record_bytes for t in range(tile.tokens)]
         panels: Sequence[UnpackedInts]
         if tile.unpacked:
-            panels = [UnpackedInts(isa, layout, s + block * unpacked_int_bytes(isa, layout)) for s in streams]
+            offset = block * unpacked_int_bytes(isa, layout)
+            panels = [UnpackedInts(isa, layout, (stream + offset).opaque()) for stream in streams]
         else:
             packed = [PackedRecord(isa, layout, s + block * layout.record_bytes) for s in streams]
             panels = [IntOperands(isa, layout, source) for source in packed]
+            for source in packed:
+                source.prefetch_factors(tile.prefetch)
         for cell in tile.cells:
             sums[cell] = zero
 
@@ -99,10 +103,7 @@ def int8_tile(f: Function, isa: Isa, layout: Layout, tile: Tile) -> None:
                 for source in packed:
                     source.prefetch(strip, tile.prefetch)
             for first in range(0, layout.strip_size, plan.run):
-                accumulators = _sum_run(isa, layout, panels, tokens, strip, first)
-                group = strip * (layout.strip_size // scheme.group_size) + first // scheme.group_size
-                for (t, p, digit), acc in accumulators.items():
-                    sums[t, p] += panels[p].scaled(acc, group, digit)
+                _Run(isa, layout, panels, tokens, strip, first).add_to(sums, tile.cells)
 
         for p, panel in enumerate(panels):
             scale = panel.scale()
@@ -119,32 +120,50 @@ def int8_tile(f: Function, isa: Isa, layout: Layout, tile: Tile) -> None:
     totals.write_back()
 
 
-def _sum_run(
-    isa: Isa,
-    layout: Layout,
-    panels: Sequence[UnpackedInts],
-    tokens: list[Value],
-    strip: Value,
-    first: int,
-) -> dict[tuple[int, int, int], Value]:
-    """The dot products of one run of a strip, by token, panel and digit."""
-    plan, record = arithmetic.derive(layout.scheme, isa), activations.rounding(layout.scheme, isa)
-    keys = list(itertools.product(range(len(tokens)), range(len(panels)), range(len(plan.digits))))
-    start_at = record.starts_at + strip * (4 * layout.strip_size // plan.run) + 4 * first // plan.run
-    starts = [isa.broadcast_one(token + start_at, I32) for token in tokens] if record.lift else []
-    accumulators = {(t, p, d): starts[t] if plan.digits[d].lift else None for t, p, d in keys}
-    for step in range(first // 4, (first + plan.run) // 4):
-        weights = [panel.digits(strip, step) for panel in panels]
-        x = [isa.broadcast(token + strip * layout.strip_size, step, I32) for token in tokens]
-        results = dict(
-            zip(
-                keys,
-                isa.dots([(accumulators[t, p, d], weights[p][d], x[t]) for t, p, d in keys]),
-                strict=True,
+@dataclass(frozen=True)
+class _Run:
+    """The columns of a strip, from `first` on, that an accumulator takes in one go."""
+
+    isa: Isa
+    layout: Layout
+    panels: Sequence[UnpackedInts]
+    tokens: list[Value]
+    strip: Value
+    first: int
+
+    def add_to(self, sums: Running, cells: list[Cell]) -> None:
+        isa, scheme = self.isa, self.layout.scheme
+        group = self.strip * (self.layout.strip_size // scheme.group_size) + self.first // scheme.group_size
+        if arithmetic.derive(scheme, isa).moves_sign:
+            scales = [panel.multiplier(group) for panel in self.panels]
+            for weights, x in self._steps():
+                terms = ((sums[t, p], weights[p], x(t), scales[p]) for t, p in cells)
+                for cell, total in zip(cells, isa.signed_dots(terms), strict=True):
+                    sums[cell] = total
+            return
+        starts = [self._start(token) for token in self.tokens]
+        accumulators: Sequence[Any] = [starts[t] for t, _ in cells]
+        for weights, x in self._steps():
+            accumulators = isa.dots(
+                (acc, weights[p], x(t)) for acc, (t, p) in zip(accumulators, cells, strict=True)
             )
-        )
-        accumulators.update(results)
-    return results
+        for acc, (t, p) in zip(accumulators, cells, strict=True):
+            sums[t, p] += self.panels[p].scaled(acc, group)
+
+    def _start(self, token: Value) -> Value | None:
+        record = activations.rounding(self.layout.scheme, self.isa)
+        index = self.strip * (self.layout.strip_size // record.run) + self.first // record.run
+        return self.isa.broadcast_one(token + record.starts_at + index * 4, I32) if record.lift else None
+
+    def _steps(self) -> Iterator[tuple[list[Value], Callable[[int], Value]]]:
+        """Each quad's weights by panel, and its activations by token: loaded on demand, to spare registers."""
+        run = arithmetic.derive(self.layout.scheme, self.isa).run
+        for step in range(self.first // 4, (self.first + run) // 4):
+            weights = [panel.quad(self.strip, step) for panel in self.panels]
+            yield weights, functools.cache(functools.partial(self._activations, step))
+
+    def _activations(self, step: int, token: int) -> Value:
+        return self.isa.broadcast(self.tokens[token] + self.strip * self.layout.strip_size, step, I32)
 
 
 def _sum_of_mins(isa: Isa, panel: UnpackedInts, group_sums: Value) -> Value:

@@ -145,6 +145,10 @@ class Value:
             self.f, self.f.builder.asm(signature, "", f"={register_class},0", [self.raw], True), self.type
         )
 
+    def opaque(self) -> Value:
+        """This address as a base of its own, lest LLVM give each offset from it a register and a counter."""
+        return self.pinned("r")
+
     def load(self, loaded: Type) -> Value:
         return Value(self.f, self.f.builder.load(self._pointer(loaded), align=1, typ=loaded.llvm), loaded)
 

@@ -5,7 +5,7 @@ Every vector has one output row in each 32-bit lane. A "quad" is a vector with f
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from qbench_kernels import host
@@ -52,9 +52,19 @@ class Isa:
         """A hint to compute values in the order written, which the tiles' register budgets assume."""
         return value
 
-    def dots(self, terms: Sequence[tuple[Value | None, Value, Value]]) -> list[Value]:
-        """`dot` for each of a step's (accumulator, weights, activations), in the order that runs best."""
+    def dots(self, terms: Iterable[tuple[Value | None, Value, Value]]) -> list[Value]:
+        """`dot` for each of a step's (accumulator, weights, activations), in the order that runs best.
+
+        Taking a term emits its loads, so take each only when it is needed.
+        """
         return [self.dot(weights.like(0) if acc is None else acc, weights, x) for acc, weights, x in terms]
+
+    def signed_dots(self, terms: Iterable[tuple[Value, Value, Value, Value]]) -> list[Value]:
+        """int32 sum + multiplier * products, for each (sum, signed weights, activations, multiplier).
+
+        Only an instruction set with 16-bit accumulators needs it, for codes that would saturate them.
+        """
+        raise NotImplementedError
 
     def dot(self, acc: Value, weights: Value, activations: Value) -> Value:
         """acc + each lane's four byte products."""

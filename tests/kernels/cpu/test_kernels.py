@@ -1,0 +1,175 @@
+"""The generated kernels on every instruction set that runs here, against the gguf package and float64."""
+
+import functools
+import re
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from oracle import assert_product, gaussian, multiply, random_payload
+
+import qbench
+from qbench_kernels.cpu import configs, isa, native, plan, tile
+from qbench_kernels.cpu.isa.base import Isa
+from qbench_kernels.cpu.layout import Layout
+from qbench_kernels.cpu.plan import Config, Problem
+from qbench_kernels.formats import BY_NAME
+from qbench_kernels.planes import ScaleType
+
+
+class PortableVnni(Isa):
+    """The 512-bit layout, tiles and arithmetic, with a dot product that any host runs."""
+
+
+WIDE = PortableVnni("portable512", rank=0, lanes=16, registers=32, unsigned_weights=True)
+BEST = isa.current()
+ISAS = [*isa.available(), WIDE]
+# Formats of one scheme share their kernels.
+NAMES = list({fmt.scheme: name for name, fmt in reversed(BY_NAME.items())}.values())[::-1]
+PACKED, UNPACKED = Config(2, 1, False, 0, 64, 128, 512), Config(1, 2, True, 256, 32, 4, 0)
+
+every_isa = pytest.mark.parametrize("target", ISAS, ids=lambda target: target.name)
+
+
+@functools.cache
+def encoded(name):
+    w = qbench.quantize(gaussian(70, 768) ** 3, name)
+    return np.frombuffer(w.to_bytes(), np.uint8).reshape(70, -1)
+
+
+@every_isa
+@pytest.mark.parametrize("name", NAMES)
+@settings(max_examples=8)
+@given(data=st.data())
+def test_int8_parity(target, name, data):
+    check_parity(target, name, "int8", data)
+
+
+@every_isa
+@pytest.mark.parametrize("name", NAMES)
+@settings(max_examples=4)
+@given(data=st.data())
+def test_float_parity(target, name, data):
+    # Both tiles decode alike, and the plain vectors of the other instruction sets compile slowly.
+    check_parity(target, name, "float", data, [PACKED, UNPACKED] if target is BEST else [UNPACKED])
+
+
+def check_parity(target, name, precision, data, choices=(PACKED, UNPACKED)):
+    fmt = BY_NAME[name]
+    rows, tokens = data.draw(st.integers(1, 70)), data.draw(st.sampled_from([2, 4, 10]))
+    cols = fmt.block_size * data.draw(st.integers(1, 768 // fmt.block_size))
+    seed = data.draw(st.integers(0, 2**32 - 1))
+    if fmt.encoder and data.draw(st.booleans()):
+        raw = np.ascontiguousarray(encoded(name)[:rows, : fmt.row_bytes(cols)])
+    else:
+        raw = random_payload(name, rows, cols, seed)
+    padded = gaussian(tokens, cols + data.draw(st.integers(0, 3)), seed=seed) ** data.draw(st.integers(1, 3))
+    x = (padded * np.float32(10.0 ** data.draw(st.integers(-12, 12))))[:, :cols]
+    bias = gaussian(rows) * x.std() if data.draw(st.booleans()) else None
+    results = [multiply(target, name, raw, x, precision, config, bias=bias) for config in choices]
+    for y in results:
+        assert_product(y, x, raw, name, precision, 0.0 if bias is None else bias)
+    assert precision == "float" or np.array_equal(*results)
+
+
+@every_isa
+@pytest.mark.parametrize("name", NAMES)
+def test_extreme_codes_and_scales_do_not_overflow(target, name):
+    fmt = BY_NAME[name]
+    planes = fmt.to_planes(random_payload(name, 8, 256))
+    for bit, plane in enumerate(["codes", "group_scales", "group_mins"]):
+        if levels := getattr(fmt.scheme, plane):
+            ends = np.array([np.argmin(levels.values), np.argmax(levels.values)])
+            planes[plane][...] = ends[np.arange(8) >> bit & 1, None, None]
+    x = np.repeat(np.float32([[127], [-127]]), 256, axis=1)
+    scaled, mins = planes.terms()
+    y = multiply(target, name, planes, x, "int8", PACKED)
+    assert (np.abs(y - x @ (scaled + mins).T) <= 1e-5 * np.abs(x) @ (np.abs(scaled) + np.abs(mins)).T).all()
+
+
+@every_isa
+@pytest.mark.parametrize("precision", ["int8", "float"])
+@pytest.mark.parametrize("name", ["q4_0", "q4_1", "q4_k", "mxfp4", "nvfp4"])
+def test_the_smallest_and_largest_scales(target, name, precision):
+    fmt = BY_NAME[name]
+    patterns = {
+        ScaleType.FP16: [0, 0x0001, 0x03FF, 0x0400, 0x8001, 0x7BFF],
+        ScaleType.E8M0: [0, 1, 2, 3, 127, 150],
+        ScaleType.UE4M3: [0, 1, 7, 8, 0x7E, 0x7F],
+    }[fmt.scheme.scale_type]
+    planes = fmt.to_planes(random_payload(name, len(patterns), 256))
+    for plane in {"block_scales", "block_mins"} & set(planes.arrays):
+        planes[plane][...] = np.array(patterns)[:, None, None]
+    raw, x = fmt.from_planes(planes), gaussian(2, 256) * np.float32(1e10)
+    assert_product(multiply(target, name, raw, x, precision, UNPACKED), x, raw, name, precision)
+
+
+@pytest.mark.parametrize("name", ["q4_0", "q4_k", "iq4_xs"])
+def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(name):
+    raw, x = random_payload(name, 150, 2304), gaussian(40, 2304)
+    whole = multiply(BEST, name, raw, x, "int8")
+    assert_product(whole, x, raw, name)
+    for tokens, threads in [(1, 1), (1, 3), (4, 2), (8, 1), (40, 1), (40, 5)]:
+        assert np.array_equal(
+            multiply(BEST, name, raw, x[-tokens:], "int8", threads=threads), whole[-tokens:]
+        )
+
+
+@pytest.mark.parametrize("tokens", [1, 8, 130])
+def test_every_candidate_gives_the_same_bits(tokens):
+    raw, x = random_payload("q4_1", 150, 2304), gaussian(tokens, 2304)
+    problem = Problem(BEST, Layout(BY_NAME["q4_1"].scheme, BEST.lanes), "int8", 150, 2304, tokens, 2)
+    candidates = configs.candidates(problem)
+    assert candidates[0] == configs.default(problem) and len(set(candidates)) > 5
+    first, *others = (multiply(BEST, "q4_1", raw, x, "int8", config) for config in candidates)
+    assert_product(first, x, raw, "q4_1")
+    assert all(np.array_equal(first, other) for other in others)
+
+
+@pytest.mark.parametrize("target", [target for target in ISAS if target is not BEST], ids=lambda t: t.name)
+@pytest.mark.parametrize("tokens", [8, 16])
+def test_the_default_tiles_of_other_instruction_sets(target, tokens):
+    raw, x = random_payload("q4_0", 70, 1312), gaussian(tokens, 1312)
+    assert_product(multiply(target, "q4_0", raw, x, "int8"), x, raw, "q4_0")
+
+
+@pytest.mark.parametrize("precision", ["int8", "float"])
+def test_a_batch_that_takes_several_slabs(precision, monkeypatch):
+    monkeypatch.setattr(plan, "_SLAB_BYTES", 3000)
+    raw, x = random_payload("q4_0", 33, 544), gaussian(23, 544)
+    assert_product(multiply(BEST, "q4_0", raw, x, precision, UNPACKED), x, raw, "q4_0", precision)
+
+
+@pytest.mark.parametrize(
+    ("isa_name", "instruction"),
+    [
+        ("avx512vnni", r"vpdpbusd.*%zmm"),
+        ("avxvnni", r"vpdpbusd.*%ymm"),
+        ("avx2", r"vpmaddubsw.*%ymm"),
+        ("neon", r"sdot\s+v\d+\.4s"),
+    ],
+)
+@pytest.mark.parametrize("name", ["q4_0", "q6_k", "iq4_xs"])
+def test_the_assembly_holds_one_dot_instruction_for_each_quad(isa_name, instruction, name):
+    target = isa.known()[isa_name]
+    layout = Layout(BY_NAME[name].scheme, target.lanes)
+    text = native.assembly(tile.int8_tile, target, layout, tile.Tile(2, 2, False, 512))
+    assert len(re.findall(instruction, text)) == 2 * 2 * layout.strip_size // 4
+
+
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+@pytest.mark.parametrize("name", [name for name, fmt in BY_NAME.items() if fmt.encoder])
+def test_panels_are_no_larger_than_the_gguf_bytes_allow(name, lanes):
+    fmt = BY_NAME[name]
+    assert Layout(fmt.scheme, lanes).record_bytes <= 1.02 * lanes * fmt.row_bytes(fmt.scheme.block_size)
+
+
+def test_qbench_isa_picks_an_instruction_set(monkeypatch):
+    monkeypatch.setenv("QBENCH_ISA", " Portable ")
+    assert isa.current().name == "portable"
+    foreign = next(target for target in isa.known().values() if not target.runs_here())
+    for name, reason in [(foreign.name, "this CPU cannot run"), ("mmx", "is not an instruction set")]:
+        monkeypatch.setenv("QBENCH_ISA", name)
+        with pytest.raises(ValueError, match=reason):
+            isa.current()
