@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextvars
 import operator
 from dataclasses import dataclass, field
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from qbench_kernels.graph import sizes
 from qbench_kernels.graph.sizes import Size
 
+BATCH_SOURCE = -1  # stands for the batch size among the numbers of inputs
 RELATIONS = {
     "<": operator.lt,
     "<=": operator.le,
@@ -25,13 +26,18 @@ class UnsupportedError(Exception):
     """An operator in the table cannot take these arguments."""
 
 
+class RefusedError(ValueError):
+    """The module does something that no static graph can."""
+
+
 class RetraceError(Exception):
     """The trace has to start again, with the batch size fixed."""
 
 
 @dataclass
 class Assumptions:
-    batch: int  # the example's
+    inputs: tuple[Any, ...]  # the example
+    batch: int  # its batch size
     conditions: set[tuple[Size, str, Size]] = field(default_factory=set)
     fixed_by: str = ""  # what needs the batch size to be the example's
     pinned: set[int] = field(default_factory=set)  # scalar arguments that have to keep their values
@@ -57,6 +63,13 @@ def holds(left: Size, relation: str, right: Size) -> bool:
             fix_batch(f"the module needs {left} == {right}")
         assumptions.conditions.add((left, relation, right))
     return outcome
+
+
+def pin(sources: frozenset[int]) -> None:
+    """Accept only the example's values for these scalar arguments."""
+    current.get().pinned |= sources - {BATCH_SOURCE}
+    if BATCH_SOURCE in sources:
+        fix_batch("the module needs the batch size as a Python number")
 
 
 def fix_batch(reason: str) -> NoReturn:

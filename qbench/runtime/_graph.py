@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from qbench.runtime import _assumptions
-from qbench.runtime._assumptions import UnsupportedError
+from qbench.runtime._assumptions import BATCH_SOURCE, UnsupportedError
 from qbench.tensor import QTensor
 from qbench_kernels.graph import sizes
 from qbench_kernels.graph.dense import Matmul
@@ -47,6 +47,10 @@ class Given(Node):
 class Constant(Node):
     tensor: torch.Tensor
 
+    @functools.cached_property
+    def floats(self) -> torch.Tensor:
+        return self.tensor.float().contiguous()
+
 
 @dataclass(eq=False, repr=False)
 class Literal(Node):
@@ -59,7 +63,7 @@ class Scalar(Node):
 
     evaluate: Callable[[Sequence[Any], int], Any]
     example: Any = None
-    sources: frozenset[int] = frozenset()  # the inputs that it depends on
+    sources: frozenset[int] = frozenset()  # the inputs that it depends on, and perhaps BATCH_SOURCE
     index: int | None = None  # the input that it is, if it is one
 
 
@@ -130,7 +134,7 @@ class View:
         """A scalar argument that serves as an axis or a size has to keep its value."""
         if not isinstance(self.node, Scalar):
             raise UnsupportedError("a tensor in place of an integer")
-        _assumptions.current.get().pinned |= self.node.sources
+        _assumptions.pin(self.node.sources)
         return int(self.node.example)
 
     @property
@@ -160,12 +164,20 @@ def as_view(operand: Any) -> View:
     if isinstance(operand, View):
         return operand
     if isinstance(operand, Polynomial):
-        return Scalar((), (), lambda inputs, batch: sizes.at(operand, batch)).view()
+        return Scalar(
+            (), (), lambda inputs, batch: sizes.at(operand, batch), None, frozenset([BATCH_SOURCE])
+        ).view()
     if isinstance(operand, torch.Tensor):
-        return Constant(tuple(operand.shape), (), operand.float().contiguous()).view()
+        return Constant(tuple(operand.shape), (), operand).view()
     if isinstance(operand, int | float):
         return Literal((), (), float(operand)).view()
     raise UnsupportedError(f"an operand of type {type(operand).__name__}")
+
+
+def stored(view: View) -> View:
+    """The same values, as the whole of a buffer that a kernel writes: a new tensor can be that buffer."""
+    is_computed = isinstance(view.node, Map | Reduce | Concatenate | Product | PackedProduct)
+    return view if is_computed and view.is_whole else apply("copy", view)
 
 
 def same_size(a: Size, b: Size) -> Size:

@@ -104,8 +104,8 @@ def _unchanged(input: View, *_: Any, **__: Any) -> View:
     return input
 
 
-def _filled(number: float) -> Callable[[View], View]:
-    return lambda input: broadcast(as_view(number), input.shape)
+def _filled(number: float, size: Any) -> View:
+    return broadcast(as_view(number), tuple(map(_views.as_size, listed(size))))
 
 
 # fmt: off
@@ -130,8 +130,12 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "clamp": _clamp,
     "clamp_min": lambda input, min: _clamp(input, min),
     "clamp_max": lambda input, max: _clamp(input, None, max),
-    "zeros_like": _filled(0),
-    "ones_like": _filled(1),
+    "zeros": lambda *size, dtype=None, device=None: _filled(0, size),
+    "ones": lambda *size, dtype=None, device=None: _filled(1, size),
+    "zeros_like": lambda input: _filled(0, input.shape),
+    "ones_like": lambda input: _filled(1, input.shape),
+    "new_zeros": lambda input, *size: _filled(0, size),
+    "new_ones": lambda input, *size: _filled(1, size),
     # Masks, which are held as 1.0 and 0.0
     "lt": lambda input, other: apply("less", input, other),
     "gt": lambda input, other: apply("less", other, input),
@@ -203,7 +207,21 @@ OPERATORS: dict[str, Callable[..., Any]] = {
 # fmt: on
 
 # Only these compute a bool tensor as torch does: `add` of two masks, for one, would give 2.0.
-MASK_OPERATORS = {"lt", "gt", "le", "ge", "eq", "ne", "bitwise_and", "bitwise_or", "bitwise_not", "cat", "stack"}
+MASK_OPERATORS = {
+    "lt",
+    "gt",
+    "le",
+    "ge",
+    "eq",
+    "ne",
+    "bitwise_and",
+    "bitwise_or",
+    "bitwise_not",
+    "cat",
+    "stack",
+    "reshape",
+    "flatten",
+}
 
 SYNONYMS = {
     **dict.fromkeys(("truediv", "true_divide", "divide"), "div"),

@@ -120,7 +120,7 @@ def matmul(input: View, other: View) -> View:
 def _constant_matrix(view: View) -> torch.Tensor | None:
     numbers: Sequence[Any] = (*view.shape, *view.strides, view.offset)
     if isinstance(view.node, Constant) and view.rank == 2 and all(isinstance(n, int) for n in numbers):
-        tensor = view.node.tensor
+        tensor = view.node.floats
         return tensor.as_strided(numbers[:2], numbers[2:4], tensor.storage_offset() + numbers[4])
     return None
 

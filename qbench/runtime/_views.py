@@ -91,12 +91,16 @@ def squeeze(input: View, dim: Any = None) -> View:
 
 def unsqueeze(input: View, dim: Any) -> View:
     axis, shape, strides = axis_of(dim, input.rank + 1), input.shape, input.strides
-    return View(input.node, (*shape[:axis], 1, *shape[axis:]), (*strides[:axis], 0, *strides[axis:]), input.offset)
+    return View(
+        input.node, (*shape[:axis], 1, *shape[axis:]), (*strides[:axis], 0, *strides[axis:]), input.offset
+    )
 
 
 def expand(x: View, wanted: Sequence[Any]) -> View:
     own = (1,) * (len(wanted) - x.rank) + x.shape
-    return broadcast(x, tuple(old if new == -1 else new for old, new in zip(own, map(as_size, wanted), strict=True)))
+    return broadcast(
+        x, tuple(old if new == -1 else new for old, new in zip(own, map(as_size, wanted), strict=True))
+    )
 
 
 def narrow(input: View, dim: Any, start: Any, length: Any, step: int = 1) -> View:
@@ -127,7 +131,11 @@ def _sliced(x: View, axis: int, part: slice) -> View:
             return position + size if holds(position + size, ">=", 0) else 0
         return position if holds(position, "<=", size) else size
 
-    start, stop, step = bound(part.start, 0), bound(part.stop, size), 1 if part.step is None else as_int(part.step)
+    start, stop, step = (
+        bound(part.start, 0),
+        bound(part.stop, size),
+        1 if part.step is None else as_int(part.step),
+    )
     span = stop - start if holds(stop, ">=", start) else 0
     length = -(-span // step) if isinstance(span, int) else sizes.divide(span, step)
     if length is None:

@@ -73,10 +73,19 @@ def _each_matrix(frame: steps.Frame, isa: Isa, matmul: Matmul, axis: int, addres
         b_panel = frame.advance(b, column // panel, matmul.b_strides[0]) + column % panel * 4
         for row, height in frame.sweep(rows, _TILE_ROWS, frame.span(rows, is_split=split == "rows")):
             corner = frame.advance(result, row, columns) + column * 4
-            _tile(frame, isa, matmul, (corner, frame.advance(a, row, matmul.a_strides[0]), b_panel), height, width)
+            _tile(
+                frame,
+                isa,
+                matmul,
+                (corner, frame.advance(a, row, matmul.a_strides[0]), b_panel),
+                height,
+                width,
+            )
 
 
-def _tile(frame: steps.Frame, isa: Isa, matmul: Matmul, addresses: Sequence[Value], height: int, width: int) -> None:
+def _tile(
+    frame: steps.Frame, isa: Isa, matmul: Matmul, addresses: Sequence[Value], height: int, width: int
+) -> None:
     f, (result, a, b) = frame.f, addresses
     parts = [(4 * first, F32 * min(isa.lanes, width - first)) for first in range(0, width, isa.lanes)]
     totals = [[Variable(f.constant(kind, 0)) for _, kind in parts] for _ in range(height)]

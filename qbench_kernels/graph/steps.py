@@ -51,7 +51,9 @@ class Call(NamedTuple):
     share: int = 0  # of the axis that the items split
 
 
-def shared_out(function: int, operands: Sequence[Address], axis: int, unit: int, work: int, threads: int) -> Call:
+def shared_out(
+    function: int, operands: Sequence[Address], axis: int, unit: int, work: int, threads: int
+) -> Call:
     """A call whose items split an axis of this length at multiples of `unit`."""
     wanted = max(1, min(threads, work // _WORK_PER_THREAD))
     share = max(1, -(-axis // (wanted * unit))) * unit
@@ -63,7 +65,8 @@ def packed_matmul(
 ) -> Call:
     """A call of the quantized kernels. A missing bias is at absolute zero."""
     multiply, nest, panels, stride = (
-        (ABSOLUTE, number) for number in (native.address(loops.multiply, isa), plan.address, weights, x_stride)
+        (ABSOLUTE, number)
+        for number in (native.address(loops.multiply, isa), plan.address, weights, x_stride)
     )
     return Call(native.address(_forward, isa), (multiply, nest, panels, x, stride, y, bias, scratch))
 
@@ -136,7 +139,9 @@ class Frame:
         share = self._context.step.fields(_Step).share
         return self._item * share, (self._item * share + share).min(self.size(size))
 
-    def sweep(self, size: Size, widths: Sequence[int], span: tuple[Value, Value]) -> Iterator[tuple[Value, int]]:
+    def sweep(
+        self, size: Size, widths: Sequence[int], span: tuple[Value, Value]
+    ) -> Iterator[tuple[Value, int]]:
         """Loops that cover a span of an axis with the widest steps first. Each yields (index, width) once.
 
         The span starts at a multiple of the first width, and so does its end unless that is the axis's.

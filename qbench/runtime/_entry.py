@@ -1,0 +1,127 @@
+"""The function that a call enters.
+
+A small graph runs in less time than Python takes to loop over its inputs, so this function is written out
+for each graph. It recognizes the usual call, and leaves all others, and all errors, to the general way.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from qbench.runtime import _memory
+from qbench.runtime._capture import Output
+from qbench.runtime._graph import Given, Scalar
+from qbench.runtime._program import Program
+from qbench_kernels import threads
+from qbench_kernels.cpu import memory
+
+_SHAPES_KEPT = 64
+
+_TEMPLATE = """\
+def enter(*inputs):
+    try:
+        [{names}] = inputs
+        usual = {checks}
+        if usual:
+            table, slab_bytes, batch, [{layouts}], binding = known[{key}]
+    except (KeyError, ValueError, RuntimeError):
+        usual = False
+    slab = slabs.slab
+    if not usual or slab[0] < slab_bytes:
+        return general(inputs)
+    {allocations}
+    run(pack(table, slab[1], {arguments}))
+    return {result}
+"""
+_PLAIN_TENSOR = (
+    "type({0}) is Tensor and {0}.dtype is float32 and {0}.is_cpu and {0}.is_contiguous() "
+    "and not {0}.is_neg() and ({0}_at := {0}.data_ptr())"
+)
+
+
+def _empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+
+
+# What torch.compile's code allocates with. It skips the dispatcher, and takes half the time.
+_allocate = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", _empty)
+
+
+def entry_for(program: Program) -> Callable[..., Any]:
+    graph = program.graph
+    tensors = [parameter for parameter in graph.signature.parameters if isinstance(parameter, Given)]
+    known: dict[Hashable, tuple[Any, ...]] = {}
+
+    def general(inputs: tuple[Any, ...]) -> Any:
+        thread_count = threads.get_num_threads()
+        checked, batch = graph.signature.check(inputs)
+        binding = program.bind(batch)
+        if len(known) >= _SHAPES_KEPT:
+            known.clear()
+        key = (thread_count, *(checked[tensor.index].shape for tensor in tensors))
+        known[key] = (memory.address(binding.tables[0]), binding.slab_bytes, batch, binding.layouts, binding)
+        return program.run(checked, binding)
+
+    all_float32 = all(
+        isinstance(t, Output | Given) and t.dtype is torch.float32 for t in (*tensors, *graph.outputs)
+    )
+    if program.in_torch or not all_float32:
+        return lambda *inputs: general(inputs)
+    scope = {
+        "Tensor": torch.Tensor,
+        "float32": torch.float32,
+        "numbers": (float, int),
+        "parameters": graph.signature.parameters,
+        "scalars": program.scalars,
+        "structure": graph.structure,
+        "unflatten": pytree.tree_unflatten,
+        "thread_count": threads.get_num_threads,
+        "slabs": _memory.slabs,
+        "known": known,
+        "general": general,
+        "allocate": _allocate,
+        "pack": program.pack,
+        "run": program.driver,
+    }
+    exec(compile(_source(program), "<qbench.runtime entry>", "exec"), scope)
+    return scope["enter"]  # type: ignore[return-value]
+
+
+def _source(program: Program) -> str:
+    """Nothing of the user's is in this text: only names that end in a number."""
+    parameters, checks, shapes = program.graph.signature.parameters, [], []
+    for index, parameter in enumerate(parameters):
+        if isinstance(parameter, Given):
+            checks.append(_PLAIN_TENSOR.format(f"x{index}"))
+            shapes.append(f"x{index}.shape")
+        elif isinstance(parameter, Scalar):
+            checks.append(f"type(x{index}) in numbers")
+        else:
+            fixed = f"parameters[{index}].value"
+            checks.append(f"type(x{index}) is type({fixed}) and x{index} == {fixed}")
+    outputs = [f"y{index}" for index in range(len(program.exported))]
+    arguments = [f"x{node.index}_at" for node in program.given] + [f"{y}.data_ptr()" for y in outputs]
+    for place, scalar in enumerate(program.scalars):
+        arguments.append(
+            f"scalars[{place}].evaluate(inputs, batch)" if scalar.index is None else f"x{scalar.index}"
+        )
+    structure, listed = program.graph.structure, ", ".join(outputs)
+    if structure.is_leaf():
+        result = listed
+    elif outputs and structure == pytree.tree_structure(tuple(outputs)):
+        result = f"{listed},"
+    else:
+        result = f"unflatten([{listed}], structure)"
+    return _TEMPLATE.format(
+        names=", ".join(f"x{index}" for index in range(len(parameters))),
+        checks=" and ".join(checks) or "True",
+        layouts=", ".join(f"({y}_shape, {y}_strides)" for y in outputs),
+        key=", ".join(["thread_count()", *shapes]) + ",",
+        allocations="; ".join(f"{y} = allocate({y}_shape, {y}_strides, float32)" for y in outputs),
+        arguments=", ".join(arguments),
+        result=result,
+    )

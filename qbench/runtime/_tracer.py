@@ -1,0 +1,163 @@
+"""Turns each torch call on a proxy into nodes of our graph.
+
+The call also runs on the example values. That has torch check the arguments, and shows the result's
+dtype, and whether anything was written in place.
+"""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.node import map_aggregate
+
+from qbench.runtime import _assumptions, _fallback, _graph
+from qbench.runtime._assumptions import RefusedError, UnsupportedError
+from qbench.runtime._fallback import leaves
+from qbench.runtime._graph import View
+from qbench.runtime._operators import MASK_OPERATORS, OPERATORS, SYNONYMS
+from qbench.runtime._proxies import Traced, TracedTensor, python_arithmetic, refuse_data_dependence
+from qbench_kernels.graph import sizes
+
+NATIVE_DTYPES = (torch.float32, torch.bool)
+_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
+_IN_PLACE_OPERATORS = {f"i{name}" for name in ("add", "sub", "mul", "truediv", "pow", "and", "or")}
+
+
+class Tracer(fx.proxy.GraphAppendingTracer):
+    def __init__(self, *, fallback: bool) -> None:
+        super().__init__(fx.Graph())
+        self._fallback, self._calls = fallback, itertools.count()
+        self._snapshots: dict[tuple[int, int], tuple[torch.Tensor, torch.Tensor]] = {}
+        self.inputs: list[TracedTensor] = []
+        self.random_state = torch.get_rng_state()
+
+    def create_proxy(self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any) -> Any:
+        function = target if kind == "call_function" else _method(target)
+        operands = leaves((args, kwargs))
+        is_python = getattr(function, "__module__", "") == "_operator"
+        if is_python and not any(isinstance(operand, TracedTensor | torch.Tensor) for operand in operands):
+            return python_arithmetic(self, function, args)
+        name = _name_of(target)
+        if (kind, name) == ("call_method", "where") and len(args) > 1:  # the one method with another order
+            return torch.where(args[1], args[0], *args[2:], **kwargs)
+        args, kwargs = map_aggregate((tuple(args), dict(kwargs)), self.current)
+        first = args[0] if args else kwargs.get("input")
+        call = _fallback.Call(name, function, args, kwargs, first, operands)
+        self.check_no_random_constants()
+        token = _graph.origin.set((next(self._calls), name))
+        try:
+            return self._record(call)
+        finally:
+            _graph.origin.reset(token)
+            self.random_state = torch.get_rng_state()
+
+    def current(self, operand: Any) -> Any:
+        """An operand as it is now. A constant is copied, so that nothing changes it later."""
+        if isinstance(operand, TracedTensor) and operand.version != operand.example._version:
+            raise RefusedError("cannot compile a use of a tensor after an in-place change to a view of it")
+        if not isinstance(operand, torch.Tensor):
+            return operand
+        if not operand.is_cpu or operand.layout is not torch.strided:
+            raise RefusedError(f"the module's tensors must be dense and on the CPU, not on {operand.device}")
+        key = (id(operand), 0 if operand.is_inference() else operand._version)
+        if key not in self._snapshots:  # the original is kept, so that its id stays its own
+            self._snapshots[key] = (operand, operand.detach().clone())
+        return self._snapshots[key][1]
+
+    def check_no_random_constants(self) -> None:
+        if not torch.equal(self.random_state, torch.get_rng_state()):
+            raise RefusedError("the module draws random numbers, which would be the same in every call")
+
+    def _record(self, call: _fallback.Call) -> Any:
+        tensors = [_example(leaf) for leaf in call.leaves if isinstance(leaf, TracedTensor | torch.Tensor)]
+        versions = [tensor._version for tensor in tensors]
+        result = call.run(_example)
+        written = [tensor for tensor, old in zip(tensors, versions, strict=True) if tensor._version != old]
+        if written:
+            owned = isinstance(call.first, TracedTensor) and all(t is call.first.example for t in written)
+            if not owned or any(given.version != given.example._version for given in self.inputs):
+                raise RefusedError(
+                    f"cannot compile {call.name}, which writes in place to an input, a constant or an `out`; "
+                    "use its out-of-place form"
+                )
+            call.in_place, result = True, call.first.example
+        examples = leaves(result)
+        if not all(isinstance(example, torch.Tensor) for example in examples):
+            refuse_data_dependence(f"calls {call.name}, which gives a Python value")
+        try:
+            views = _lower(call, examples)
+        except UnsupportedError as error:
+            if not self._fallback:
+                raise RefusedError(
+                    f"the runtime has no operator {call.name}{f' with {error}' if error.args else ''}; "
+                    "pass fallback=True to run it in torch"
+                ) from None
+            views = _fallback.record(call, examples)
+        if call.in_place:
+            call.first.value, call.first.version = views[0], result._version
+            return call.first
+        remaining = iter(views)
+        proxies = map_aggregate(result, lambda example: TracedTensor(self, next(remaining), example))
+        is_named = type(result).__module__ == "torch.return_types"
+        return type(result)(proxies) if is_named else list(proxies) if isinstance(result, list) else proxies
+
+
+def _method(name: str) -> Callable[..., Any]:
+    return lambda receiver, *args, **kwargs: getattr(receiver, name)(*args, **kwargs)
+
+
+def _example(operand: Any) -> Any:
+    return operand.example if isinstance(operand, Traced) else operand
+
+
+def _name_of(target: Any) -> str:
+    if isinstance(target, str):
+        return target
+    if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        return str(getattr(target, "overloadpacket", target)._qualified_op_name)
+    module, name = getattr(target, "__module__", None) or "torch", getattr(target, "__name__", repr(target))
+    return name if module.partition(".")[0] in ("torch", operator.add.__module__) else f"{module}.{name}"
+
+
+def _lower(call: _fallback.Call, examples: list[torch.Tensor]) -> list[View]:
+    name = call.name.strip("_")
+    name = name[1:] if name in _IN_PLACE_OPERATORS else name
+    name = SYNONYMS.get(name, name)
+    if name not in OPERATORS:
+        raise UnsupportedError
+    traced = [leaf for leaf in call.leaves if isinstance(leaf, TracedTensor)]
+    for tensor in (*(leaf.example for leaf in traced), *examples):
+        if tensor.dtype not in NATIVE_DTYPES or not tensor.is_cpu:
+            raise UnsupportedError(f"{tensor.dtype if tensor.is_cpu else tensor.device} tensors")
+
+    def lowered(operand: Any) -> Any:
+        if isinstance(operand, torch.Tensor):
+            return _graph.as_view(operand)
+        return operand.value if isinstance(operand, Traced) else operand
+
+    args, kwargs = map_aggregate((call.args, call.kwargs), lowered)
+    kwargs = {_NUMPY_KEYWORDS.get(key, key): value for key, value in kwargs.items() if key != "inplace"}
+    kwargs = {key: value for key, value in kwargs.items() if (key, value) != ("out", None)}
+    try:
+        inspect.signature(OPERATORS[name]).bind(*args, **kwargs)
+    except TypeError as error:
+        raise UnsupportedError(f"these arguments ({error})") from None
+    views = leaves(OPERATORS[name](*args, **kwargs))
+
+    batch = _assumptions.current.get().batch
+    if [tuple(sizes.at(size, batch) for size in view.shape) for view in views] != [e.shape for e in examples]:
+        raise UnsupportedError("these arguments")
+    masks = {leaf.value.node for leaf in traced if leaf.example.dtype is torch.bool}
+    for view, example in zip(views, examples, strict=True):
+        if example.dtype is torch.bool and name not in MASK_OPERATORS and view.node not in masks:
+            raise UnsupportedError("a torch.bool result")
+    if call.in_place and views[0].node is not call.first.value.node:  # it cannot have grown by broadcasting
+        for old, new in zip(call.first.value.shape, views[0].shape, strict=True):
+            _graph.same_size(old, new)
+    return views
