@@ -179,8 +179,8 @@ def _slabs(step: Step) -> Iterator[np.ndarray]:
 def _convert(step: Step, stored: np.ndarray, importance: np.ndarray | None) -> np.ndarray:
     source = step.source.type
     if not step.converts:
-        if source.name in _spec.FLOATS and np.isnan(stored).any():
-            raise ValueError("it holds NaN")
+        if source.name in _spec.FLOATS and not np.isfinite(stored).all():
+            raise ValueError("it holds NaN or infinity")
         return stored
     with np.errstate(over="ignore", invalid="ignore"):  # reported below
         if isinstance(source, _spec.Plain):

@@ -6,7 +6,6 @@ import json
 import re
 from typing import Any
 
-import gguf
 import numpy as np
 from gguf import TokenType
 
@@ -23,7 +22,7 @@ _PRE_TOKENIZERS: dict[tuple[str, ...], str] = {
     (_WORDS.replace("DIGITS", r"\p{N}"),): "qwen2",
     (_WORDS.replace("DIGITS", r"\p{N}{1,3}"),): "llama-bpe",
 }
-_SPECIAL_KEYS = {"unk": "unknown", "pad": "padding", "bos": "bos", "eos": "eos", "eot": "eot", "eom": "eom"}
+_SPECIAL_KEYS = {"unk": "unknown", "pad": "padding", "bos": "bos", "eos": "eos"}
 # Fine-tunes often add such markers without calling them special.
 _MARKER = re.compile(r"<[|\uff5c].*[|\uff5c]>")
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
@@ -33,14 +32,15 @@ _SPACE = "\u2581"
 def tokenizer_metadata(folder: ModelFolder, size: int, pre_tokenizer: str | None) -> dict[str, Any]:
     """For a model with `size` rows of embeddings."""
     tokenizer = folder.read_json("tokenizer.json") or _converted(folder)
-    settings = folder.read_json("tokenizer_config.json")
+    settings = folder.read_json("special_tokens_map.json") | folder.read_json("tokenizer_config.json")
     try:
         values = _vocabulary(tokenizer, size, pre_tokenizer)
-        special = gguf.SpecialVocab(folder.path, n_vocab=size)
-        values |= _special_tokens(special)
+        values |= _special_ids(values["tokens"], settings, folder.read_json("config.json"))
+        # Always stated, since llama.cpp's default depends on the kind of tokenizer.
+        values |= {f"add_{end}_token": _adds_token(end, tokenizer, settings) for end in ("bos", "eos")}
         if values["model"] == "llama":
             values["add_space_prefix"] = _adds_space(tokenizer, settings)
-        templates = _chat_templates(special.chat_template)
+        templates = _chat_templates(folder, settings)
     except ValueError as error:
         raise ValueError(f"the tokenizer in {folder.path}: {error}") from None
     except (LookupError, TypeError, AttributeError) as error:
@@ -113,9 +113,9 @@ def _tokens(tokenizer: dict[str, Any], size: int, pieces: bool) -> tuple[list[st
 
 
 def _steps(stage: dict[str, Any] | None) -> list[dict[str, Any]]:
-    """The parts of a normalizer or a pre-tokenizer."""
+    """The parts of a normalizer, a pre-tokenizer or a post-processor."""
     if stage and stage["type"] == "Sequence":
-        inner = stage.get("pretokenizers") or stage.get("normalizers") or []
+        inner = stage.get("pretokenizers") or stage.get("normalizers") or stage.get("processors") or []
         return [step for part in inner for step in _steps(part)]
     return [stage] if stage else []
 
@@ -151,19 +151,32 @@ def _adds_space(tokenizer: dict[str, Any], settings: dict[str, Any]) -> bool:
     )
 
 
-def _special_tokens(special: gguf.SpecialVocab) -> dict[str, Any]:
-    ids = special.special_token_ids
-    values: dict[str, Any] = {
-        f"{key}_token_id": ids[kind] for kind, key in _SPECIAL_KEYS.items() if kind in ids
-    }
-    # Always stated, since llama.cpp's default depends on the kind of tokenizer.
-    return values | {f"add_{end}_token": special.add_special_token.get(end, False) for end in ("bos", "eos")}
+def _adds_token(end: str, tokenizer: dict[str, Any], settings: dict[str, Any]) -> bool:
+    if isinstance(stated := settings.get(f"add_{end}_token"), bool):
+        return stated
+    templates = [step["single"] for step in _steps(tokenizer.get("post_processor")) if "single" in step]
+    return any("SpecialToken" in template[0 if end == "bos" else -1] for template in templates)
 
 
-def _chat_templates(given: Any) -> dict[str, Any]:
-    if isinstance(given, str):
-        return {"tokenizer.chat_template": given}
-    named = {re.sub(r"[^A-Za-z0-9]", "_", entry["name"]): entry["template"] for entry in given or ()}
-    values = _chat_templates(named.pop("default")) if "default" in named else {}
+def _special_ids(tokens: list[str], settings: dict[str, Any], config: dict[str, Any]) -> dict[str, int]:
+    ids = {}
+    for kind, key in _SPECIAL_KEYS.items():
+        text = settings.get(f"{kind}_token")
+        text = text["content"] if isinstance(text, dict) else text
+        index = tokens.index(text) if text in tokens else config.get(f"{kind}_token_id")
+        index = index[0] if isinstance(index, list) and index else index
+        if type(index) is int and 0 <= index < len(tokens):
+            ids[f"{key}_token_id"] = index
+    return ids
+
+
+def _chat_templates(folder: ModelFolder, settings: dict[str, Any]) -> dict[str, Any]:
+    given = settings.get("chat_template") or folder.read_json("chat_template.json").get("chat_template") or ()
+    named = {"default": given} if isinstance(given, str) else {one["name"]: one["template"] for one in given}
+    files = {path.stem: path for path in sorted(folder.path.glob("additional_chat_templates/*.jinja"))}
+    files["default"] = folder.path / "chat_template.jinja"
+    named |= {name: path.read_text("utf-8-sig") for name, path in files.items() if path.exists()}
+    values: dict[str, Any] = {"tokenizer.chat_template": named.pop("default")} if "default" in named else {}
+    named = {re.sub(r"[^A-Za-z0-9]", "_", name): template for name, template in named.items()}
     values |= {f"tokenizer.chat_template.{name}": template for name, template in named.items()}
     return values | ({"tokenizer.chat_templates": list(named)} if named else {})

@@ -117,6 +117,25 @@ def test_llama_cpp_tokenizes_as_the_tokenizer_does(folder, kind):
         assert loaded.tokenize(sample.encode(), add_bos=True) == tokenizer.encode(sample).ids
 
 
+def test_special_tokens_and_templates_in_their_other_forms(folder):
+    templates = [{"name": "default", "template": "plain"}, {"name": "tool use", "template": "tools"}]
+    settings = {"bos_token": {"content": "</s>"}, "eos_token": None, "add_eos_token": True}
+    edit(folder / "tokenizer_config.json", chat_template=templates, **settings)
+    edit(folder / "config.json", eos_token_id=[7, 8], pad_token_id=-1)
+    found = qbench.open_gguf(convert(folder)).metadata
+    assert [found.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("bos", "eos", "padding")] == [
+        2,
+        7,
+        None,
+    ]
+    assert found["tokenizer.ggml.add_eos_token"] is True
+    assert [found[f"tokenizer.chat_template{end}"] for end in ("", "s", ".tool_use")] == [
+        "plain",
+        ["tool_use"],
+        "tools",
+    ]
+
+
 def test_an_unknown_way_to_cut_words_needs_a_name(folder):
     edit(folder / "tokenizer.json", pre_tokenizer={"type": "Whitespace"})
     assert "--pre-tokenizer" in run("quantize", folder, folder / "out.gguf")[2]
