@@ -130,7 +130,7 @@ def test_a_model_adds_up_its_projections(run, limits, monkeypatch, tmp_path):
         ("--threads 0", "--threads takes"),
         ("--threads 5000", "--threads is at most"),
         ("--iters 0", "--iters"),
-        ("--device tpu", "unknown --device"),
+        ("--device tpu", "unknown device"),
         ("--device cuda", "this machine has none"),
         ("--json missing/run.json", "cannot write"),
         ("--ik-lib missing.so", "no ik_llama.cpp library"),

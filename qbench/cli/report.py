@@ -1,0 +1,60 @@
+"""`qbench report`."""
+
+from __future__ import annotations
+
+import importlib.util
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from qbench.bench import record, store
+from qbench.bench import report as reporting
+from qbench.cli import options, recording
+from qbench.cli.history import RUN_HELP
+from qbench_kernels.cache import atomic_write
+
+_NO_MATPLOTLIB = 'plots need matplotlib: pip install ".[plot]" in qbench\'s folder'
+
+
+def report(
+    references: Annotated[
+        list[str] | None, typer.Argument(metavar="[RUN]...", help=f"{RUN_HELP} Default: latest.")
+    ] = None,
+    page: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The page.")] = Path(
+        "report.html"
+    ),
+    folder: Annotated[
+        Path | None, typer.Option("--plots", metavar="FOLDER", help="Also write each plot there.")
+    ] = None,
+    plot_format: Annotated[str, typer.Option(metavar="TYPES", help="png, svg or both.")] = "png",
+) -> None:
+    """Write runs as one self-contained HTML page, with plots."""
+    file_types = options.parse_choices(plot_format, "--plot-format", ("png", "svg"))
+    records = [store.load(each) for each in references or ["latest"]]
+    if any(page.resolve() == Path(each.source).resolve() for each in records):
+        raise ValueError(f"--output would overwrite the results in {page}")
+    record.check_writable(page)
+    if importlib.util.find_spec("matplotlib"):
+        from qbench.bench import plots
+
+        drawn = [plots.draw(each, {"svg", *(file_types if folder else ())}) for each in records]
+    elif folder:
+        raise ValueError(_NO_MATPLOTLIB)
+    else:
+        recording.warn(f"the page has only tables, since {_NO_MATPLOTLIB}")
+        drawn = [[] for _ in records]
+    record.write_text(page, reporting.page(list(zip(records, drawn, strict=True))))
+    print(page)
+    if not folder:
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    for number, figures in enumerate(drawn, 1):
+        for plot, kind in ((plot, kind) for plot in figures for kind in file_types):
+            path = folder / f"{f'{number}-' * (len(drawn) > 1)}{plot.name}.{kind}"
+            with atomic_write(path) as file:
+                file.write(plot.images[kind])
+            print(path)
+
+
+COMMANDS = (report,)
