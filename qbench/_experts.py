@@ -43,7 +43,7 @@ def qmatmul_experts(x: Any, w: QTensor, ids: Any, *, precision: str = "int8") ->
 
 def _checked_ids(ids: Any, tokens: int, w: QTensor) -> Any:
     """A copy, as int64. Ids on a GPU stay there, where a check of their range would have to wait for it."""
-    stays = w.device != "cpu" and _arrays.is_torch(ids) and not ids.is_cpu
+    stays = w._storage.on_device and _arrays.is_torch(ids) and not ids.is_cpu
     if not stays:
         ids = _arrays.as_numpy(ids)
     if "int" not in str(ids.dtype):

@@ -19,7 +19,7 @@ Rows = slice | np.ndarray  # a range with both ends given, or indices; all withi
 class CpuStorage:
     """A matrix in one form at a time. Readers take `_held` once, since another thread may swap it."""
 
-    device = "cpu"
+    device, on_device = "cpu", False
 
     def __init__(self, fmt: Format, rows: int, cols: int, held: np.ndarray | Panels) -> None:
         self.format, self.rows, self.cols, self._held = fmt, rows, cols, held

@@ -19,10 +19,10 @@ _BACKWARD_SLAB_WEIGHTS = 1 << 22
 def qmatmul(x: torch.Tensor, w: QTensor, bias: Any, out: torch.Tensor | None, precision: str) -> torch.Tensor:
     if isinstance(bias, np.ndarray):
         bias = torch.from_numpy(bias.astype(np.float32))
-    tracked = forward_ad._current_level >= 0
+    tracked, on_device = forward_ad._current_level >= 0, w._storage.on_device
     for name, tensor in (("x", x), ("bias", bias), ("out", out)):
         if tensor is not None:
-            if not tensor.is_cpu:
+            if tensor.device != w._storage.matrix.data.device if on_device else not tensor.is_cpu:
                 raise ValueError(f"{name} is on {tensor.device}, but w is on {w.device}")
             tracked = tracked or (tensor.requires_grad and torch.is_grad_enabled())
     if not tracked:
@@ -37,6 +37,8 @@ def qmatmul(x: torch.Tensor, w: QTensor, bias: Any, out: torch.Tensor | None, pr
 def multiply(
     x: torch.Tensor, w: QTensor, bias: torch.Tensor | None, out: torch.Tensor | None, precision: str
 ) -> torch.Tensor:
+    if w._storage.on_device:
+        return w._storage.multiply(x, bias, out)
     (rows, cols), dtype = w._shape, x.dtype
     in_place = out is not None and dtype is torch.float32 and out.is_contiguous() and not out.is_neg()
     *leading, _ = x.shape
@@ -64,7 +66,9 @@ def _plain(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def multiply_transposed(grad: torch.Tensor, w: QTensor) -> torch.Tensor:
-    """grad @ W, in float32."""
+    """grad @ W, summed in float32."""
+    if w._storage.on_device:
+        return w._storage.multiply_transposed(grad)
     rows, cols = w._shape
     flat = grad.reshape(grad.shape[:-1].numel(), rows).float()
     total = flat.new_zeros((len(flat), cols))

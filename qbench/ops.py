@@ -43,6 +43,8 @@ def qmatmul(x: Any, w: QTensor, bias: Any = None, *, out: Any = None, precision:
         _check_out(out, x, w, bias)
     if is_torch:
         return _torch_ops().qmatmul(x, w, bias, out, precision)
+    if w._storage.on_device:
+        raise ValueError(f"x is a NumPy array, but w is on {w.device}; pass a torch tensor on that device")
 
     if is_plain and (out is None or out.flags.c_contiguous):
         y = np.empty((*shape[:-1], w_shape[0]), _FLOAT32) if out is None else out
@@ -100,19 +102,33 @@ def _check_out(out: Any, x: Any, w: QTensor, bias: Any) -> None:
         raise TypeError(f"out must have x's dtype {x.dtype}, not {out.dtype}")
     if tuple(out.shape) != (shape := (*x.shape[:-1], w._shape[0])):
         raise ValueError(f"out must have the shape {shape}, not {tuple(out.shape)}")
+    if w._storage.on_device and _arrays.is_torch(out):
+        _check_device_memory(out, x, bias)
+        return
     target = _arrays.as_numpy(out)
     if not target.flags.writeable:
         raise ValueError("out is read-only")
-    if target.size and not target.flags.forc and _overlaps_itself(target):
+    if target.size and not target.flags.forc and _overlaps_itself(target.shape, target.strides, target.itemsize):
         raise ValueError("out's elements overlap each other in memory")
     for name, source in (("x", x), ("bias", bias)):
         if source is not None and np.shares_memory(target, _arrays.as_numpy(source)):
             raise ValueError(f"out overlaps {name} in memory")
 
 
-def _overlaps_itself(array: np.ndarray) -> bool:
-    reach = array.itemsize
-    for stride, size in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+def _check_device_memory(out: Any, x: Any, bias: Any) -> None:
+    """By addresses alone. What is not contiguous goes through a copy, and so may overlap."""
+    if out.numel() and _overlaps_itself(out.shape, out.stride(), 1):
+        raise ValueError("out's elements overlap each other in memory")
+    for name, source in (("x", x), ("bias", bias)):
+        if _arrays.is_torch(source) and source.is_contiguous() and out.is_contiguous():
+            start = max(out.data_ptr(), source.data_ptr())
+            if start < min(out.data_ptr() + out.nbytes, source.data_ptr() + source.nbytes):
+                raise ValueError(f"out overlaps {name} in memory")
+
+
+def _overlaps_itself(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bool:
+    reach = itemsize
+    for stride, size in sorted(zip(map(abs, strides), shape, strict=True)):
         if size > 1 and stride < reach:
             return True
         reach += stride * (size - 1)

@@ -5,13 +5,16 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from qbench import _arrays, formats
 from qbench._storage import CpuStorage, Rows
 from qbench_kernels.encode import encode
+
+if TYPE_CHECKING:
+    from qbench._cuda import DeviceStorage
 
 _PICKLE_VERSION = 1
 
@@ -25,13 +28,13 @@ class QTensor:
 
     __slots__ = ("__weakref__", "_shape", "_storage")
     _shape: tuple[int, ...]
-    _storage: CpuStorage
+    _storage: Any  # a CpuStorage, or if its `on_device` says so, a DeviceStorage
 
     def __init__(self) -> None:
         raise TypeError("make a QTensor with qbench.quantize or QTensor.from_bytes")
 
     @classmethod
-    def _wrap(cls, storage: CpuStorage, shape: tuple[int, ...]) -> QTensor:
+    def _wrap(cls, storage: CpuStorage | DeviceStorage, shape: tuple[int, ...]) -> QTensor:
         tensor = object.__new__(cls)
         tensor._storage, tensor._shape = storage, shape
         return tensor
@@ -67,15 +70,17 @@ class QTensor:
         """The GGUF block bytes."""
         return self._storage.raw(slice(0, self._storage.rows)).tobytes()
 
-    def dequantize(self) -> np.ndarray:
-        """The weights as float32."""
+    def dequantize(self) -> Any:
+        """The weights as float32: a NumPy array, or from a GPU a torch tensor on it."""
         return self._storage.dequantize(slice(0, self._storage.rows)).reshape(self._shape)
 
     def to(self, device: Any) -> QTensor:
-        """These weights on a device, given by name or as a torch.device."""
-        if str(device).partition(":")[0] != "cpu":
-            raise ValueError(f"cannot move weights to {str(device)!r}: qbench has kernels for the CPU only")
-        return self
+        """These weights, still packed, on "cpu", "cuda" or "cuda:N", given by name or as a torch.device."""
+        if str(device).partition(":")[0] == "cpu":
+            return self._wrap(self._storage.to_cpu(), self._shape) if self._storage.on_device else self
+        from qbench import _cuda
+
+        return _cuda.move(self, device)
 
     def __len__(self) -> int:
         return self._shape[0]
@@ -119,7 +124,7 @@ class QTensor:
 
 
 def quantize(weights: Any, format: str, *, importance: Any = None) -> QTensor:
-    """Encode float weights of shape (..., rows, cols), from NumPy or torch.
+    """Encode float weights of shape (..., rows, cols), from NumPy or torch, and leave them on their device.
 
     `importance` gives each column's share of the error to minimize, as llama.cpp's importance matrix does.
     """
@@ -131,7 +136,8 @@ def quantize(weights: Any, format: str, *, importance: Any = None) -> QTensor:
     if importance is not None:
         importance = _checked_importance(importance, cols)
     raw = encode(fmt, _arrays.as_numpy(weights).reshape(rows, cols), importance)
-    return QTensor._wrap(CpuStorage(fmt, rows, cols, raw), shape)
+    packed = QTensor._wrap(CpuStorage(fmt, rows, cols, raw), shape)
+    return packed.to(weights.device) if getattr(weights, "is_cuda", False) else packed
 
 
 def _checked_importance(importance: Any, cols: int) -> np.ndarray:

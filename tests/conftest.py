@@ -16,3 +16,6 @@ for name in ("QBENCH_ISA", "QBENCH_TUNE"):
     os.environ.pop(name, None)
 # Test processes share the cores, where threads that spin would starve each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# Triton reads these when it is first imported. `make gpu` turns its interpreter off.
+os.environ.setdefault("TRITON_INTERPRET", "1")
+os.environ["TRITON_CACHE_DIR"] = str(Path(os.environ["QBENCH_CACHE_DIR"]) / "triton")

@@ -15,8 +15,8 @@ class Experts(torch.autograd.Function):
 
     @staticmethod
     def forward(x: torch.Tensor, w: QTensor, ids: Any, precision: str) -> torch.Tensor:
-        if not x.is_cpu:
-            return w._storage.multiply_experts(x, torch.as_tensor(ids, device=x.device), len(w))
+        if w._storage.on_device:
+            return w._storage.multiply_experts(x, torch.as_tensor(ids, device=x.device), w.shape[1])
         y = _experts.multiply(x.float().numpy(force=True), w, ids, precision)
         return torch.from_numpy(y).to(x.dtype)
 
@@ -28,7 +28,7 @@ class Experts(torch.autograd.Function):
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
         w, transposed = ctx.w, _torch_ops._Transposed.apply
         total = grad.new_zeros((len(grad), w.shape[2]), dtype=torch.promote_types(grad.dtype, torch.float32))
-        if grad.is_cpu:
+        if not w._storage.on_device:
             for expert, tokens, places in _experts.by_expert(ctx.ids):
                 part = transposed(grad[tokens, places].to(total.dtype), w[expert])
                 total.index_add_(0, torch.from_numpy(tokens), part)

@@ -59,8 +59,8 @@ def look_up(indices: torch.Tensor, weight: QTensor, dtype: torch.dtype) -> torch
     (rows, cols), storage = weight.shape, check_loaded(weight)._storage
     if indices.device != torch.device(weight.device):
         raise ValueError(f"the indices are on {indices.device}, but the weights are on {weight.device}")
-    if not indices.is_cpu:
-        return storage.gather(indices.reshape(-1), dtype).reshape(*indices.shape, cols)
+    if storage.on_device:
+        return storage.gather(indices, dtype)
     flat = indices.numpy().reshape(-1)
     if (outside := flat[(flat < 0) | (flat >= rows)]).size:
         raise _BadIndexError(f"index {outside[0]} is out of range for an embedding of {rows} rows")

@@ -118,11 +118,13 @@ def _pack_int4(weights: Weights, device: torch.device) -> tuple[torch.Tensor, to
     pairs = torch.from_numpy((codes[..., ::2] << 4 | codes[..., 1::2]).reshape(rows, cols // 2))
     inner_tiles = math.gcd(cols // 16, 8)
     try:
-        return torch._convert_weight_to_int4pack(pairs.to(device), inner_tiles), factors
+        packed = torch._convert_weight_to_int4pack(pairs.to(device), inner_tiles)
+        torch._weight_int4pack_mm(factors.new_zeros((1, cols)), packed, blocks.BLOCK, factors)
     except torch.OutOfMemoryError:
         raise
     except (AttributeError, RuntimeError) as error:
         raise Unavailable(f"refuses this case: {str(error).splitlines()[0]}") from error
+    return packed, factors
 
 
 def _run_case(
