@@ -156,7 +156,7 @@ class _Run:
         return self.isa.broadcast_one(token + record.starts_at + index * 4, I32) if record.lift else None
 
     def _steps(self) -> Iterator[tuple[list[Value], Callable[[int], Value]]]:
-        """Each quad's weights by panel, and its activations by token: loaded on demand, to spare registers."""
+        """Each quad's weights by panel, and its activations by token, loaded late to spare registers."""
         run = arithmetic.derive(self.layout.scheme, self.isa).run
         for step in range(self.first // 4, (self.first + run) // 4):
             weights = [panel.quad(self.strip, step) for panel in self.panels]

@@ -1,0 +1,40 @@
+"""NEON under an emulator. On an Arm host, test_kernels runs it natively instead."""
+
+import pytest
+from arm_emulator import ArmMachine
+from oracle import assert_product, gaussian, random_payload
+
+from qbench_kernels.cpu import configs, isa
+from qbench_kernels.cpu.panels import Panels
+from qbench_kernels.cpu.plan import Config, Problem
+from qbench_kernels.formats import BY_NAME
+
+NEON = isa.known()["neon"]
+pytestmark = pytest.mark.skipif(NEON.runs_here(), reason="this host runs NEON itself")
+
+
+@pytest.fixture(scope="module")
+def machine():
+    return ArmMachine()
+
+
+def check(machine, name, tokens, precision, config=None):
+    fmt, rows, cols = BY_NAME[name], 21, 512
+    raw, x = random_payload(name, rows, cols), gaussian(tokens, cols)
+    panels = Panels.build(NEON, fmt.scheme, rows, cols, lambda slab: fmt.to_planes(raw[slab]))
+    problem = Problem(NEON, panels.layout, precision, rows, cols, tokens, 1)
+    y = machine.multiply(problem, config or configs.default(problem), panels, x)
+    assert_product(y, x, raw, name, precision)
+
+
+@pytest.mark.parametrize("name", BY_NAME)
+def test_every_format(machine, name):
+    check(machine, name, 2, "int8", Config(1, 2, False, 0, 64, 128, 512))
+
+
+@pytest.mark.parametrize("name", ["q4_0", "q4_k"])
+@pytest.mark.parametrize(
+    ("tokens", "precision"), [(1, "int8"), (8, "int8"), (11, "int8"), (1, "float"), (8, "float")]
+)
+def test_the_default_tiles(machine, name, tokens, precision):
+    check(machine, name, tokens, precision)
