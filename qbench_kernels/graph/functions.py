@@ -5,10 +5,13 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
+import os
 from collections.abc import Callable, Sequence
 
+from llvmlite import ir
 from numpy.polynomial import Chebyshev, Polynomial
 
 from qbench_kernels.cpu.isa.base import Isa
@@ -83,10 +86,42 @@ def _erf(isa: Isa, x: Value) -> Value:
     return _intrinsic("copysign", (size < 1).select(near, far), x)
 
 
-def _plain(name: str) -> Callable[..., Value]:
-    return lambda isa, *arguments: _intrinsic(name, *arguments)
+def _round(x: Value) -> Value:
+    """To the nearest, ties to even. LLVM's own would need the C library on a CPU without SSE4.1."""
+    size = _intrinsic("fabs", x)
+    return _intrinsic("copysign", (size < 2.0**23).select(size + 2.0**23 - 2.0**23, size), x)
 
 
+def _floor(x: Value) -> Value:
+    nearest = _round(x)
+    return (nearest > x).select(nearest - 1, nearest)
+
+
+def from_lanes(lanes: Sequence[Value]) -> Value:
+    width, vector = len(lanes), lanes[0]
+    if width > 1:
+        numbers, vector = vector.f.constant(I32 * width, list(range(width))), vector.splat(width)
+        for number, lane in enumerate(lanes[1:], 1):
+            vector = numbers.equals(number).select(lane.splat(width), vector)
+    return vector
+
+
+@functools.cache
+def library_address(name: str) -> int:
+    """Kernels get these addresses as operands, since the loader of object files links nothing."""
+    library = ctypes.CDLL(None if os.name == "posix" else "ucrtbase")
+    return ctypes.cast(getattr(library, f"{name}f"), ctypes.c_void_p).value or 0
+
+
+def call_library(address: Value, *arguments: Value) -> Value:
+    builder, width = address.f.builder, arguments[0].type.count
+    callee = builder.inttoptr(address.raw, ir.FunctionType(F32.llvm, [F32.llvm] * len(arguments)).as_pointer())
+    lanes = ([(a.pick([lane]) if width > 1 else a).raw for a in arguments] for lane in range(width))
+    return from_lanes([Value(address.f, builder.call(callee, lane), F32) for lane in lanes])
+
+
+# The C library computes these, one element at a time.
+IN_LIBRARY = ("pow", "sin", "cos")
 # Each takes the instruction set, then its arguments. Truth is 1.0 or 0.0.
 FUNCTIONS: dict[str, Callable[..., Value]] = {
     "copy": lambda isa, x: x,
@@ -105,8 +140,10 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "log1p": _log1p,
     "tanh": _tanh,
     "erf": _erf,
-    "abs": _plain("fabs"),
-    **{name: _plain(name) for name in ("sqrt", "floor", "ceil", "trunc", "rint")},
-    # LLVM calls the C library for each element of these.
-    **{name: _plain(name) for name in ("pow", "sin", "cos")},
+    "abs": lambda isa, x: _intrinsic("fabs", x),
+    "sqrt": lambda isa, x: _intrinsic("sqrt", x),
+    "rint": lambda isa, x: _round(x),
+    "floor": lambda isa, x: _floor(x),
+    "ceil": lambda isa, x: _floor(x * -1) * -1,
+    "trunc": lambda isa, x: _intrinsic("copysign", _floor(_intrinsic("fabs", x)), x),
 }

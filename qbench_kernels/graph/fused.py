@@ -11,13 +11,13 @@ from qbench_kernels.cpu.isa.base import Isa
 from qbench_kernels.cpu.native import takes
 from qbench_kernels.cpu.vector import F32, I32, Function, Value, Variable
 from qbench_kernels.graph import sizes, steps
-from qbench_kernels.graph.functions import FUNCTIONS
+from qbench_kernels.graph.functions import FUNCTIONS, IN_LIBRARY, call_library, from_lanes, library_address
 from qbench_kernels.graph.sizes import Size, Sizes
 
 _IDENTITIES = {"add": 0.0, "max": -math.inf, "min": math.inf}
 # A long sum is a sum of partial sums of this many steps, which keeps its rounding error near torch's.
 _PARTIAL_STEPS = 128
-_COSTLY = {"exp", "expm1", "log", "log1p", "tanh", "erf", "pow", "sin", "cos"}
+_COSTLY = {"exp", "expm1", "log", "log1p", "tanh", "erf", *IN_LIBRARY}
 
 # ("load", (operand,)), ("bits", (a float32's,)), or a function and the numbers of earlier instructions.
 Instruction = tuple[str, tuple[int, ...]]
@@ -33,7 +33,13 @@ class Loop:
     program: tuple[Instruction, ...]
     reduction: str = ""
 
+    @property
+    def library(self) -> list[str]:
+        """The C functions whose addresses follow the operands."""
+        return [name for name in IN_LIBRARY if any(name == used for used, _ in self.program)]
+
     def call(self, isa: Isa, operands: Sequence[steps.Address], batch: int, threads: int) -> steps.Call:
+        operands = [*operands, *((steps.ABSOLUTE, library_address(name)) for name in self.library)]
         cost = sum(16 if name in _COSTLY else 1 for name, _ in self.program)
         work = sizes.at(sizes.product(self.shape), batch) * cost
         axis, unit = sizes.at(self.shape[0], batch) if self.kept else 1, isa.lanes if self.kept == 1 else 1
@@ -43,12 +49,14 @@ class Loop:
 @takes(3)
 def _fused_loop(f: Function, isa: Isa, loop: Loop) -> None:
     frame = steps.Frame(f)
-    _Nest(frame, isa, loop).fill(0, frame.operands(len(loop.strides)), 1)
+    count = len(loop.strides)
+    operands = frame.operands(count + len(loop.library))
+    _Nest(frame, isa, loop, dict(zip(loop.library, operands[count:], strict=True))).fill(0, operands[:count], 1)
 
 
 class _Nest:
-    def __init__(self, frame: steps.Frame, isa: Isa, loop: Loop) -> None:
-        self.f, self.frame, self.isa, self.loop = frame.f, frame, isa, loop
+    def __init__(self, frame: steps.Frame, isa: Isa, loop: Loop, library: dict[str, Value]) -> None:
+        self.f, self.frame, self.isa, self.loop, self.library = frame.f, frame, isa, loop, library
         self.vector_axis = self._choose_vector_axis()
 
     def _choose_vector_axis(self) -> int:
@@ -107,6 +115,8 @@ class _Nest:
                 values.append(_load(self.frame, addresses[arguments[0]], self._stride(arguments[0]), width))
             elif name == "bits":
                 values.append(self.f.constant(I32 * width, arguments[0]).view(F32))
+            elif name in self.library:
+                values.append(call_library(self.library[name], *(values[index] for index in arguments)))
             else:
                 values.append(FUNCTIONS[name](self.isa, *(values[index] for index in arguments)))
         return values[-1]
@@ -128,11 +138,9 @@ class _Nest:
 def _load(frame: steps.Frame, address: Value, stride: Size, width: int) -> Value:
     if width == 1 or stride == 1:
         return address.load(F32 * width)
-    vector = address.load(F32).splat(width)
-    for lane in range(1, width if stride != 0 else 0):
-        is_lane = frame.f.constant(I32 * width, list(range(width))).equals(lane)
-        vector = is_lane.select(frame.advance(address, lane, stride).load(F32).splat(width), vector)
-    return vector
+    if stride == 0:
+        return address.load(F32).splat(width)
+    return from_lanes([frame.advance(address, lane, stride).load(F32) for lane in range(width)])
 
 
 def _store(frame: steps.Frame, address: Value, stride: Size, value: Value) -> None:
