@@ -1,10 +1,12 @@
 """The generated kernels on every instruction set that runs here, against the gguf package and float64."""
 
 import functools
+import io
 import re
 
 import numpy as np
 import pytest
+from elftools.elf.elffile import ELFFile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import assert_product, gaussian, multiply, random_payload
@@ -12,6 +14,7 @@ from oracle import assert_product, gaussian, multiply, random_payload
 import qbench
 from qbench_kernels.cpu import configs, isa, native, plan, tile
 from qbench_kernels.cpu.isa.base import Isa
+from qbench_kernels.cpu.isa.x86 import Vnni
 from qbench_kernels.cpu.layout import Layout
 from qbench_kernels.cpu.plan import Config, Problem
 from qbench_kernels.formats import BY_NAME
@@ -156,6 +159,30 @@ def test_the_assembly_holds_one_dot_instruction_for_each_quad(isa_name, instruct
     layout = Layout(BY_NAME[name].scheme, target.lanes)
     text = native.assembly(tile.int8_tile, target, layout, tile.Tile(2, 2, False, 512))
     assert len(re.findall(instruction, text)) == 2 * 2 * layout.strip_size // 4
+
+
+@pytest.mark.skipif(not isa.known()["avx2"].runs_here(), reason="needs AVX2")
+@pytest.mark.parametrize("name", ["q2_k", "q3_k", "q4_k", "q6_k", "iq4_xs", "iq1_m"])
+def test_vnni_scales_its_sums_rightly_in_16_bits_and_in_32(name):
+    class VnniOnAvx2(Vnni):
+        dot = Isa.dot
+
+    target = VnniOnAvx2(**vars(isa.known()["avxvnni"]) | {"name": "vnni on avx2", "features": ("avx2",)})
+    raw, x = random_payload(name, 24, 512), np.sign(gaussian(1, 512))
+    assert_product(multiply(target, name, raw, x, "int8", PACKED), x, raw, name)
+
+
+@pytest.mark.parametrize("isa_name", ["avx512vnni", "avxvnni"])
+@pytest.mark.parametrize(("name", "precision"), [("q2_k", "int8"), ("mxfp4", "int8"), ("nvfp4", "float")])
+def test_vnni_plans_compile_with_nothing_left_to_link(isa_name, name, precision, monkeypatch):
+    objects = []
+    monkeypatch.setattr(native, "address", lambda *key: objects.append(native.object_file("k", *key)) or 1)
+    monkeypatch.setattr(plan, "_entry", lambda target: None)
+    target = isa.known()[isa_name]
+    plan.Plan(Problem(target, Layout(BY_NAME[name].scheme, target.lanes), precision, 64, 256, 2, 1), UNPACKED)
+    tables = [ELFFile(io.BytesIO(code)).get_section_by_name(".symtab") for code in objects]
+    assert tables
+    assert not [s.name for t in tables for s in t.iter_symbols() if s.name and s["st_shndx"] == "SHN_UNDEF"]
 
 
 @pytest.mark.parametrize("lanes", [4, 8, 16])
