@@ -146,13 +146,13 @@ def test_an_unknown_way_to_cut_words_needs_a_name(folder):
 
 def test_older_files_give_the_same_model(folder):
     tokenizer = save_tokenizer(folder, "gpt-2")
+    edit(folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer", unk_token="<unk>")
     before = convert(folder).read_bytes()
     edit(folder / "config.json", rope_parameters=None, rope_scaling=None, rope_theta=10000, head_dim=None)
     assert convert(folder).read_bytes() == before
     wanted = qbench.open_gguf(folder / "out.gguf").metadata
     (folder / "tokenizer.json").unlink()
     tokenizer.model.save(str(folder))
-    edit(folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer", unk_token="<unk>")
     np.testing.assert_equal(qbench.open_gguf(convert(folder)).metadata, wanted)
 
 
