@@ -1,6 +1,6 @@
 """Does `qbench compare --fail-above 5%` pass a benchmark against itself, and catch 20% more work?
 
-Every run is a process of its own, as before and after a real change, and so is every comparison.
+Every run is a process of its own, as before and after a real change.
 
 python bench/compare_gate.py                   20 comparisons of each kind
 python bench/compare_gate.py --seconds 0.3     with shorter runs
@@ -9,6 +9,8 @@ python bench/compare_gate.py --seconds 0.3     with shorter runs
 from __future__ import annotations
 
 import argparse
+import contextlib
+import io
 import os
 import subprocess
 import sys
@@ -18,7 +20,7 @@ from pathlib import Path
 
 import numpy as np
 
-from qbench import bench
+from qbench import bench, cli
 
 STEPS, SLOWER_STEPS = 10, 12
 
@@ -34,14 +36,22 @@ def sort() -> Callable[[], None]:
     return run
 
 
-def qbench(*arguments: object, steps: int = STEPS) -> int:
-    command = [sys.executable, "-m", "qbench", *map(str, arguments)]
-    done = subprocess.run(
-        command, env=os.environ | {"GATE_STEPS": str(steps)}, capture_output=True, text=True
-    )
-    if done.returncode and not (arguments[0] == "compare" and "Regression:" in done.stderr):
-        sys.exit(done.stderr)
-    return done.returncode
+def run(path: Path, steps: int, seconds: float) -> Path:
+    options = ["--no-save", "--seconds", str(seconds), "--json", str(path)]
+    command = [sys.executable, "-m", "qbench", "run", __file__, *options]
+    subprocess.run(command, env=os.environ | {"GATE_STEPS": str(steps)}, capture_output=True, check=True)
+    return path
+
+
+def fails(before: Path, after: Path) -> bool:
+    with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.redirect_stderr(text):
+        try:
+            cli.main(["compare", str(before), str(after), "--fail-above", "5%"])
+        except SystemExit as stop:
+            status = stop.code
+    if status not in (0, 1):
+        sys.exit(text.getvalue())
+    return status == 1
 
 
 def main() -> int:
@@ -54,22 +64,14 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         folder = arguments.keep or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
-
-        def run(name: str, steps: int) -> Path:
-            path = folder / f"{name}.json"
-            qbench("run", __file__, "--no-save", "--seconds", arguments.seconds, "--json", path, steps=steps)
-            return path
-
         # Each unchanged run is also the baseline of the next trial.
-        same, slower = [run("same-0", STEPS)], []
+        before, false_alarms, caught = run(folder / "same-0.json", STEPS, arguments.seconds), 0, 0
         for trial in range(1, trials + 1):
-            slower.append(run(f"slower-{trial}", SLOWER_STEPS))
-            same.append(run(f"same-{trial}", STEPS))
-        print("All runs are done; comparing.", file=sys.stderr, flush=True)
-        false_alarms, caught = (
-            sum(qbench("compare", a, b, "--fail-above", "5%") for a, b in zip(same, later, strict=False))
-            for later in (same[1:], slower)
-        )
+            slower = run(folder / f"slower-{trial}.json", SLOWER_STEPS, arguments.seconds)
+            same = run(folder / f"same-{trial}.json", STEPS, arguments.seconds)
+            caught += fails(before, slower)
+            false_alarms += fails(before, same)
+            before = same
     print(f"Against itself:      failed {false_alarms} of {trials} times")
     print(f"With 20% more work:  failed {caught} of {trials} times")
     return int(false_alarms > 0.05 * trials or caught < 0.9 * trials)

@@ -15,7 +15,6 @@ import ml_dtypes  # noqa: F401  (lets NumPy read bfloat16 tensors)
 import numpy as np
 
 from qbench import timing
-from qbench.bench import machine
 from qbench.peers import ggml
 from qbench.peers.interface import Unavailable
 from qbench_kernels import host, threads
@@ -86,7 +85,7 @@ def main() -> None:
     rng, inputs = np.random.default_rng(1), samples(arguments.model)
     lognormal = rng.lognormal(0, 1, SHAPE[1]).astype(np.float32)
     timed = rng.standard_normal((arguments.rows, SHAPE[1]), np.float32)
-    print(f"{machine.cpu_model()} ({host.cpu_name()}), one thread. Errors are qbench's over ggml's.")
+    print(f"{host.cpu_model()} ({host.cpu_name()}), one thread. Errors are qbench's over ggml's.")
     for title, importance in (("Without importance", None), ("With importance", lognormal)):
         print(f"\n### {title}\n")
         header = ["Format", "qbench, ns/weight", "ggml, ns/weight", "Speed-up", *inputs]

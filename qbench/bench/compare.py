@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import statistics
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from qbench.bench import stability
 from qbench.bench.export import duration
 from qbench.bench.record import Entry, Record
 
@@ -16,7 +18,7 @@ ALPHA = 0.05
 _FEW_SAMPLES = 9  # Google Benchmark's advice for the same test
 _MOST_SAMPLES = 1500  # the estimate takes every pair of them
 _MACHINE_FIELDS = ("cpu", "instruction_set", "num_cpus", "usable_cpus", "gpus", "host_name")
-_NOTABLE_DRIFT = 0.05
+_NOTABLE_SHARE = 0.1
 
 
 @dataclass
@@ -53,7 +55,12 @@ class Comparison:
 def compare(before: Record, after: Record) -> Comparison:
     old, new = ({e.name: e for e in record.entries if _samples(e)} for record in (before, after))
     pairs = [(entry, new[name]) for name, entry in old.items() if name in new]
-    changes = [_change(*pair) for pair in pairs]
+    # Many cases need more samples, or even the smallest p possible would not survive the correction.
+    needed = next(n for n in itertools.count(_FEW_SAMPLES) if _least_p(n) * len(pairs) < ALPHA)
+    if _differing_machine(before, after):  # there, a slower machine is the finding and no disturbance
+        pairs = [(replace(a, yardstick=[]), b) for a, b in pairs]
+    quiet = [stability.undisturbed(pair, needed) for pair in pairs]
+    changes = [_change(*pair) for pair in quiet]
     for change, p in zip(changes, holm([change.p for change in changes]), strict=True):
         change.p = p
     broken = {entry.name: entry for entry in after.entries if entry.failed and entry.name in old}
@@ -62,7 +69,11 @@ def compare(before: Record, after: Record) -> Comparison:
         [name for name in old if name not in new and name not in broken],
         [name for name in new if name not in old],
         list(broken.values()),
-        [*_context_warnings(before, after), *_sample_warnings(pairs, changes)],
+        [
+            *_context_warnings(before, after),
+            *_sample_warnings(pairs, needed),
+            *_noise_warnings(pairs, quiet, changes),
+        ],
     )
 
 
@@ -91,7 +102,7 @@ def holm(p_values: Sequence[float]) -> list[float]:
 
 
 def _samples(entry: Entry) -> list[float]:
-    """None for an entry whose time was too short for its clock: it has no ratio."""
+    """Empty for an entry whose time was too short for its clock: it has no ratio."""
     return [each for each in entry.timing.samples if each > 0] if entry.timing and entry.timing.median else []
 
 
@@ -117,12 +128,19 @@ def _shift(a: Sequence[float], b: Sequence[float]) -> tuple[float, tuple[float, 
     return float(np.exp(np.median(logs))), interval
 
 
+def _differing_machine(before: Record, after: Record) -> list[str]:
+    a, b = before.context, after.context
+    return [
+        f"{key} {a[key]} and {b[key]}"
+        for key in _MACHINE_FIELDS
+        if a.get(key) and b.get(key) and a[key] != b[key]
+    ]
+
+
 def _context_warnings(before: Record, after: Record) -> Iterator[str]:
     a, b = before.context, after.context
-    if differing := [key for key in _MACHINE_FIELDS if a.get(key) and b.get(key) and a[key] != b[key]]:
-        yield "the runs are from different machines: " + "; ".join(
-            f"{k} {a[k]} and {b[k]}" for k in differing
-        )
+    if differing := _differing_machine(before, after):
+        yield f"the runs are from different machines: {'; '.join(differing)}"
     old, new = a.get("versions"), b.get("versions")
     if isinstance(old, dict) and isinstance(new, dict):
         changed = [
@@ -135,24 +153,27 @@ def _context_warnings(before: Record, after: Record) -> Iterator[str]:
             yield f"{record.source} was interrupted"
 
 
-def _sample_warnings(pairs: Sequence[tuple[Entry, Entry]], changes: Sequence[Change]) -> Iterator[str]:
+def _sample_warnings(pairs: Sequence[Sequence[Entry]], needed: int) -> Iterator[str]:
     def some(names: Sequence[str]) -> str:
         return names[0] + f" and {len(names) - 1} more" * (len(names) > 1)
 
-    # Many cases need more samples, or even the smallest p possible would not survive the correction.
-    needed = _FEW_SAMPLES
-    while pairs and _least_p(needed) * len(pairs) >= ALPHA:
-        needed += 1
     if few := [a.name for a, b in pairs if min(len(_samples(a)), len(_samples(b))) < needed]:
         yield f"too few samples, so a change may go unnoticed, in {some(few)}: take at least {needed}"
     if threads := [a.name for a, b in pairs if a.threads != b.threads]:
         yield f"the thread counts differ in {some(threads)}"
-    if (
-        changes
-        and abs((drift := max((c.drift for c in changes), key=lambda d: abs(d - 1))) - 1) > _NOTABLE_DRIFT
-    ):
-        how = f"{drift - 1:.0%} slower" if drift > 1 else f"{1 - drift:.0%} faster"
-        yield f"the machine itself was up to {how} during the second run"
+
+
+def _noise_warnings(
+    pairs: Sequence[Sequence[Entry]], quiet: Sequence[Sequence[Entry]], changes: Sequence[Change]
+) -> Iterator[str]:
+    total, kept = (sum(len(_samples(entry)) for pair in each for entry in pair) for each in (pairs, quiet))
+    if kept < (1 - _NOTABLE_SHARE) * total:
+        yield f"{total - kept} of {total} samples were left out, as the machine itself was slow around them"
+    drift = max((change.drift for change in changes), key=lambda ratio: abs(ratio - 1), default=1)
+    if drift > 1 + _NOTABLE_SHARE:
+        yield f"the machine itself was up to {drift - 1:.0%} slower in B, which --fail-above allows for"
+    elif drift < 1 - _NOTABLE_SHARE:
+        yield f"the machine itself was up to {1 / drift - 1:.0%} slower in A"
 
 
 def _least_p(samples: int) -> float:

@@ -12,7 +12,7 @@ from typing import Any
 
 from qbench import _arrays, timing
 from qbench.bench import machine
-from qbench.bench.definition import Case
+from qbench.bench.definition import Case, Skip
 
 _GPU_FLUSH_BYTES = 256 << 20
 
@@ -107,6 +107,14 @@ def sampler(case: Case, flush: Callable[[], object] | None, clock: timing.Clock)
 
     run = execute_and_sync if sync else execute
     return timing.sampler(run, prepare=prepare if flush or case.prepare else None, clock=clock)
+
+
+def graph_sampler(case: Case, device: str) -> timing.Sampler:
+    from qbench.bench import cuda_clock
+
+    if case.prepare:
+        raise Skip("a CUDA graph has no room for a prepare step")
+    return cuda_clock.sampler(case.execute, device)
 
 
 @contextlib.contextmanager

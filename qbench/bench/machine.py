@@ -40,14 +40,6 @@ class Cache(NamedTuple):
     cpus: frozenset[int]  # that share it
 
 
-def cpu_model() -> str:
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
-
-
 def usable_cpus() -> set[int]:
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
@@ -179,7 +171,7 @@ def describe() -> dict[str, Any]:
     from qbench_kernels.cpu import isa
 
     return {
-        "cpu": cpu_model(),
+        "cpu": host.cpu_model(),
         "microarchitecture": host.cpu_name(),
         "instruction_set": isa.current().name,
         "physical_cores": psutil.cpu_count(logical=False),

@@ -18,7 +18,8 @@ _HEAD = """\
 <html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<meta http-equiv="Content-Security-Policy"
+      content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <title>qbench report</title>
 <style>
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2330; background: #fff; }
@@ -80,7 +81,8 @@ def _facts(record: Record) -> str:
         "Commit": listed("git_commit")[:12] + ", with changes" * bool(context.get("git_dirty")),
         "Versions": listed("versions"),
     }
-    return f"<dl>{''.join(_element('dt', name) + _element('dd', text) for name, text in facts.items() if text)}</dl>"
+    items = (_element("dt", name) + _element("dd", text) for name, text in facts.items() if text)
+    return f"<dl>{''.join(items)}</dl>"
 
 
 def _figure(plot: Plot) -> str:

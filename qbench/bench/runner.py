@@ -51,6 +51,8 @@ class Settings:
             raise ValueError(f"callers must be at most {_MAX_CALLERS}, not {self.callers}")
         if self.cold and self.callers > 1:
             raise ValueError("cold caches and several callers exclude each other: they would share a cache")
+        if self.cuda_graph and (self.cold or self.callers > 1):
+            raise ValueError("a CUDA graph is replayed by one caller, with hot caches")
 
 
 def run(
@@ -105,6 +107,7 @@ class _Trial:
         self._instance, self._settings, self._limits = instance, settings, limits
         asked = instance.config.parameters.get("threads")
         self._threads = asked if type(asked) is int else settings.threads or qbench.get_num_threads()
+        self._in_graph = settings.cuda_graph and instance.device.startswith("cuda")
         self._entries: dict[str, Entry] = {}
 
     def entries(self) -> list[Entry]:
@@ -130,6 +133,7 @@ class _Trial:
             instance, settings = self._instance, self._settings
             # Times under other conditions get other names, so that `compare` never pairs them.
             marks = "/cold" * settings.cold + f"/callers:{settings.callers}" * (settings.callers > 1)
+            marks += "/graph" * self._in_graph
             parameters = {key: _plain(value) for key, value in instance.config.parameters.items()}
             parameters |= {"benchmark": instance.benchmark.name, "case": instance.name + marks}
             parameters |= {"implementation": name, "backward": instance.backward}
@@ -204,9 +208,12 @@ class _Trial:
         flush = conditions.cache_flusher(device) if settings.cold else None
         samplers = {}
         for name in names:
-            each = [conditions.sampler(cases[name], flush, settings.clock) for cases in callers]
-            joint = stack.enter_context(conditions.together(each, settings.clock)) if each[1:] else each[0]
-            samplers[name] = self._guarded(name, joint)
+            with self._blaming(name):
+                samplers[name] = self._guarded(
+                    name, self._sampler([each[name] for each in callers], flush, stack)
+                )
+        if not samplers:
+            return
         samples = self._instance.benchmark.samples
         yardstick: list[float] = []
         timings = timing.measure(
@@ -222,8 +229,16 @@ class _Trial:
         )
         for name in filter(self._is_live, names):
             with self._blaming(name):
-                self._entry(name).yardstick = list(yardstick)
+                self._entry(name).yardstick = list(yardstick) if device == "cpu" else []
                 self._finish(self._entry(name), callers[0][name], timings[name])
+
+    def _sampler(
+        self, callers: Sequence[Case], flush: Callable[[], object] | None, stack: contextlib.ExitStack
+    ) -> timing.Sampler:
+        if self._in_graph:
+            return conditions.graph_sampler(callers[0], self._instance.device)
+        each = [conditions.sampler(case, flush, self._settings.clock) for case in callers]
+        return stack.enter_context(conditions.together(each, self._settings.clock)) if each[1:] else each[0]
 
     def _guarded(self, name: str, inner: timing.Sampler) -> timing.Sampler:
         """One implementation that fails half way must not take the others with it."""

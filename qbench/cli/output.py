@@ -43,7 +43,6 @@ def figure(value: float) -> str:
 
 
 def machine_line(threads: Sequence[int], device: str = "cpu") -> str:
-    from qbench.bench import machine
     from qbench_kernels import host
     from qbench_kernels.cpu import isa
 
@@ -53,7 +52,7 @@ def machine_line(threads: Sequence[int], device: str = "cpu") -> str:
         return f"GPU: {cuda_clock.describe(device)}"
     counts = ", ".join(map(str, threads))
     return (
-        f"CPU: {machine.cpu_model()} ({host.cpu_name()})\n"
+        f"CPU: {host.cpu_model()} ({host.cpu_name()})\n"
         f"Instruction set: {isa.current().name}    Threads: {counts}"
     )
 
