@@ -153,7 +153,7 @@ def _trace(
         else:
             parameters.append(Fixed(example))
             arguments.append(example)
-    results, structure = pytree.tree_flatten(module(*arguments))
+    results, structure = pytree.tree_flatten(tracer.run(module, arguments))
     tracer.check_no_random_constants()
     results = [tracer.current(result) for result in results]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -82,7 +83,7 @@ class TracedTensor(Traced):
         return traced_size(self.tracer, self.value.numel)
 
     def __len__(self) -> int:
-        return operator.index(self.shape[0])
+        return int(self.shape[0])
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.unbind(0))
@@ -139,10 +140,30 @@ class TracedNumber(Traced):
         return self.example
 
 
+class TracedSize(TracedNumber):
+    """A size that can go to torch in a list of sizes, as in `torch.zeros(batch, 3)`.
+
+    torch's parser takes it there only without a `__torch_function__`, so the tracer's mode catches the call.
+    """
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __index__(self) -> int:
+        # The parser asks too, just to check. If that is who asks, the mode strikes the note out again.
+        self.tracer.sizes_read_at.add(call_site())
+        return int(self.example)
+
+
+def call_site() -> tuple[Any, int]:
+    """The instruction that led to the function that calls this."""
+    frame = sys._getframe(2)
+    return frame.f_code, frame.f_lasti
+
+
 def traced_size(tracer: Any, size: Size) -> int | TracedNumber:
     if isinstance(size, int):
         return size
-    return TracedNumber(tracer, size, sizes.at(size, _assumptions.current.get().batch))
+    return TracedSize(tracer, size, sizes.at(size, _assumptions.current.get().batch))
 
 
 def evaluated(operand: Any, inputs: Any, batch: int) -> Any:

@@ -21,7 +21,14 @@ from qbench.runtime._assumptions import RefusedError, UnsupportedError
 from qbench.runtime._fallback import leaves
 from qbench.runtime._graph import View
 from qbench.runtime._operators import MASK_OPERATORS, OPERATORS, SYNONYMS
-from qbench.runtime._proxies import Traced, TracedTensor, python_arithmetic, refuse_data_dependence
+from qbench.runtime._proxies import (
+    Traced,
+    TracedSize,
+    TracedTensor,
+    call_site,
+    python_arithmetic,
+    refuse_data_dependence,
+)
 from qbench_kernels.graph import sizes
 
 NATIVE_DTYPES = (torch.float32, torch.bool)
@@ -36,6 +43,15 @@ class Tracer(fx.proxy.GraphAppendingTracer):
         self._snapshots: dict[tuple[int, int], tuple[torch.Tensor, torch.Tensor]] = {}
         self.inputs: list[TracedTensor] = []
         self.random_state = torch.get_rng_state()
+        self.sizes_read_at: set[tuple[Any, int]] = set()
+
+    def run(self, module: Callable[..., Any], arguments: list[Any]) -> Any:
+        try:
+            with _SizeMode(self):
+                return module(*arguments)
+        finally:
+            if self.sizes_read_at:
+                _assumptions.pin(frozenset([_assumptions.BATCH_SOURCE]))
 
     def create_proxy(self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any) -> Any:
         function = target if kind == "call_function" else _method(target)
@@ -106,6 +122,20 @@ class Tracer(fx.proxy.GraphAppendingTracer):
         proxies = map_aggregate(result, lambda example: TracedTensor(self, next(remaining), example))
         is_named = type(result).__module__ == "torch.return_types"
         return type(result)(proxies) if is_named else list(proxies) if isinstance(result, list) else proxies
+
+
+class _SizeMode(torch.overrides.TorchFunctionMode):
+    """Hands the tracer the torch calls that have a traced size among their arguments."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not any(isinstance(operand, TracedSize) for operand in leaves((args, kwargs))):
+            return function(*args, **kwargs)
+        self._tracer.sizes_read_at.discard(call_site())
+        return self._tracer.create_proxy("call_function", function, args, kwargs)
 
 
 def _method(name: str) -> Callable[..., Any]:

@@ -115,7 +115,9 @@ def library_address(name: str) -> int:
 
 def call_library(address: Value, *arguments: Value) -> Value:
     builder, width = address.f.builder, arguments[0].type.count
-    callee = builder.inttoptr(address.raw, ir.FunctionType(F32.llvm, [F32.llvm] * len(arguments)).as_pointer())
+    callee = builder.inttoptr(
+        address.raw, ir.FunctionType(F32.llvm, [F32.llvm] * len(arguments)).as_pointer()
+    )
     lanes = ([(a.pick([lane]) if width > 1 else a).raw for a in arguments] for lane in range(width))
     return from_lanes([Value(address.f, builder.call(callee, lane), F32) for lane in lanes])
 

@@ -51,7 +51,9 @@ def _fused_loop(f: Function, isa: Isa, loop: Loop) -> None:
     frame = steps.Frame(f)
     count = len(loop.strides)
     operands = frame.operands(count + len(loop.library))
-    _Nest(frame, isa, loop, dict(zip(loop.library, operands[count:], strict=True))).fill(0, operands[:count], 1)
+    _Nest(frame, isa, loop, dict(zip(loop.library, operands[count:], strict=True))).fill(
+        0, operands[:count], 1
+    )
 
 
 class _Nest:

@@ -37,7 +37,9 @@ UNARY = {
     "leaky_relu": lambda x: F.leaky_relu(x, 0.2),
     "hardtanh": lambda x: F.hardtanh(x, -0.5, 2),
     "elu": lambda x: F.elu(x, 0.7),
-    "gelu": lambda x: F.gelu(x.clamp(max=1e30)) + F.gelu(x, approximate="tanh"),  # torch's own vary at infinity
+    "gelu": lambda x: (
+        F.gelu(x.clamp(max=1e30)) + F.gelu(x, approximate="tanh")
+    ),  # torch's own vary at infinity
     "pow": lambda x: torch.stack([x**n for n in (0, 1, 2, 3, -1, -2, 0.5, -0.5, 1.7, 5)]),
     "dropout": lambda x: F.dropout(x, training=False),
     "to": method("to", torch.float32),
@@ -72,11 +74,15 @@ ALONG = {
     "softmax": lambda x, d: F.softmax(x, d),
     "log_softmax": lambda x, d: x.log_softmax(d),
     "rms_norm": lambda x, d: F.rms_norm(x, x.shape[-1:], randn(x.shape[-1]), 0.1),
-    "layer_norm": lambda x, d: F.layer_norm(x, x.shape[-1:], randn(x.shape[-1]), randn(x.shape[-1], seed=1), 0.1),
+    "layer_norm": lambda x, d: F.layer_norm(
+        x, x.shape[-1:], randn(x.shape[-1]), randn(x.shape[-1], seed=1), 0.1
+    ),
     "matmul": lambda x, d: x.transpose(0, d) @ x.transpose(0, d).mT,
     "mm": lambda x, d: torch.mm(x.reshape(-1, x.shape[-1]), randn(x.shape[-1], 27)),
     "bmm": lambda x, d: torch.bmm(x.reshape(x.shape[0], -1, 1), x.reshape(x.shape[0], 1, -1)[..., :9]),
-    "addmm": lambda x, d: torch.addmm(randn(3), x.reshape(-1, x.shape[-1]), randn(x.shape[-1], 3), beta=2, alpha=3),
+    "addmm": lambda x, d: torch.addmm(
+        randn(3), x.reshape(-1, x.shape[-1]), randn(x.shape[-1], 3), beta=2, alpha=3
+    ),
     "linear": lambda x, d: F.linear(x, randn(9, x.shape[-1]), randn(9)),
     "qbench::linear": lambda x, d: packed(x),
     "view": lambda x, d: x.contiguous().view(x.shape[0], -1),
@@ -103,7 +109,9 @@ ALONG = {
     "new_zeros": lambda x, d: torch.cat([x.new_zeros(x.shape), x], d),
     "new_ones": lambda x, d: x.new_ones(x.shape[d]),
 }
-SPECIAL = torch.tensor([math.nan, math.inf, -math.inf, 0, -0.0, 1, -1, 1e-40, 3e38, -3e38, 88.7, -103, 0.5, 2.5])
+SPECIAL = torch.tensor(
+    [math.nan, math.inf, -math.inf, 0, -0.0, 1, -1, 1e-40, 3e38, -3e38, 88.7, -103, 0.5, 2.5]
+)
 
 
 def assert_close(found, wanted, tolerance=1e-5):
@@ -200,15 +208,19 @@ def test_random_graphs(graph):
         return values[-3:]
 
     options = [{"fuse": fuse, "optimize_memory": plan} for fuse in (True, False) for plan in (True, False)]
-    variants = [qbench.runtime.compile(run, tuple(inputs_for(shapes, BATCHES[0])), **each) for each in options]
-    is_fixed = "is fixed" in variants[0].explain()
+    variants = [
+        qbench.runtime.compile(run, tuple(inputs_for(shapes, BATCHES[0])), **each) for each in options
+    ]
+    is_fixed = variants[0].explain().count("float32 (B") < 2
     for batch in BATCHES[:1] if is_fixed else BATCHES:
         inputs = inputs_for(shapes, batch)
         wanted, results = run(*inputs), [fast(*inputs) for fast in variants]
         for result in results[1:]:
             assert_close(result, results[0], 1e-3)
         # An element that torch itself gets otherwise after a few ulps of noise says nothing.
-        noisy = [run(*inputs, disturb=lambda x, s=s: x * (1 + 1e-6 * randn(*x.shape, seed=s))) for s in range(4)]
+        noisy = [
+            run(*inputs, disturb=lambda x, s=s: x * (1 + 1e-6 * randn(*x.shape, seed=s))) for s in range(4)
+        ]
         for place, (found, exact) in enumerate(zip(results[0], wanted, strict=True)):
             stable = torch.stack([torch.isclose(n[place], exact, 1e-3, 1e-3, True) for n in noisy]).all(0)
             assert found.shape == exact.shape
