@@ -5,7 +5,6 @@ The defaults follow from instruction counts and the GPU's size. Every config run
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import dataclass
 
 from qbench_kernels.cuda.layout import CHUNK_UNITS, PANEL_ROWS, UNIT
@@ -108,14 +107,16 @@ def candidates(problem: Problem) -> list[Config]:
     """The default comes first."""
     found: list[Config] = [default(problem)]
     if problem.tokens <= (2 * _MOST_FLOAT32_TOKENS if problem.is_float32 else 2):
-        found += [Matvec(warps, panels) for warps, panels in itertools.product((1, 2, 4), (1, 2))]
+        found += [Matvec(1), Matvec(2), Matvec(4), Matvec(4, panels=2)]
     if problem.is_float32:
         found += [default_matmul(problem)] * (problem.tokens > 4)
     else:
         tokens = default_matmul(problem).tokens
-        shapes = [(4, 3, 2), (4, 3, 3), (8, 3, 1)]
+        shapes = [(4, 3, 2), (4, 3, 3)]
         if tokens == 16:
-            shapes += [(4, 4, 2), (4, 4, 3), (2, 3, 6), (2, 4, 4)]
+            shapes += [(4, 4, 2), (4, 4, 3), (2, 4, 4), (2, 4, 6)]
+        if tokens != 32:
+            shapes += [(8, 3 if tokens == 16 else 2, 1)]
         found += [Matmul(warps, tokens, stages, programs) for warps, stages, programs in shapes]
     found += [Decode()] * (problem.tokens > 16)
     return list(dict.fromkeys(found))

@@ -15,21 +15,24 @@ import triton.language as tl
 
 from qbench_kernels.cuda import layout
 
-UNIT = tl.constexpr(layout.UNIT)
-CHUNK_UNITS = tl.constexpr(layout.CHUNK_UNITS)
-PANEL_ROWS = tl.constexpr(layout.PANEL_ROWS)
-_SIGNS = tl.constexpr(0x80008000)  # of a pair of 16-bit floats
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+# The compiler wants constants wrapped, and the interpreter cannot shift by wrapped ones.
+_constant = (lambda value: value) if INTERPRETED else tl.constexpr
+
+UNIT = _constant(layout.UNIT)
+CHUNK_UNITS = _constant(layout.CHUNK_UNITS)
+PANEL_ROWS = _constant(layout.PANEL_ROWS)
+_SIGNS = _constant(0x80008000)  # of a pair of 16-bit floats
 
 
 class _Constants:
-    """A dataclass whose fields are constexprs, as the compiler needs them. Its repr keys Triton's cache."""
+    """A dataclass with its fields wrapped. Its repr keys Triton's cache."""
 
     def __init__(self, fields: object) -> None:
         self._digest = hashlib.sha256(repr(fields).encode()).hexdigest()[:24]
         for name, value in vars(fields).items():
             nested = isinstance(value, layout.Factor | layout.Meaning)
-            setattr(self, name, tl.constexpr(_Constants(value) if nested else value))
+            setattr(self, name, _constant(_Constants(value) if nested else value))
 
     def __repr__(self) -> str:
         return f"layout_{self._digest}"
@@ -38,7 +41,7 @@ class _Constants:
 @functools.cache
 def constants(fields: layout.Layout) -> object:
     """What to pass as a kernel's argument L."""
-    return fields if INTERPRETED else _Constants(fields)
+    return _Constants(fields)
 
 
 @triton.jit
