@@ -62,6 +62,7 @@ def measure(
     drop: DropRule | None = None,
     settle: Callable[[], object] | None = None,
     progress: Callable[[int, int], object] | None = None,
+    extend: Callable[[], bool] | None = None,
     clock: Clock = time.perf_counter,
 ) -> dict[str, Timing]:
     """Time the candidates in interleaved rounds, so that a machine that drifts treats them alike.
@@ -72,7 +73,8 @@ def measure(
 
     After each round, `drop` names the candidates to time no further, and `progress` gets the rounds done
     and planned. `settle` runs before each sample; pass `wait_for_idle_threads` when the candidates use
-    different thread pools. Exceptions pass through.
+    different thread pools. Further rounds follow the planned ones for as long as `extend` says so.
+    Exceptions pass through.
     """
     if not candidates:
         raise ValueError("there are no candidates to time")
@@ -92,7 +94,7 @@ def measure(
         live, done, planned = list(candidates), 0, rounds or min_rounds
         settling = [0.0]
         costs: dict[str, list[float]] = {name: [] for name in live}  # of samples, untimed steps included
-        while live and done < planned:
+        while live and (done < planned or (extend and extend())):
             first = done % len(live)  # nobody always opens the round
             for name in live[first:] + live[:first]:
                 take, timing = samplers[name], timings[name]

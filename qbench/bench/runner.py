@@ -22,6 +22,7 @@ from qbench.bench.suggest import unknown
 
 _MIN_SAMPLES = 10
 _MAX_CALLERS = 256
+_PATIENCE = 4  # times the seconds asked for, at most, that a case waits for a disturbance to pass
 _PACKAGE = Path(qbench.__file__).parent
 
 
@@ -215,21 +216,27 @@ class _Trial:
         if not samplers:
             return
         samples = self._instance.benchmark.samples
-        yardstick: list[float] = []
+        seconds = settings.seconds / settings.repetitions
+        is_fixed = bool(samples or settings.iterations) or device != "cpu"
+        watch = stability.Watch(self._entry("").name, settings.clock, 0 if is_fixed else _PATIENCE * seconds)
         timings = timing.measure(
             samplers,
-            seconds=settings.seconds / settings.repetitions,
+            seconds=seconds,
             min_rounds=-(-_MIN_SAMPLES // settings.repetitions),
             warmup=settings.warmup,
             drop=lambda live: [name for name in live if not self._is_live(name)],
             settle=timing.wait_for_idle_threads if names[1:] else None,
-            progress=lambda *_: yardstick.append(stability.yardstick(settings.clock)),
+            progress=watch.mark,
+            extend=watch.wants_more,
             clock=settings.clock,
             **{"rounds": samples} | timing.fixed_counts(settings.iterations, samples or _MIN_SAMPLES),
         )
+        watch.remember()
         for name in filter(self._is_live, names):
+            if not is_fixed and watch.was_disturbed:
+                self._entry(name).warnings.append("the machine itself was slower than usual")
             with self._blaming(name):
-                self._entry(name).yardstick = list(yardstick) if device == "cpu" else []
+                self._entry(name).yardstick = list(watch.marks) if device == "cpu" else []
                 self._finish(self._entry(name), callers[0][name], timings[name])
 
     def _sampler(

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
+import math
 import statistics
-import zlib
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
-from qbench.bench.record import Entry
+from qbench.bench.record import Entry, write_text
 from qbench.timing import Clock, Timing
+from qbench_kernels import cache, host
 
 _WIDE_SPREAD = 0.1
 _LARGE_DRIFT = 0.1
 _ENOUGH_FOR_HALVES = 8
-_YARDSTICK_DATA = bytes(range(256)) * 20  # any longer, and zlib would let go of the GIL
-_YARDSTICK_PASSES = 64
-_DISTURBED = 1.25
+_YARDSTICK_DATA = bytes(64 << 10)
+_DISTURBED = 1.2
+_QUIET_ROUNDS = 20
+_REMEMBERED_RUNS = 5
 
 
 def annotated(entry: Entry) -> Entry:
@@ -40,11 +45,52 @@ def yardstick(clock: Clock) -> float:
 
     It is C code, since the interpreter's own speed differs up to twofold from process to process.
     """
-    zlib.adler32(_YARDSTICK_DATA)  # into the cache
+    hashlib.sha512()  # its code comes into the cache
     start = clock()
-    for _ in range(_YARDSTICK_PASSES):
-        zlib.adler32(_YARDSTICK_DATA)
+    hashlib.sha512(_YARDSTICK_DATA)
     return clock() - start
+
+
+class Watch:
+    """Takes the yardstick after each round of a case, and asks for more rounds while the machine is slow.
+
+    What is slow, it knows from the case's last few runs, whose yardsticks are kept in the cache folder.
+    """
+
+    def __init__(self, case: str, clock: Clock, patience: float) -> None:
+        self.marks: list[float] = []
+        self._clock, self._patience, self._deadline = clock, patience, math.inf
+        key = repr((case, host.cpu_model(), sys.version)).encode()
+        self._path = cache.cache_dir() / "yardsticks-v1" / hashlib.sha256(key).hexdigest()[:32]
+        self._earlier: list[float] = []
+        with contextlib.suppress(OSError, ValueError):
+            self._earlier = [level for level in map(float, self._path.read_text().split()) if level > 0]
+
+    def mark(self, *_: int) -> None:
+        self.marks.append(yardstick(self._clock))
+
+    @property
+    def was_disturbed(self) -> bool:
+        limit = _DISTURBED * min([*self._earlier, _quiet_level(self.marks)])
+        return len(_quiet_rounds(self.marks, limit)) < min(_QUIET_ROUNDS, len(self.marks) // 2)
+
+    def wants_more(self) -> bool:
+        self._deadline = min(self._deadline, self._clock() + self._patience)
+        return self._clock() < self._deadline and self.was_disturbed
+
+    def remember(self) -> None:
+        if level := _quiet_level(self.marks):
+            with contextlib.suppress(OSError):  # without it, the next run merely waits less
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                write_text(self._path, " ".join(map(repr, [*self._earlier, level][-_REMEMBERED_RUNS:])))
+
+
+def _quiet_level(marks: Sequence[float]) -> float:
+    return sorted(marks)[min(len(marks) // 10, _QUIET_ROUNDS // 2)]
+
+
+def _quiet_rounds(marks: Sequence[float], limit: float) -> list[int]:
+    return [index for index in range(len(marks)) if max(marks[max(0, index - 1) : index + 1]) <= limit]
 
 
 def undisturbed(entries: Sequence[Entry], least: int) -> list[Entry]:
@@ -55,11 +101,11 @@ def undisturbed(entries: Sequence[Entry], least: int) -> list[Entry]:
     """
     if not all(entry.timing and len(entry.yardstick) == len(entry.timing.samples) for entry in entries):
         return list(entries)
-    limit = _DISTURBED * min(sorted(e.yardstick)[len(e.yardstick) // 10] for e in entries)
+    limit = _DISTURBED * min(_quiet_level(entry.yardstick) for entry in entries)
     kept = []
     for entry in entries:
         marks, samples = entry.yardstick, entry.timing.samples  # type: ignore[union-attr]
-        quiet = [index for index in range(len(marks)) if max(marks[max(0, index - 1) : index + 1]) <= limit]
+        quiet = _quiet_rounds(marks, limit)
         if len(quiet) < least:
             return list(entries)
         timing = Timing([samples[index] for index in quiet])

@@ -1,20 +1,15 @@
-"""The built-in benchmarks. A module here that has `SUITES`, a dict of benchmarks by suite name, is found."""
+"""The built-in benchmarks. Each of `_MODULES` has `SUITES`, and imports torch only as a case is made."""
 
 from __future__ import annotations
 
 import importlib
-import pkgutil
 from collections.abc import Sequence
 
 from qbench.bench.definition import Benchmark
 
+_MODULES = ("coding", "load", "operators", "qmatmul", "runtime")
+
 
 def built_in() -> dict[str, Sequence[Benchmark]]:
-    found: dict[str, Sequence[Benchmark]] = {}
-    for module in pkgutil.iter_modules(__path__):
-        # Only the modules that register something are imported: the others may need torch or a GPU.
-        name = f"{__name__}.{module.name}"
-        loader = module.module_finder.find_spec(name, None).loader  # type: ignore[union-attr]
-        if "\nSUITES" in (loader.get_source(name) or "\nSUITES"):  # type: ignore[union-attr]
-            found |= getattr(importlib.import_module(name), "SUITES", {})
-    return dict(sorted(found.items()))
+    modules = (importlib.import_module(f"{__name__}.{name}") for name in _MODULES)
+    return dict(sorted(suite for module in modules for suite in module.SUITES.items()))

@@ -40,7 +40,7 @@ def test_only_execute_and_sync_are_timed(clock):
         clock.now += 100
         return bench.Case(clock.taking(2e-3), prepare=clock.taking(7e-3), sync=clock.taking(1e-3))
 
-    assert measure(case, clock)["f"].timing.samples == pytest.approx([3e-3] * 77)
+    assert measure(case, clock, iterations=20)["f"].timing.samples == pytest.approx([3e-3] * 10)
 
 
 @pytest.mark.parametrize("iterations", [1, 7, 30, 31])
@@ -175,6 +175,20 @@ def test_a_case_for_a_missing_gpu_is_skipped(monkeypatch):
     (found,) = bench.run(bench.operator("relu", [(2,)], device="cuda"))
     assert (found.timing, found.failed) == (None, False)
     assert "has none" in found.message
+
+
+def test_a_run_waits_a_while_for_a_disturbance_to_pass(clock, monkeypatch, tmp_path):
+    monkeypatch.setenv("QBENCH_CACHE_DIR", str(tmp_path))
+
+    def run_while_slow_for(seconds):
+        end = clock.now + seconds
+        monkeypatch.setattr(stability, "yardstick", lambda _: 2.0 if clock.now < end else 1.0)
+        found = measure(lambda: clock.taking(1 / 64), clock)["f"]
+        return len(found.timing.samples), found.warnings
+
+    assert run_while_slow_for(0) == (64, [])
+    assert run_while_slow_for(2) == (145, [])
+    assert run_while_slow_for(100) == (64 * 5, ["the machine itself was slower than usual"])
 
 
 def test_only_unstable_samples_get_a_warning():
