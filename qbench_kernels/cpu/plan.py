@@ -15,7 +15,7 @@ from qbench_kernels.cpu.vector import CACHE_LINE
 # Prepared activations beyond this wait for the next slab, so that scratch stays small and in cache.
 _SLAB_BYTES = 8 << 20
 # Below these sizes, waking other threads costs more than they save.
-_PARALLEL_PRODUCTS = 1 << 18
+_PARALLEL_PRODUCTS = 1 << 19
 _PARALLEL_ACTIVATIONS = 1 << 15
 
 
