@@ -145,6 +145,9 @@ def speed(arguments: argparse.Namespace) -> None:
     ids, count = random_ids(model, arguments.prompt or 512), arguments.tokens
     prompts: dict[str, Callable[[], Any]] = {"qbench": functools.partial(process, model, ids)}
     generations = {"qbench": functools.partial(generate, model, ids[:, :1], count)}
+    plain = load_gguf(arguments.model, fuse=False)
+    prompts["qbench, fuse=False"] = functools.partial(process, plain, ids)
+    generations["qbench, fuse=False"] = functools.partial(generate, plain, ids[:, :1], count)
     for flash in () if "llama.cpp" in arguments.without else (False, True):
         peer = LlamaCpp(arguments.model, max(ids.numel(), count), flash_attn=flash)
         name = "llama.cpp, flash attention" if flash else "llama.cpp"
@@ -152,7 +155,7 @@ def speed(arguments: argparse.Namespace) -> None:
         generations[name] = functools.partial(peer.generate, int(ids[0, 0]), count)
     for dtype in () if "floats" in arguments.without else (torch.float32, torch.bfloat16):
         name = f"transformers, {str(dtype).removeprefix('torch.')}"
-        generations[name] = functools.partial(generate, expanded(model, dtype), ids[:, :1], count)
+        generations[name] = functools.partial(generate, expanded(plain, dtype), ids[:, :1], count)
 
     if "prompt" not in arguments.without:
         ours = prompts["qbench"]()
@@ -180,16 +183,23 @@ class Profile:
     """The time inside each wrapped function, less that of the wrapped ones which it calls."""
 
     def __init__(self) -> None:
-        self.seconds: dict[str, float] = collections.defaultdict(float)
+        self._rounds: list[dict[str, float]] = []
         self._inner = 0.0
 
+    def run(self, label: str, function: Callable[[], Any]) -> None:
+        self._rounds.append(seconds := collections.defaultdict(float))
+        self.wrap(label, function)()
+        seconds["all"] = sum(seconds.values())
+
+    def median(self, label: str) -> float:
+        return statistics.median(seconds[label] for seconds in self._rounds)
+
     def wrap(self, label: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(function)
         def timed(*arguments: Any, **options: Any) -> Any:
             outer, self._inner, start = self._inner, 0.0, time.perf_counter()
             result = function(*arguments, **options)
             elapsed = time.perf_counter() - start
-            self.seconds[label] += elapsed - self._inner
+            self._rounds[-1][label] += elapsed - self._inner
             self._inner = outer + elapsed
             return result
 
@@ -197,37 +207,42 @@ class Profile:
 
 
 def profile(arguments: argparse.Namespace) -> None:
-    model = load_gguf(arguments.model)
-    ids, block = random_ids(model, arguments.prompt or 512), model.model.layers[0]
+    fused, plain = (load_gguf(arguments.model, fuse=fuse) for fuse in (True, False))
+    ids, count = random_ids(fused, arguments.prompt or 512), arguments.tokens
+    runs = {}
+    for suffix, model in {"": fused, ", fuse=False": plain}.items():
+        runs[f"a generated token{suffix}"] = functools.partial(generate, model, ids[:, :1], count), count
+        runs[f"a prompt of {ids.numel()}{suffix}"] = functools.partial(process, model, ids), 1
+        process(model, ids[:, :1])
+    halves = [layer._halves for layer in fused.model.layers]
     parts = {
-        "matmul kernels": (Plan, "run"),
-        "QLinear, around them": (QLinear, "__call__"),
-        "embedding": (type(model.model.embed_tokens), "__call__"),
-        "attention, RoPE and cache": (type(block.self_attn), "__call__"),
-        "norms": (type(block.input_layernorm), "__call__"),
-        "gating": (type(block.mlp), "__call__"),
-        "residuals": (type(block), "__call__"),
-        "masks and positions": (type(model), "__call__"),
+        "compiled halves of layers": [(each, name) for each in halves for name in ("_before", "_after")],
+        "matmul kernels outside those": [(Plan, "run")],
+        "QLinear, around its kernel": [(QLinear, "__call__")],
+        "attention": [(torch.nn.functional, "scaled_dot_product_attention")],
+        "KV cache": [(transformers.DynamicCache, "update")],
+        "the rest of the layers": [(type(plain.model.layers[0]), "__call__")],
+        "embedding": [(type(plain.model.embed_tokens), "__call__")],
+        "masks, positions, last norm": [(type(plain), "__call__")],
     }
-    columns = []
-    for run, divisor in (
-        (lambda: generate(model, ids[:, :1], arguments.tokens), arguments.tokens),
-        (lambda: process(model, ids), 1),
-    ):
-        run()
-        timer = Profile()
-        with contextlib.ExitStack() as patches:
-            for label, (owner, method) in parts.items():
-                patches.enter_context(
-                    mock.patch.object(owner, method, timer.wrap(label, getattr(owner, method)))
-                )
-            for _ in range(arguments.rounds):
-                timer.wrap("generate's loop", run)()
-        spent = {**timer.seconds, "all": sum(timer.seconds.values())}
-        columns.append({label: 1e3 * total / divisor / arguments.rounds for label, total in spent.items()})
-    labels = [*parts, "generate's loop", "all"]
-    rows = [(label, *(f"{column[label]:.2f}" for column in columns)) for label in labels]
-    print_table(("ms", "a generated token", f"a prompt of {ids.numel()}"), rows)
+    timers = {title: Profile() for title in runs}
+    for _ in range(arguments.rounds):
+        for title, timer in timers.items():
+            with contextlib.ExitStack() as patches:
+                for label, places in parts.items():
+                    for owner, name in places:
+                        patches.enter_context(
+                            mock.patch.object(owner, name, timer.wrap(label, getattr(owner, name)))
+                        )
+                timer.run("generate's loop", runs[title][0])
+    rows = [
+        (
+            label,
+            *(f"{1e3 * timers[title].median(label) / divisor:.1f}" for title, (_, divisor) in runs.items()),
+        )
+        for label in [*parts, "generate's loop", "all"]
+    ]
+    print_table(("ms", *runs), rows)
 
 
 def main() -> None:

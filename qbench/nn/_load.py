@@ -49,19 +49,27 @@ def load_gguf(
     precision: str = "int8",
     device: str | torch.device = "cpu",
     dtype: torch.dtype = torch.float32,
+    fuse: bool = True,
 ) -> Any:
     """A transformers causal language model, in eval mode, whose quantized weights stay packed.
 
-    `dtype` is that of the activations. A tensor that is missing, misshapen or of no use is an error.
+    `dtype` is that of the activations. With `fuse`, inference in float32 on the CPU compiles each layer at
+    its first call. A tensor that is missing, misshapen or of no use is an error.
     """
     check_precision(precision)
     check_dtype(dtype)
     device = _checked_device(device)
     with open_gguf(path) as file:
         try:
-            return _Builder(file, precision, device, dtype).build()
+            model = _Builder(file, precision, device, dtype).build()
         except ValueError as error:
             raise ValueError(f"cannot load {os.fsdecode(path)}: {error}") from None
+    if fuse and not hasattr(model.config, "num_experts_per_tok"):
+        from qbench.nn import _fused  # imports transformers
+
+        for layer in model.model.layers:
+            _fused.fuse(layer)
+    return model
 
 
 def _checked_device(device: Any) -> torch.device:

@@ -53,6 +53,8 @@ def shard(model: nn.Module, *, split: str = "auto", group: Any = None) -> nn.Mod
     for name, layer in layers.items():
         if name:
             replace(model, name, cutter.shards[layer])
+    for module in model.modules():
+        vars(module).pop("_halves", None)  # a compiled layer holds the whole weights
     return cutter.shards.get(model, model)
 
 
