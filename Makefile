@@ -2,13 +2,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint install
+.PHONY: demo test gpu lint install
 
 demo: install
 	$(BIN)/python -m qbench qmatmul --shape 4096x11008
 
 test: install
 	$(BIN)/python -m pytest -n auto --dist worksteal
+
+gpu: install
+	TRITON_INTERPRET=0 $(BIN)/python -m pytest -n auto --maxprocesses 8 tests/cuda
+	$(BIN)/python bench/gpu.py
 
 lint: install
 	$(BIN)/ruff check .

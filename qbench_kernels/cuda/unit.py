@@ -129,13 +129,13 @@ def _pick_bytes(low, high, selector):
 
 @triton.jit
 def _mask_into(word, MASK: tl.constexpr, BITS: tl.constexpr):
-    """`word & MASK | BITS`. Left to itself, the assembler spends an instruction on each constant."""
+    """`word & MASK ^ BITS`. Left to itself, the assembler spends an instruction on each constant."""
     if INTERPRETED:
-        merged = word & MASK | BITS
+        merged = word & MASK ^ BITS
     else:
         operands = word, tl.cast(MASK, tl.uint32), tl.cast(BITS, tl.uint32)
         merged = tl.inline_asm_elementwise(
-            "lop3.b32 $0, $1, $2, $3, 0xEA;", "=r,r,r,r", operands, tl.uint32, True, 1
+            "lop3.b32 $0, $1, $2, $3, 0x6A;", "=r,r,r,r", operands, tl.uint32, True, 1
         )
     return merged
 
@@ -195,13 +195,20 @@ def _code_pair(words, PAIR: tl.constexpr, CENTRE: tl.constexpr, DTYPE: tl.conste
     MANTISSA: tl.constexpr = DTYPE.fp_mantissa_width
     LANE: tl.constexpr = len(words)
     PAIRS: tl.constexpr = 16 // LANE
-    # One shift serves all the lanes that fit in the mantissa together.
-    AT: tl.constexpr = PAIR % PAIRS % ((MANTISSA - L.codes.bits) // LANE + 1) * LANE
-    POWER: tl.constexpr = 0x10001 * (DTYPE.exponent_bias + MANTISSA - AT << MANTISSA)
-    word = words[PAIR // PAIRS] >> PAIR % PAIRS * LANE - AT
-    biased = _mask_into(word, 0x10001 * ((1 << L.codes.bits) - 1 << AT), POWER)
     ONES: tl.constexpr = 0x10001 * (DTYPE.exponent_bias << MANTISSA)
-    return _fma_pairs(biased, ONES, _SIGNS + POWER + 0x10001 * (CENTRE << AT), DTYPE)
+    if L.codes.bits > MANTISSA:
+        # A byte in bfloat16: 128 plus its low seven bits, less 128 if its top bit is set and 256 if not.
+        tl.static_assert(CENTRE == 128)
+        word = words[PAIR // 2] >> PAIR % 2 * 8
+        biased, bias = _mask_into(word, 0x007F007F, 0x43004300), _mask_into(word, 0x00800080, 0xC380C380)
+    else:
+        # One shift serves all the lanes that fit in the mantissa together.
+        AT: tl.constexpr = PAIR % PAIRS % ((MANTISSA - L.codes.bits) // LANE + 1) * LANE
+        POWER: tl.constexpr = 0x10001 * (DTYPE.exponent_bias + MANTISSA - AT << MANTISSA)
+        word = words[PAIR // PAIRS] >> PAIR % PAIRS * LANE - AT
+        biased = _mask_into(word, 0x10001 * ((1 << L.codes.bits) - 1 << AT), POWER)
+        bias = tl.cast(_SIGNS + POWER + 0x10001 * (CENTRE << AT), tl.uint32)
+    return _fma_pairs(biased, ONES, bias, DTYPE)
 
 
 @triton.jit
@@ -273,7 +280,8 @@ def load_weights(panel, unit, row, DTYPE: tl.constexpr, EXACT: tl.constexpr, L: 
     stored, scales, mins = load_unit(panel, unit, row, L)
     words = decode_lanes(stored, L)
     slopes, intercepts = decode_factors(scales, mins, L)
-    PAIRED: tl.constexpr = not EXACT and DTYPE.primitive_bitwidth == 16 and L.codes.bits <= DTYPE.fp_mantissa_width
+    FITS: tl.constexpr = L.codes.bits <= DTYPE.fp_mantissa_width or L.codes.centre == 128
+    PAIRED: tl.constexpr = not EXACT and DTYPE.primitive_bitwidth == 16 and FITS
     # Counting from the middle code keeps both terms small, and with them their rounding errors.
     MIDDLE: tl.constexpr = 1 << L.codes.bits - 1 if PAIRED and len(intercepts) else L.codes.centre
     SIZE: tl.constexpr = UNIT // L.groups

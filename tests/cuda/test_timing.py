@@ -1,0 +1,141 @@
+"""The GPU clock, the tuner's client and the qmatmul suite. Without a GPU, on a stand-in for its events."""
+
+import contextlib
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import devices
+import qbench
+from devices import DEVICE, assert_product, inputs, needs_kernels, place, random_weights
+from qbench import _cuda, tune
+from qbench.bench import cuda_clock
+from qbench.suites import qmatmul_cuda
+from qbench.suites.qmatmul_plan import Plan
+from qbench_kernels.cuda import configs
+from qbench_kernels.cuda.configs import Matvec
+
+
+class FakeGpu:
+    """Work moves its clock. A graph notes the work that it captures, and does it again when replayed."""
+
+    def __init__(self, monkeypatch):
+        self.now, self.captured, self.done = 0.0, None, []
+        stream = SimpleNamespace(wait_stream=lambda _: None)
+        stand_ins = {
+            "Event": self._event,
+            "CUDAGraph": self._graph,
+            "graph": self._capture,
+            "Stream": lambda: stream,
+            "current_stream": lambda: stream,
+            "stream": contextlib.nullcontext,
+            "device": contextlib.nullcontext,
+            "get_device_properties": lambda _: SimpleNamespace(L2_cache_size=64),
+        }
+        fake = SimpleNamespace(cuda=SimpleNamespace(**stand_ins), OutOfMemoryError=torch.OutOfMemoryError)
+        monkeypatch.setattr(cuda_clock, "torch", fake)
+
+    def work(self, seconds, label=None):
+        if self.captured is None:
+            self.now += seconds
+            self.done.append(label)
+        else:
+            self.captured.append((seconds, label))
+
+    def _event(self, enable_timing):
+        event = SimpleNamespace(synchronize=lambda: None)
+        event.record = lambda: setattr(event, "at", self.now)
+        event.elapsed_time = lambda end: 1e3 * (end.at - event.at)
+        return event
+
+    def _graph(self):
+        steps = []
+        return SimpleNamespace(steps=steps, replay=lambda: [self.work(*step) for step in steps])
+
+    @contextlib.contextmanager
+    def _capture(self, graph, stream):
+        self.captured = graph.steps
+        try:
+            yield
+        finally:
+            self.captured = None
+
+
+@pytest.fixture
+def fake(monkeypatch):
+    return FakeGpu(monkeypatch)
+
+
+def test_a_graph_leaves_out_launches_and_takes_every_copy_in_turn(fake):
+    copies = iter(range(10**6))
+
+    def call():
+        fake.now += 0 if fake.captured is not None else 11e-6  # the launch
+        fake.work(5e-6, next(copies) % 7)
+
+    for graphs, expected in ((False, 16e-6), (True, 5e-6)):
+        found = cuda_clock.measure({"a": call}, "cuda", turns={"a": 7}, graphs=graphs, rounds=3, calls=10)
+        assert found["a"].samples == pytest.approx([expected] * 3)
+    last = fake.done[-200:]
+    assert all((after - before) % 7 == 1 for before, after in zip(last, last[1:], strict=False))
+
+
+def test_a_call_that_cannot_be_captured(fake):
+    def call():
+        if fake.captured is not None:
+            raise RuntimeError("operation not permitted when stream is capturing")
+
+    with pytest.raises(ValueError, match="cannot be captured in a CUDA graph: operation not permitted"):
+        cuda_clock.sampler(call, "cuda")
+
+
+@needs_kernels
+def test_the_tuner_picks_the_fastest_right_kernel(fake, monkeypatch, tmp_path):
+    from qbench_kernels.cuda import fused
+
+    costs, used, multiply = {Matvec(1): 9e-4, Matvec(2): 5e-4, Matvec(4): 4e-4}, [], fused.multiply
+
+    def timed(x, matrix, bias, y, problem, config):
+        used.append(config)
+        fake.work(costs[config])
+        if config != Matvec(4) and fake.captured is None:  # the quickest leaves its output unwritten
+            multiply(x, matrix, bias, y, problem, config)
+
+    monkeypatch.setenv("QBENCH_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(fused, "multiply", timed)
+    monkeypatch.setattr(configs, "candidates", lambda _: list(costs)[1:])
+    on_cpu, x = random_weights("q4_0", 4, 32), inputs(1, 32, dtype=torch.float16)
+    w = place(on_cpu, "fused")
+    qbench.qmatmul(x, w)
+    assert used == [Matvec(1)]
+    with tune.enabled():
+        qbench.qmatmul(x, w)
+    (winner,) = tune.winners()
+    assert (winner.device, winner.name) == (devices.gpu().name, repr(Matvec(2)))
+    assert winner.seconds[winner.name] == pytest.approx(5e-4) and list(winner.skipped) == [repr(Matvec(4))]
+
+    used.clear()
+    assert_product(qbench.qmatmul(x, place(on_cpu, "fused")), x, on_cpu)
+    assert used == [Matvec(2)]
+
+
+@pytest.mark.parametrize("is_right", [True, False])
+def test_the_suite_checks_and_then_times(is_right, fake, monkeypatch):
+    multiply = _cuda.DeviceStorage.multiply
+
+    def timed(*arguments):
+        fake.work(1e-3)
+        return multiply(*arguments) * (1 if is_right else 1.01)
+
+    monkeypatch.setattr(_cuda, "move", lambda w, _: place(w, "plain"))
+    monkeypatch.setattr(_cuda.DeviceStorage, "multiply", timed)
+    plan = Plan([(64, 64)], ["q4_0", "q8_0"], [1, 3], [1], dense=(), iterations=2, roofline=False)
+    cases = list(qmatmul_cuda.run(plan, "cuda"))
+    assert [(ours.case.format, ours.case.batch) for ours, _, _ in cases] == [
+        (name, batch) for name in plan.formats for batch in plan.batches
+    ]
+    for ours, _, dense in cases:
+        assert ours.failed != is_right and dense.nmse < 1e-5 and dense.timing and dense.cold
+        assert ours.seconds == pytest.approx(1e-3) if is_right else "wrong output" in ours.message
+    assert cases[-1][1].message == "has no q8_0"
