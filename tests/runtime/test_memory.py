@@ -1,0 +1,144 @@
+"""The memory plan, threads, and the cache of compiled code."""
+
+import itertools
+import threading
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from oracle import random_tensor
+from torch.testing import assert_close
+
+import qbench
+from qbench.runtime import _memory, compile
+from qbench.suites import runtime_models
+from qbench_kernels.cpu import native
+
+
+def assert_apart(blocks, slab_bytes):
+    for block in blocks:
+        assert block.offset % 64 == 0 and 0 <= block.offset <= slab_bytes - block.nbytes
+    for a, b in itertools.combinations(blocks, 2):
+        together = set(range(a.first, a.last + 1)) & set(range(b.first, b.last + 1))
+        overlap = min(a.offset + a.nbytes, b.offset + b.nbytes) - max(a.offset, b.offset)
+        assert not (together and overlap > 0)
+
+
+@settings(max_examples=200)
+@given(
+    st.lists(st.tuples(st.integers(0, 1000), st.integers(0, 12), st.integers(0, 5)), max_size=25),
+    st.booleans(),
+)
+def test_no_two_live_blocks_share_memory(drawn, share):
+    blocks = [_memory.Block(nbytes, first, first + length) for nbytes, first, length in drawn]
+    size = _memory.plan(blocks, share=share)
+    assert_apart(blocks, size)
+    separate = sum(-(-block.nbytes // 64) * 64 for block in blocks)
+    assert size <= separate if share else size == separate
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 3), st.integers(0, 9), st.integers(0, 9)), max_size=20),
+    st.booleans(),
+    st.integers(1, 9),
+)
+def test_no_step_reads_a_value_that_another_has_overwritten(steps, fuse, batch):
+    operators = [
+        torch.add,
+        torch.mul,
+        lambda a, b: a.sum(1, True) * b,
+        lambda a, b: torch.cat([a, b], 1)[:, 4:12],
+    ]
+
+    def function(x):
+        values = [x]
+        for kind, a, b in steps:
+            values.append(operators[kind](values[-1 - a % len(values)], values[-1 - b % len(values)]))
+        return values[-1]
+
+    program = compile(function, (torch.ones(2, 8),), fuse=fuse)._program
+    blocks, owner = program.bind(batch).blocks, {}
+
+    def floats(node):
+        return (
+            range(blocks[node].offset, blocks[node].offset + blocks[node].nbytes, 4) if node in blocks else ()
+        )
+
+    for step in program.steps:  # the write comes first, as it may within a kernel
+        owner |= dict.fromkeys(floats(step.node), step.node)
+        assert all(owner[at] is node for node, _ in step.operands[1:] for at in floats(node))
+
+
+def test_the_plan_shrinks_the_slab():
+    inputs = (torch.randn(8, 8),) * 3
+    sizes = [
+        compile(runtime_models.Long(), inputs, fuse=fuse, optimize_memory=plan)._program.bind(8).slab_bytes
+        for fuse, plan in [(True, True), (False, True), (False, False)]
+    ]
+    assert sizes == [0, 3 * 256, 9 * 256]
+
+
+def test_a_call_allocates_only_its_outputs_and_they_stay_valid():
+    x, y = torch.randn(2, 64, 256)
+    fast = compile(lambda x: (x.softmax(1) + 1).softmax(0), (x,))
+    fast(x)
+    first = fast(x)
+    kept = first.clone()
+    tracemalloc.start()
+    try:
+        with torch.profiler.profile(profile_memory=True) as profile:
+            tracemalloc.reset_peak()
+            before = tracemalloc.get_traced_memory()[0]
+            second = fast(y)
+            python_bytes = tracemalloc.get_traced_memory()[1] - before
+    finally:
+        tracemalloc.stop()
+    assert python_bytes < 2000
+    assert [event.cpu_memory_usage for event in profile.events()] == [second.nbytes]
+    assert torch.equal(first, kept) and not torch.equal(first, second)
+
+
+@pytest.mark.parametrize("fallback", [False, True])
+def test_eight_threads_get_their_own_answers(fallback):
+    layer = qbench.nn.QLinear(random_tensor("q4_0", 64, 256))
+
+    def function(x):
+        y = layer(x).softmax(-1)
+        return (y.cumsum(-1) if fallback else y).log1p().softmax(0) + y
+
+    inputs = [torch.randn(1 + 3 * (index % 2), 256) for index in range(8)]
+    fast, start = compile(function, (inputs[0],), fallback=fallback), threading.Barrier(8)
+
+    def work(x):
+        start.wait()
+        return torch.stack([fast(x) for _ in range(200)])
+
+    with ThreadPoolExecutor(8) as pool:
+        for x, results in zip(inputs, pool.map(work, inputs), strict=True):
+            assert_close(results, function(x).expand_as(results))
+
+
+def test_code_comes_from_the_disk_and_serves_every_batch(monkeypatch, tmp_path):
+    monkeypatch.setenv("QBENCH_CACHE_DIR", str(tmp_path))
+    model = runtime_models.DeepWide()
+
+    def inputs(batch):
+        return torch.randn(batch, 1, 32), torch.randn(batch, 1, 32), torch.randn(batch, 50)
+
+    monkeypatch.setattr(native, "_addresses", {})
+    compile(model, inputs(1))
+    monkeypatch.setattr(native, "_addresses", {})  # as in a new process
+    monkeypatch.setattr(native, "object_file", None)
+    fast = compile(model, inputs(8))
+    for given_inputs in map(inputs, (1, 20, 300)):
+        assert_close(fast(*given_inputs), model(*given_inputs))
+
+
+def test_the_portable_instruction_set(monkeypatch):
+    monkeypatch.setenv("QBENCH_ISA", "portable")
+    model = torch.nn.Sequential(torch.nn.Linear(19, 30), torch.nn.GELU(), torch.nn.LayerNorm(30))
+    x = torch.randn(7, 19)
+    assert_close(compile(model, (x,))(x), model(x))
