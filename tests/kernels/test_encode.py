@@ -95,10 +95,10 @@ def test_zero_and_tiny_blocks(name, importance):
     for size in (1e-44, 1e-38, 1e-30, 1e-20, 1e-12, 1e-9, 1e-8, 1e-7, 1e-6):
         weights = gaussian() * np.float32(size)
         decoded = round_trip(name, weights, importance)
-        # Rounding to the least fp16 can double a min.
-        assert np.abs(decoded).max() <= 2 * np.abs(weights).max(), size
-        # GGML's bytes keep a min whose scale has underflowed. A search does as well as zeros, or nearly.
-        if name not in LEGACY or importance is not None:
+        # GGML's bytes keep a min whose scale has underflowed, and rounding to the least fp16 can double it.
+        searches = name not in LEGACY or importance is not None
+        assert np.abs(decoded - weights).max() <= (2 if searches else 3) * np.abs(weights).max(), size
+        if searches:  # as good as zeros, or nearly
             assert nmse(decoded, weights) < 1.1, size
 
 

@@ -14,6 +14,8 @@ from qbench.cli import main
 from qbench.tune import _matmul, _trial
 from qbench_kernels.cpu import configs
 
+MEASURE = timing.measure
+
 
 def rival(problem):
     return dataclasses.replace(configs.default(problem), item_rows=16)
@@ -128,6 +130,12 @@ def test_tune_show_and_clear(run, races, planned, monkeypatch):
     assert len(races) == 3
     assert run("tune --clear")[1] == "Winners cleared: 1\n"
     assert tune.winners() == []
+
+
+def test_the_benchmark_tunes_with_its_flag(run, monkeypatch):
+    monkeypatch.setattr(timing, "measure", MEASURE)
+    assert run("qmatmul --shape 64x256 --batch 1 --iters 2 --tune")[0] == 0
+    assert [winner.bucket for winner in tune.winners()] == [(64, 256, 1)]
 
 
 def test_a_model_names_its_shapes(run, monkeypatch):
