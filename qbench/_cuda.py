@@ -111,7 +111,10 @@ class DeviceStorage:
 
     def raw(self, rows: Rows) -> np.ndarray:
         numbers = np.arange(self.rows)[rows]
-        out, step = np.empty((len(numbers), self.format.row_bytes(self.cols)), np.uint8), self.matrix.slab_rows
+        out, step = (
+            np.empty((len(numbers), self.format.row_bytes(self.cols)), np.uint8),
+            self.matrix.slab_rows,
+        )
         for start in range(0, len(out), step):
             out[start : start + step] = self.format.from_planes(self.planes(numbers[start : start + step]))
         return out

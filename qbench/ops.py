@@ -108,7 +108,11 @@ def _check_out(out: Any, x: Any, w: QTensor, bias: Any) -> None:
     target = _arrays.as_numpy(out)
     if not target.flags.writeable:
         raise ValueError("out is read-only")
-    if target.size and not target.flags.forc and _overlaps_itself(target.shape, target.strides, target.itemsize):
+    if (
+        target.size
+        and not target.flags.forc
+        and _overlaps_itself(target.shape, target.strides, target.itemsize)
+    ):
         raise ValueError("out's elements overlap each other in memory")
     for name, source in (("x", x), ("bias", bias)):
         if source is not None and np.shares_memory(target, _arrays.as_numpy(source)):

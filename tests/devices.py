@@ -4,10 +4,10 @@ import importlib.util
 import os
 
 import numpy as np
+import oracle
 import pytest
 import torch
 
-import oracle
 from qbench import QTensor, _cuda
 from qbench_kernels.cuda.configs import Gpu
 from qbench_kernels.formats import BY_NAME
@@ -65,7 +65,9 @@ def assert_product(y, x, w, bias=None):
     exact = doubles(x) @ weights.T + offsets
     assert (y.shape, y.dtype, y.device) == (exact.shape, x.dtype, x.device)
     # Roundings are independent, so they add up as the root of their squares.
-    sizes = np.sqrt(doubles(x) ** 2 @ (np.abs(scaled) + np.abs(mins)).T ** 2) + np.abs(offsets) + np.abs(exact)
+    sizes = (
+        np.sqrt(doubles(x) ** 2 @ (np.abs(scaled) + np.abs(mins)).T ** 2) + np.abs(offsets) + np.abs(exact)
+    )
     wrong = ~(np.abs(doubles(y) - exact) <= _ROUNDING[x.dtype] * sizes)
     assert not wrong.any(), f"{wrong.sum()} of {wrong.size}: {doubles(y)[wrong][:4]}, not {exact[wrong][:4]}"
     if exact.size >= 4:

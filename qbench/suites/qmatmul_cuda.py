@@ -40,7 +40,9 @@ class _Kernel:
     absence: str = ""  # why there are no copies
 
 
-def run(plan: Plan, device: str, progress: Callable[[str], object] = lambda _: None) -> Iterator[list[Result]]:
+def run(
+    plan: Plan, device: str, progress: Callable[[str], object] = lambda _: None
+) -> Iterator[list[Result]]:
     """Each case's results as soon as they are known."""
     for shape, format_name in plan.matrices:
         progress(f"preparing {format_name} {shape[0]}x{shape[1]}")

@@ -24,7 +24,12 @@ def gather(matrix: Packed, ids: torch.Tensor, dtype: torch.dtype) -> torch.Tenso
 
 
 def multiply(
-    x: torch.Tensor, matrix: Packed, bias: torch.Tensor | None, y: torch.Tensor, problem: Problem, config: Config
+    x: torch.Tensor,
+    matrix: Packed,
+    bias: torch.Tensor | None,
+    y: torch.Tensor,
+    problem: Problem,
+    config: Config,
 ) -> None:
     if isinstance(config, Matvec):
         _matvec(x, matrix, bias, None, y, config)
@@ -121,7 +126,9 @@ def _matmul(
     )
 
 
-def _decode(matrix: Packed, ids: torch.Tensor | None, rows: int, lines: int, dtype: torch.dtype) -> torch.Tensor:
+def _decode(
+    matrix: Packed, ids: torch.Tensor | None, rows: int, lines: int, dtype: torch.dtype
+) -> torch.Tensor:
     """Each program is one warp, which needs no barrier to line its weights up for the store."""
     out = matrix.data.new_empty((rows, matrix.layout.cols), dtype=dtype)
     kernels.decode[(lines * -(-matrix.layout.units // WARP),)](

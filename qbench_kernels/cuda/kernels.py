@@ -6,7 +6,16 @@ A program finds its own place with 64-bit offsets, and the elements of its tile 
 import triton
 import triton.language as tl
 
-from qbench_kernels.cuda.unit import CHUNK_UNITS, PANEL_ROWS, UNIT, code, decode_factors, decode_lanes, load_unit, load_weights
+from qbench_kernels.cuda.unit import (
+    CHUNK_UNITS,
+    PANEL_ROWS,
+    UNIT,
+    code,
+    decode_factors,
+    decode_lanes,
+    load_unit,
+    load_weights,
+)
 
 
 @triton.jit
@@ -82,7 +91,7 @@ def matvec(
         for index in tl.static_range(PANELS):
             panel = weights + tl.minimum(first_panel + index, last_panel) * L.panel_bytes
             loaded += (load_unit(panel, unit[:, None], row[None, :], L),)
-        # To save registers the assembler would put off each load until its use, and wait for memory each time.
+        # To save registers the assembler would put off each load until its use, and wait for each in turn.
         tl.debug_barrier()
         inputs = ()
         for eighth in tl.static_range(0, UNIT, 8):
@@ -168,7 +177,10 @@ def matmul(
     panel += tl.minimum(thread // CHUNK_UNITS, spare) * L.panel_bytes
     position = tl.arange(0, CHUNK_UNITS * UNIT)
     x_unit = position // RUN % CHUNK_UNITS
-    x += source[None, :] * L.cols + (x_unit * UNIT + position // (RUN * CHUNK_UNITS) * RUN + position % RUN)[:, None]
+    x += (
+        source[None, :] * L.cols
+        + (x_unit * UNIT + position // (RUN * CHUNK_UNITS) * RUN + position % RUN)[:, None]
+    )
     RAGGED: tl.constexpr = L.units % (STEPS * CHUNK_UNITS) != 0
     DTYPE: tl.constexpr = x.dtype.element_ty
 

@@ -134,11 +134,17 @@ class Packed:
                 part = self.view(rows)
                 stored = part._region(name).flatten(0, 1)[part.first : part.first + part.rows]
             else:
-                stored = self._region(name)[(rows + self.first) // PANEL_ROWS, (rows + self.first) % PANEL_ROWS]
+                stored = self._region(name)[
+                    (rows + self.first) // PANEL_ROWS, (rows + self.first) % PANEL_ROWS
+                ]
             if name == "codes":
                 stored = stored.reshape(len(stored), self.layout.units, 4 * self.layout.words)
                 parts = (
-                    (stored.index_select(2, tables[f"bytes {bits}"]) >> tables[f"shifts {bits}"] & (1 << bits) - 1) << low
+                    (
+                        stored.index_select(2, tables[f"bytes {bits}"]) >> tables[f"shifts {bits}"]
+                        & (1 << bits) - 1
+                    )
+                    << low
                     for bits, low in self.layout.parts
                 )
                 found[name] = functools.reduce(torch.bitwise_or, parts).flatten(1)
@@ -175,7 +181,11 @@ def _tables(scheme: Scheme, device: torch.device) -> dict[str, torch.Tensor]:
     layout = layout_of(scheme, UNIT)
     for part in layout.parts:
         bits, at = part[0], np.array(code_bits(layout, part))
-        tables |= {f"bytes {bits}": at // 8, f"shifts {bits}": at.astype(np.uint8) % 8, f"order {bits}": at.argsort()}
+        tables |= {
+            f"bytes {bits}": at // 8,
+            f"shifts {bits}": at.astype(np.uint8) % 8,
+            f"order {bits}": at.argsort(),
+        }
     return {name: torch.tensor(table, device=device) for name, table in tables.items()}
 
 

@@ -46,7 +46,7 @@ def constants(fields: layout.Layout) -> object:
 
 @triton.jit
 def load_unit(panel, unit, row, L: tl.constexpr):
-    """All that is stored of a unit: its words, then a record of each factor. `row` counts within the panel."""
+    """A unit as it is stored: its words, and a record of each factor. `row` counts within the panel."""
     chunk, within = unit // L.chunk_units, unit % L.chunk_units
     pointers = panel.to(tl.pointer_type(tl.uint32))
     pointers += (chunk * (L.words * L.chunk_units) + within) * PANEL_ROWS + row
@@ -169,7 +169,9 @@ def _pair(low, high, DTYPE: tl.constexpr):
         low, high = low.to(DTYPE).to(tl.uint16, bitcast=True), high.to(DTYPE).to(tl.uint16, bitcast=True)
         pair = high.to(tl.uint32) << 16 | low.to(tl.uint32)
     else:
-        ASM: tl.constexpr = "cvt.rn.f16x2.f32 $0, $1, $2;" if DTYPE.is_fp16() else "cvt.rn.bf16x2.f32 $0, $1, $2;"
+        ASM: tl.constexpr = (
+            "cvt.rn.f16x2.f32 $0, $1, $2;" if DTYPE.is_fp16() else "cvt.rn.bf16x2.f32 $0, $1, $2;"
+        )
         pair = tl.inline_asm_elementwise(ASM, "=r,f,f", [high, low], tl.uint32, True, 1)
     return pair
 
@@ -184,7 +186,9 @@ def _fma_pairs(a, b, c, DTYPE: tl.constexpr):
         high = a[1].to(tl.float32) * b[1].to(tl.float32) + c[1].to(tl.float32)
         result = _pair(low, high, DTYPE)
     else:
-        ASM: tl.constexpr = "fma.rn.f16x2 $0, $1, $2, $3;" if DTYPE.is_fp16() else "fma.rn.bf16x2 $0, $1, $2, $3;"
+        ASM: tl.constexpr = (
+            "fma.rn.f16x2 $0, $1, $2, $3;" if DTYPE.is_fp16() else "fma.rn.bf16x2 $0, $1, $2, $3;"
+        )
         result = tl.inline_asm_elementwise(ASM, "=r,r,r,r", [a, b, c], tl.uint32, True, 1)
     return result
 
@@ -290,7 +294,7 @@ def load_weights(panel, unit, row, DTYPE: tl.constexpr, EXACT: tl.constexpr, L: 
         slope = slopes[group]
         if len(intercepts):
             intercept = intercepts[group]
-            if MIDDLE != L.codes.centre:
+            if L.codes.centre != MIDDLE:
                 intercept += slope * (MIDDLE - L.codes.centre)
         if PAIRED:
             slope = _pair(slope, slope, DTYPE)

@@ -78,4 +78,6 @@ def _mend_bfloat16(monkeypatch, interpreter):
         return cast(self, widened(value), target)
 
     monkeypatch.setattr(builder, "cast_impl", mended_cast)
-    monkeypatch.setattr(builder, "create_dot", lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest))
+    monkeypatch.setattr(
+        builder, "create_dot", lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
+    )

@@ -16,7 +16,9 @@ def test_each_variant_compiles_and_fits():
     options = "--variant all --format all --dtype all --arch 80,90 --rotate format,dtype --json"
     done = subprocess.run([sys.executable, SCRIPT, *options.split()], capture_output=True, text=True)
     reports = list(map(json.loads, done.stdout.splitlines()))
-    assert not [(r["variant"], r["format"], r["dtype"], r["arch"], r["faults"]) for r in reports if r["faults"]]
+    assert not [
+        (r["variant"], r["format"], r["dtype"], r["arch"], r["faults"]) for r in reports if r["faults"]
+    ]
     assert done.returncode == 0, done.stderr
     kernels = {(report["variant"].split()[0], report["arch"]) for report in reports}
     kinds = ("matvec", "matmul", "experts", "grouped", "decode", "gather")

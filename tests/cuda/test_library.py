@@ -7,14 +7,14 @@ import sys
 import warnings
 from types import SimpleNamespace
 
+import devices
 import numpy as np
+import oracle
 import pytest
 import torch
-
-import devices
-import oracle
-import qbench
 from devices import DEVICE, assert_product, doubles, each_path, inputs, needs_kernels, place, random_weights
+
+import qbench
 from qbench import _cuda, nn
 from qbench_kernels.cuda import configs, packed
 from qbench_kernels.cuda.configs import Decode, Gpu, Matmul, Matvec, Problem
@@ -30,7 +30,11 @@ def stacked(w, experts):
 @pytest.mark.parametrize("dtype", devices.NMSE, ids=str)
 def test_shapes_strides_and_types(path, dtype):
     w, bias = place(W, path), inputs(12, dtype=torch.float64)[::2]
-    for x in (inputs(64, dtype=dtype), inputs(1, 64, 2, dtype=dtype).transpose(1, 2), inputs(0, 64, dtype=dtype)):
+    for x in (
+        inputs(64, dtype=dtype),
+        inputs(1, 64, 2, dtype=dtype).transpose(1, 2),
+        inputs(0, 64, dtype=dtype),
+    ):
         assert_product(qbench.qmatmul(x, w, bias), x, W, bias)
     assert qbench.qmatmul(inputs(3, 64, dtype=dtype), w[:0]).shape == (3, 0)
 
@@ -178,7 +182,12 @@ def test_mixed_devices():
 
 @pytest.mark.parametrize(
     ("name", "count", "message"),
-    [("cuda", 0, "no GPU|no CUDA"), ("cuda:2", 2, "the last GPU is cuda:1"), ("cuda:x", 1, "choose from"), (0, 1, "'0'")],
+    [
+        ("cuda", 0, "no GPU|no CUDA"),
+        ("cuda:2", 2, "the last GPU is cuda:1"),
+        ("cuda:x", 1, "choose from"),
+        (0, 1, "'0'"),
+    ],
 )
 def test_missing_gpu(name, count, message, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: count > 0)
@@ -229,7 +238,10 @@ def test_defaults_fill_an_h100():
     assert default(4096, 11008, 512)[0] == default(4096, 11008, 17, True)[0] == Decode()
     for rows, cols in ((4096, 11008), (8192, 28672)):
         config, problem = default(rows, cols, 16)
-        assert isinstance(config, Matmul) and 2 * 132 <= rows // config.rows * config.split(problem)[0] <= 3 * 132
+        assert (
+            isinstance(config, Matmul)
+            and 2 * 132 <= rows // config.rows * config.split(problem)[0] <= 3 * 132
+        )
 
 
 @pytest.mark.parametrize("cols", [32, 96, 512, 4128, 28672])

@@ -1,12 +1,12 @@
 """What only a GPU can show. Under `make gpu`, the other files here run on it too."""
 
-import pytest
-import torch
-
 import oracle
-import qbench
+import pytest
 import tiny_models
+import torch
 from devices import DEVICE, assert_product, doubles, each_path, gpu, inputs, needs_gpu, place, random_weights
+
+import qbench
 from qbench import nn, tune
 from qbench.suites import qmatmul_cuda
 from qbench.suites.qmatmul_plan import Plan
@@ -23,7 +23,10 @@ def test_every_candidate(name, dtype):
     w = random_weights(name, 515, 4352)
     matrix = w.to("cuda")._storage.matrix
     for tokens in (1, 16, 100):
-        x, problem = inputs(tokens, 4352, dtype=dtype), configs.Problem(gpu(), *w.shape, tokens, dtype.itemsize == 4)
+        x, problem = (
+            inputs(tokens, 4352, dtype=dtype),
+            configs.Problem(gpu(), *w.shape, tokens, dtype.itemsize == 4),
+        )
         for config in configs.candidates(problem):
             y = x.new_full((tokens, 515), torch.nan)
             fused.multiply(x, matrix, None, y, problem, config)

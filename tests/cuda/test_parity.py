@@ -2,18 +2,18 @@
 
 import dataclasses
 
+import devices
 import numpy as np
+import oracle
 import pytest
 import torch
-from hypothesis import Phase, example, given, settings
+from devices import DEVICE, assert_product, each_path, inputs, needs_kernels, place, random_weights
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-import devices
-import oracle
 import qbench
-from devices import DEVICE, assert_product, each_path, inputs, needs_kernels, place, random_weights
 from qbench_kernels.cuda import packed, plain
-from qbench_kernels.cuda.configs import Decode, Gpu, Matmul, Matvec, Problem
+from qbench_kernels.cuda.configs import Decode, Matmul, Matvec, Problem
 from qbench_kernels.cuda.layout import layout_of
 from qbench_kernels.formats import BY_NAME
 from qbench_kernels.formats.sample import random_planes
@@ -54,7 +54,10 @@ def test_plain_torch(name, rows, cols, tokens, seed):
         assert moved.to_bytes() == w.to_bytes()
         assert np.array_equal(moved.dequantize().cpu(), oracle.weights_of(w))
         for dtype in (torch.float32, torch.float16, torch.bfloat16):
-            x, bias = inputs(tokens, w.shape[1], dtype=dtype, seed=seed), inputs(rows, dtype=dtype) if seed % 2 else None
+            x, bias = (
+                inputs(tokens, w.shape[1], dtype=dtype, seed=seed),
+                inputs(rows, dtype=dtype) if seed % 2 else None,
+            )
             assert_product(qbench.qmatmul(x, moved, bias), x, w, bias)
 
 
@@ -120,7 +123,9 @@ def test_both_orders_of_columns():
 def test_dequantize_is_exact_for_any_payload(name, path):
     fmt = BY_NAME[name]
     cols = 256 if fmt.scheme.scale_type is ScaleType.FP16 else 64 * fmt.scheme.block_size
-    planes = fmt.to_planes(np.random.default_rng(0).integers(256, size=(4, fmt.row_bytes(cols)), dtype=np.uint8))
+    planes = fmt.to_planes(
+        np.random.default_rng(0).integers(256, size=(4, fmt.row_bytes(cols)), dtype=np.uint8)
+    )
     if fmt.scheme.scale_type is not ScaleType.FP16:
         planes["block_scales"].reshape(-1)[:] = np.arange(256)
     w = qbench.QTensor.from_bytes(fmt.from_planes(planes), name, (4, cols))
@@ -144,7 +149,9 @@ def test_dequantize_is_exact_for_any_payload(name, path):
 def test_schemes_that_no_format_has_yet(scheme, path):
     planes = random_planes(scheme, 4, 128, np.random.default_rng(0))
     matrix, exact = packed.Packed.build(scheme, 4, 128, lambda _: planes, DEVICE), sum(planes.terms())
-    assert all(np.array_equal(matrix.planes(slice(0, 4))[name], array) for name, array in planes.arrays.items())
+    assert all(
+        np.array_equal(matrix.planes(slice(0, 4))[name], array) for name, array in planes.arrays.items()
+    )
     x = inputs(16, 128, dtype=torch.float16)
     y = x.new_empty((16, 4))
     if path == "plain":

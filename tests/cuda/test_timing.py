@@ -1,14 +1,15 @@
 """The GPU clock, the tuner's client and the qmatmul suite. Without a GPU, on a stand-in for its events."""
 
 import contextlib
+import itertools
 from types import SimpleNamespace
 
+import devices
 import pytest
 import torch
+from devices import assert_product, inputs, needs_kernels, place, random_weights
 
-import devices
 import qbench
-from devices import DEVICE, assert_product, inputs, needs_kernels, place, random_weights
 from qbench import _cuda, tune
 from qbench.bench import cuda_clock
 from qbench.suites import qmatmul_cuda
@@ -78,7 +79,7 @@ def test_a_graph_leaves_out_launches_and_takes_every_copy_in_turn(fake):
         found = cuda_clock.measure({"a": call}, "cuda", turns={"a": 7}, graphs=graphs, rounds=3, calls=10)
         assert found["a"].samples == pytest.approx([expected] * 3)
     last = fake.done[-200:]
-    assert all((after - before) % 7 == 1 for before, after in zip(last, last[1:], strict=False))
+    assert all((after - before) % 7 == 1 for before, after in itertools.pairwise(last))
 
 
 def test_a_call_that_cannot_be_captured(fake):
