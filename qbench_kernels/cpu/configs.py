@@ -9,9 +9,10 @@ from dataclasses import replace
 
 from qbench_kernels.cpu import operands
 from qbench_kernels.cpu.plan import Config, Problem
+from qbench_kernels.cpu.vector import CACHE_LINE
 
 _UNPACKED_BYTES = 20 << 10  # of a tile's span: leaves a 32 KB first-level cache room for the activations
-_PREFETCH_BYTES_PER_LANE = 256  # ahead, summed over a tile's panels
+_PREFETCH_BYTES_PER_LANE = 288  # ahead, summed over a tile's panels
 _FEW_TOKENS = 8
 _ITEM_TOKENS = 128
 
@@ -40,10 +41,10 @@ def candidates(problem: Problem) -> list[Config]:
         found += [
             _packed(problem, count, each)
             for each in sorted(counts)
-            for count in (1, 2, 4)
+            for count in (1, 2, 4, 6)
             if count * each <= panels * tokens
         ]
-        found += [replace(first, prefetch=distance) for distance in (0, first.prefetch * 3)]
+        found += [replace(first, prefetch=distance) for distance in (0, 512, 2048)]
         found += [_unpacked(problem, panels, tokens)] if problem.tokens > 4 else []
     return list(dict.fromkeys(found))
 
@@ -58,14 +59,24 @@ def _full_tile(problem: Problem) -> tuple[int, int]:
 
 def _streaming_tile(problem: Problem) -> tuple[int, int]:
     """Panels and tokens for packed weights: all of a few tokens at once, so that each is unpacked once."""
-    if problem.tokens <= 4 or problem.precision == "float":
+    if problem.precision == "float":
         return 2, 4
-    return 1, _FEW_TOKENS
+    if problem.tokens <= 2 and not _outruns_prefetcher(problem):
+        return 4, 2
+    return (2, 4) if problem.tokens <= 4 else (1, _FEW_TOKENS)
+
+
+def _outruns_prefetcher(problem: Problem) -> bool:
+    """Cores with 512-bit vectors gain from hints. Zen 3 loses by them, and gains from more streams."""
+    return problem.isa.vector_bytes >= CACHE_LINE
 
 
 def _packed(problem: Problem, panels: int, tokens: int) -> Config:
-    prefetch = _PREFETCH_BYTES_PER_LANE * problem.isa.lanes // panels
-    return Config(panels, tokens, False, 0, 64, _ITEM_TOKENS, prefetch)
+    wanted = (
+        _outruns_prefetcher(problem) or problem.precision == "float"
+    )  # whose tile has room for few streams
+    prefetch = _PREFETCH_BYTES_PER_LANE * problem.isa.lanes // panels if wanted else 0
+    return Config(panels, tokens, False, 0, 128, _ITEM_TOKENS, prefetch)
 
 
 def _unpacked(problem: Problem, panels: int, tokens: int) -> Config:
