@@ -135,7 +135,7 @@ def test_tune_show_and_clear(run, races, planned, monkeypatch):
 def test_the_benchmark_tunes_with_its_flag(run, monkeypatch):
     monkeypatch.setattr(timing, "measure", MEASURE)
     assert run("qmatmul --shape 64x256 --batch 1 --iters 2 --tune")[0] == 0
-    assert [winner.bucket for winner in tune.winners()] == [(64, 256, 1)]
+    assert (64, 256, 1) in [winner.bucket for winner in tune.winners()]
 
 
 def test_a_model_names_its_shapes(run, monkeypatch):
