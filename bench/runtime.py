@@ -2,22 +2,16 @@
 
 python bench/runtime.py                        every model of the runtime suite, on one thread
 python bench/runtime.py deep_wide llama_mlp    some of them
-python bench/runtime.py --model MODEL.gguf     generation, with and without load_gguf's `static`
 """
 
 from __future__ import annotations
 
 import argparse
-import functools
-import statistics
 import sys
-import time
-from pathlib import Path
 
 import torch
 
-import qbench
-from qbench import bench, timing
+from qbench import bench
 from qbench.cli import output
 from qbench.suites import runtime
 
@@ -59,46 +53,16 @@ def time_suite(name: str, seconds: float) -> bool:
     return not any(entry.failed for entry in entries)
 
 
-def time_generation(path: Path, tokens: int, rounds: int) -> None:
-    ids = torch.arange(100, 104)[None]
-    options = {"attention_mask": torch.ones_like(ids), "do_sample": False, "eos_token_id": None}
-    runs, loading = {}, {}
-    for static in (False, True):
-        start = time.perf_counter()
-        model = qbench.nn.load_gguf(path, static=static)
-        model.generate(ids, max_new_tokens=2, **options)
-        loading[f"static={static}"] = time.perf_counter() - start
-        runs[f"static={static}"] = functools.partial(model.generate, ids, max_new_tokens=tokens, **options)
-    timings = timing.measure(runs, rounds=rounds, calls=1, warmup=0)
-    rows = []
-    for name, each in timings.items():
-        ratios = [
-            plain / own for plain, own in zip(timings["static=False"].samples, each.samples, strict=True)
-        ]
-        spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-        rows.append([name, output.figure(tokens / each.median), spread, output.figure(loading[name])])
-    print_table([path.name, "tokens/s", "× static=False", "seconds to the first tokens"], rows)
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))
     parser.add_argument("--seconds", type=float, default=0.2, help="for the average implementation of a case")
-    parser.add_argument("--model", type=Path, action="append", default=[], help="a GGUF file")
-    parser.add_argument("--tokens", type=int, default=32, help="to generate in each round")
-    parser.add_argument("--rounds", type=int, default=7, help="of generation")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(BENCHMARKS):
         parser.error(f"unknown model {min(unknown)!r}; choose from {', '.join(BENCHMARKS)}")
-    threads = qbench.get_num_threads() if arguments.model else 1
-    print(output.machine_line([threads]).replace("\n", "    "), f"torch {torch.__version__}\n")
-    if arguments.model:
-        from transformers import LlamaForCausalLM  # noqa: F401  (or the first load would include its import)
-    for path in arguments.model:
-        time_generation(path, arguments.tokens, arguments.rounds)
-    names = arguments.names or ([] if arguments.model else BENCHMARKS)
+    print(output.machine_line([1]).replace("\n", "    "), f"torch {torch.__version__}\n")
     with torch.no_grad():
-        passed = [time_suite(name, arguments.seconds) for name in names]
+        passed = [time_suite(name, arguments.seconds) for name in arguments.names or BENCHMARKS]
     return int(not all(passed))
 
 

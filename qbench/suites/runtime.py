@@ -9,6 +9,7 @@ import shutil
 import warnings
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import qbench
@@ -156,8 +157,15 @@ def long(size: int, threads: int) -> Cases:
     + bench.product(width=4096, batch=[1, 8], format="q4_0", threads=1, tags="long")
 )
 def llama_mlp(width: int, batch: int, format: str, threads: int) -> Cases:
+    import torch
+
     # A last bit's difference in the norm can move an activation to the next int8.
-    return _implementations(_models().LlamaMlp(width, format), (bench.random((batch, width)),), {}, 1e-4)
+    cases = _implementations(_models().LlamaMlp(width, format), (bench.random((batch, width)),), {}, 1e-4)
+    # An eager QLinear is at its fastest without grad mode, so all run that way.
+    return {
+        name: replace(case, execute=torch.no_grad()(case.execute)) if isinstance(case, bench.Case) else case
+        for name, case in cases.items()
+    }
 
 
 SUITES = {"runtime": (deep_wide, deep_wide_callers, leaky_relu, signed_log1p, long, llama_mlp)}
