@@ -24,7 +24,7 @@ install: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml requirements-dev.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --no-compile --requirement requirements-dev.txt --editable .
+	$(BIN)/python -m pip install --quiet --requirement requirements-dev.txt --editable .
 	test $$(uname) != Linux || $(BIN)/python -c 'import triton' 2>/dev/null || \
-		$(BIN)/python -m pip install --quiet --no-compile triton==3.9.0
+		$(BIN)/python -m pip install --quiet triton==3.9.0
 	touch $@

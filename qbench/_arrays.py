@@ -5,11 +5,10 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 _FLOAT_NAMES = "float32, float16, bfloat16 or float64"
-_FLOAT_TYPES = (np.float32, np.float16, ml_dtypes.bfloat16, np.float64)
+_FLOAT_TYPES = (np.float32, np.float16, np.float64)
 
 
 def is_torch(value: object) -> bool:
@@ -27,7 +26,7 @@ def check_floats(value: Any, name: str) -> bool:
     elif isinstance(value, np.ndarray):
         if type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray):
             raise TypeError(f"{name} is a masked array, whose mask would be ignored; pass {name}.filled(0)")
-        is_float = value.dtype.type in _FLOAT_TYPES
+        is_float = value.dtype.type in _FLOAT_TYPES or value.dtype.name == "bfloat16"
     else:
         raise TypeError(f"{name} must be a NumPy array or a torch tensor, not {type(value).__name__}")
     if not is_float:
@@ -43,5 +42,7 @@ def as_numpy(value: Any) -> np.ndarray:
         raise ValueError("a tensor on the meta device has no values")
     torch = sys.modules["torch"]
     if value.dtype is torch.bfloat16:
+        import ml_dtypes  # only here, since it can take longer to import than all the rest
+
         return value.detach().resolve_neg().view(torch.int16).numpy(force=True).view(ml_dtypes.bfloat16)
     return value.numpy(force=True)
