@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import numbers
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from torch.utils import _pytree as pytree
 
 from qbench.runtime import _assumptions
 from qbench.runtime._assumptions import Assumptions, RefusedError, RetraceError
+from qbench.runtime._fallback import leaves
 from qbench.runtime._graph import Given, Node, Scalar, View, apply, as_view, stored
 from qbench.runtime._proxies import Traced, TracedNumber, TracedTensor
 from qbench.runtime._signature import Fixed, Parameter, Signature, check_dense
@@ -35,8 +37,7 @@ class Graph:
 def capture(module: Callable[..., Any], examples: Sequence[Any], *, fallback: bool) -> Graph:
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         examples = tuple(_checked_example(index, example) for index, example in enumerate(examples))
-        with torch.random.fork_rng([]):
-            expected = _run_eagerly(module, examples)
+        expected = _run_eagerly(module, examples)
         fixed_by, pinned = "", set[int]()
         for batched in _batched_inputs(examples):
             while True:
@@ -121,7 +122,7 @@ def _attempt(
     """None if the trace has to start again, under the assumptions that it leaves behind."""
     token, pinned = _assumptions.current.set(assumptions), set(assumptions.pinned)
     try:
-        with torch.random.fork_rng([]):
+        with _no_proxies_left(module):
             return _trace(module, expected, batched, assumptions, Tracer(fallback=fallback))
     except Exception as error:
         if isinstance(error, RetraceError) or assumptions.fixed_by or assumptions.pinned != pinned:
@@ -134,6 +135,20 @@ def _attempt(
         return None
     finally:
         _assumptions.current.reset(token)
+
+
+@contextlib.contextmanager
+def _no_proxies_left(module: Any) -> Iterator[None]:
+    """An attribute in which the module keeps a value of its last call gets the earlier one back."""
+    parts = module.modules() if isinstance(module, torch.nn.Module) else ()
+    saved = [(vars(part), dict(vars(part))) for part in parts]
+    try:
+        yield
+    finally:
+        for attributes, before in saved:
+            for name, value in list(attributes.items()):
+                if value is not before.get(name) and any(isinstance(leaf, Traced) for leaf in leaves(value)):
+                    attributes[name] = before.get(name)
 
 
 def _trace(
@@ -154,12 +169,12 @@ def _trace(
             parameters.append(Fixed(example))
             arguments.append(example)
     results, structure = pytree.tree_flatten(tracer.run(module, arguments))
-    tracer.check_no_random_constants()
     results = [tracer.current(result) for result in results]
 
     wanted = pytree.tree_leaves(expected)
     found = [result.example if isinstance(result, Traced) else result for result in results]
-    if len(found) != len(wanted) or not all(map(_is_close, found, wanted, [1e-3] * len(found))):
+    agree = len(found) == len(wanted) and all(map(_is_close, found, wanted, [1e-3] * len(found)))
+    if not agree and not tracer.is_random:
         raise RefusedError(
             "the trace does not give what the module gives; does the module keep state, test for "
             "isinstance(x, torch.Tensor), or return an object of its own class?"

@@ -110,14 +110,11 @@ def _result_shapes(
         return [tuple(example.shape) for example in examples]
     reason = f"the result of {call.name} does not follow the batch size"
     batches, results = [assumptions.batch + extra for extra in (0, 1, 6)], [examples]
-    with torch.random.fork_rng([]):
-        for batch in batches[1:]:
-            try:
-                results.append(
-                    run([_resized(tensor, batch) for tensor in tensors], assumptions.inputs, batch)
-                )
-            except Exception:
-                _assumptions.fix_batch(reason)
+    for batch in batches[1:]:
+        try:
+            results.append(run([_resized(tensor, batch) for tensor in tensors], assumptions.inputs, batch))
+        except Exception:
+            _assumptions.fix_batch(reason)
     if len({tuple(tensor.ndim for tensor in result) for result in results}) > 1:
         _assumptions.fix_batch(reason)
 

@@ -18,7 +18,7 @@ from qbench_kernels.graph.sizes import Polynomial, Size
 
 # Attributes that are the same for every call.
 _STATIC = {"dtype", "device", "layout", "ndim", "dim", "ndimension", "element_size", "requires_grad"}
-_STATIC |= {f"is_{kind}" for kind in "cpu cuda meta sparse nested floating_point complex quantized".split()}
+_STATIC |= {f"is_{kind}" for kind in ["cpu", "cuda", "meta", "sparse", "nested", "floating_point", "complex", "quantized"]}
 _PROPERTIES: dict[str, Callable[[Any], Any]] = {
     "T": lambda x: x.permute(*reversed(range(x.ndim))) if x.ndim else x,
     "mT": lambda x: x.transpose(-1, -2),

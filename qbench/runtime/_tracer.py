@@ -33,6 +33,8 @@ from qbench_kernels.graph import sizes
 
 NATIVE_DTYPES = (torch.float32, torch.bool)
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
+_RANDOM = {f"{name}{form}" for name in ("rand", "randn", "randint") for form in ("", "_like")}
+_RANDOM |= {"randperm", "normal", "uniform", "bernoulli", "multinomial", "exponential", "poisson", "random"}
 _IN_PLACE_OPERATORS = {f"i{name}" for name in ("add", "sub", "mul", "truediv", "pow", "and", "or")}
 
 
@@ -42,7 +44,7 @@ class Tracer(fx.proxy.GraphAppendingTracer):
         self._fallback, self._calls = fallback, itertools.count()
         self._snapshots: dict[tuple[int, int], tuple[torch.Tensor, torch.Tensor]] = {}
         self.inputs: list[TracedTensor] = []
-        self.random_state = torch.get_rng_state()
+        self.is_random = False  # whether an operator that torch runs draws random numbers
         self.sizes_read_at: set[tuple[Any, int]] = set()
 
     def run(self, module: Callable[..., Any], arguments: list[Any]) -> Any:
@@ -65,13 +67,13 @@ class Tracer(fx.proxy.GraphAppendingTracer):
         args, kwargs = map_aggregate((tuple(args), dict(kwargs)), self.current)
         first = args[0] if args else kwargs.get("input")
         call = _fallback.Call(name, function, args, kwargs, first, operands)
-        self.check_no_random_constants()
+        random_state = torch.get_rng_state() if self._fallback else None
         token = _graph.origin.set((next(self._calls), name))
         try:
             return self._record(call)
         finally:
             _graph.origin.reset(token)
-            self.random_state = torch.get_rng_state()
+            self.is_random |= random_state is not None and not random_state.equal(torch.get_rng_state())
 
     def current(self, operand: Any) -> Any:
         """An operand as it is now. A constant is copied, so that nothing changes it later."""
@@ -85,10 +87,6 @@ class Tracer(fx.proxy.GraphAppendingTracer):
         if key not in self._snapshots:  # the original is kept, so that its id stays its own
             self._snapshots[key] = (operand, operand.detach().clone())
         return self._snapshots[key][1]
-
-    def check_no_random_constants(self) -> None:
-        if not torch.equal(self.random_state, torch.get_rng_state()):
-            raise RefusedError("the module draws random numbers, which would be the same in every call")
 
     def _record(self, call: _fallback.Call) -> Any:
         tensors = [_example(leaf) for leaf in call.leaves if isinstance(leaf, TracedTensor | torch.Tensor)]
@@ -125,14 +123,21 @@ class Tracer(fx.proxy.GraphAppendingTracer):
 
 
 class _SizeMode(torch.overrides.TorchFunctionMode):
-    """Hands the tracer the torch calls that have a traced size among their arguments."""
+    """Hands the tracer the torch calls that have a traced size among their arguments.
+
+    It also sees the calls on constants, whose results become constants in turn.
+    """
 
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not any(isinstance(operand, TracedSize) for operand in leaves((args, kwargs))):
+        operands = leaves((args, kwargs))
+        if not any(isinstance(operand, TracedSize) for operand in operands):
+            is_constant = not any(isinstance(operand, Traced) for operand in operands)
+            if is_constant and _name_of(function).strip("_") in _RANDOM and not kwargs.get("generator"):
+                raise RefusedError("the module draws random numbers, which would be the same in every call")
             return function(*args, **kwargs)
         self._tracer.sizes_read_at.discard(call_site())
         return self._tracer.create_proxy("call_function", function, args, kwargs)

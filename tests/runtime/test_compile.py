@@ -209,6 +209,21 @@ def test_a_module_that_updates_its_buffers_is_refused_and_left_as_it_was():
     assert_close(norm.state_dict(), nn.BatchNorm1d(3).state_dict())
 
 
+def test_a_module_that_keeps_its_last_result_is_left_with_a_tensor():
+    class Keeper(nn.Module):
+        def forward(self, x):
+            self.last = x + 1
+            return self.last
+
+    compile(keeper := Keeper(), (randn(4, 3),))
+    assert_close(keeper.last, randn(4, 3) + 1)
+
+
+def test_a_random_operator_in_torch_draws_anew():
+    fast, x = compile(nn.Dropout(), (torch.ones(2, 100),), fallback=True), torch.ones(3, 100)
+    assert fast(x).unique().tolist() == [0, 2] and not torch.equal(fast(x), fast(x))
+
+
 def test_bad_examples():
     with pytest.raises(TypeError, match="must be a tuple"):
         compile(torch.relu, randn(3))

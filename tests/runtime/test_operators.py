@@ -14,7 +14,7 @@ from qbench.runtime._operators import OPERATORS
 
 
 def randn(*shape, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+    return torch.randn(tuple(map(int, shape)), generator=torch.Generator().manual_seed(seed))
 
 
 def packed(x):
@@ -27,10 +27,10 @@ def method(name, *args):
 
 
 UNARY = {
-    **{name: method(name) for name in "neg square reciprocal rsqrt sign round abs sqrt floor ceil".split()},
-    **{name: method(name) for name in "trunc sin cos exp expm1 log log1p tanh erf sigmoid".split()},
-    **{name: getattr(F, name) for name in "relu relu6 hardsigmoid hardswish silu mish selu softplus".split()},
-    **{name: method(name) for name in "contiguous clone detach float positive".split()},
+    **{name: method(name) for name in ["neg", "square", "reciprocal", "rsqrt", "sign", "round", "abs", "sqrt", "floor", "ceil"]},
+    **{name: method(name) for name in ["trunc", "sin", "cos", "exp", "expm1", "log", "log1p", "tanh", "erf", "sigmoid"]},
+    **{name: getattr(F, name) for name in ["relu", "relu6", "hardsigmoid", "hardswish", "silu", "mish", "selu", "softplus"]},
+    **{name: method(name) for name in ["contiguous", "clone", "detach", "float", "positive"]},
     "clamp": method("clamp", -0.5, 2),
     "clamp_min": method("clamp_min", 0.25),
     "clamp_max": method("clamp_max", 0.25),
@@ -54,7 +54,7 @@ BINARY = {
     "div": lambda x, y: x / y,
     "maximum": torch.maximum,
     "minimum": torch.minimum,
-    **{name: lambda x, y, name=name: getattr(x, name)(y).float() for name in "lt gt le ge eq ne".split()},
+    **{name: lambda x, y, name=name: getattr(x, name)(y).float() for name in ["lt", "gt", "le", "ge", "eq", "ne"]},
     "bitwise_and": lambda x, y: ((x > 0) & (y > 0)).float(),
     "bitwise_or": lambda x, y: ((x > 0) | (y > 0)).float(),
     "bitwise_not": lambda x, y: y * ~(x > 0),
