@@ -86,7 +86,8 @@ def write(path, model, kind="Q4_0", *, scaled=False, extra=None, metadata=None):
     _describe(writer, config)
     _add_vocabulary(writer)
     for key, value in (metadata or {}).items():
-        writer.add_key_value(f"{architecture}.{key}", value, gguf.GGUFValueType.get_type(value))
+        add = {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}[type(value)]
+        add(f"{architecture}.{key}", value)
     for name, values in tensors_of(model):
         stored = kind(name) if callable(kind) else kind
         stored = gguf.GGMLQuantizationType["F32" if values.ndim == 1 or "gate_inp" in name else stored]
