@@ -60,9 +60,9 @@ def quantize(
     mix, overrides = find_mix(format), list(map(_quantize.Override.parse, tensor_type or ()))
     if threads is not None:
         qbench.set_num_threads(threads)
-    out = out.expanduser()
+    out, imatrix = out.expanduser(), imatrix and imatrix.expanduser()
     target = checked_target(out)
-    importance = read_imatrix(imatrix.expanduser()) if imatrix else None
+    importance = read_imatrix(imatrix) if imatrix else None
     model = _quantize.open_source(source, pre_tokenizer)
     if target.exists() and any(map(target.samefile, filter(None, [*model.files, imatrix]))):
         raise ValueError(f"{out} is one of the inputs; write to another file")

@@ -176,6 +176,8 @@ def _chat_templates(folder: ModelFolder, settings: dict[str, Any]) -> dict[str, 
     files = {path.stem: path for path in sorted(folder.path.glob("additional_chat_templates/*.jinja"))}
     files["default"] = folder.path / "chat_template.jinja"
     named |= {name: path.read_text("utf-8-sig") for name, path in files.items() if path.exists()}
+    if not all(isinstance(template, str) for template in named.values()):
+        raise ValueError("a chat template must be text")
     values: dict[str, Any] = {"tokenizer.chat_template": named.pop("default")} if "default" in named else {}
     named = {re.sub(r"[^A-Za-z0-9]", "_", name): template for name, template in named.items()}
     values |= {f"tokenizer.chat_template.{name}": template for name, template in named.items()}
