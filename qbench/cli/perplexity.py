@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import math
 from pathlib import Path
 from typing import Annotated, Any
@@ -64,14 +63,11 @@ def perplexity(
 def _read(path: Path) -> str:
     """With any line ends, so that a text scores the same wherever it was saved."""
     try:
-        data = path.read_bytes()
+        return path.read_text("utf-8-sig")
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return data.decode("utf-16" if is_utf16 else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text: see byte {error.start}") from None
+        raise ValueError(f"{path} is not UTF-8 text (see byte {error.start}); save it as UTF-8") from None
 
 
 def _mean_and_error(values: Any) -> tuple[Any, Any]:

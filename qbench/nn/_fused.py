@@ -17,14 +17,14 @@ from torch import nn
 from torch._C import _is_any_autocast_enabled
 from torch.autograd import forward_ad
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
-from transformers import AttentionInterface, DynamicCache
 
 from qbench import runtime
+from qbench.nn._load import import_transformers
 from qbench.nn._model_layers import ScaledQLinear
 from qbench.nn.layers import QLinear, _is_traced
 
 _MOST_TOKENS = 512  # in one call, since the runtime keeps the memory of its largest
-_sdpa = AttentionInterface()["sdpa"]
+_sdpa, _DynamicCache = import_transformers().AttentionInterface()["sdpa"], import_transformers().DynamicCache
 
 
 def fuse(layer: nn.Module) -> None:
@@ -89,7 +89,7 @@ def _try_quick_way(layer: Any, x: torch.Tensor, options: dict[str, Any]) -> torc
         or forward_ad._current_level >= 0
         or _global_forward_hooks
         or _global_forward_pre_hooks
-        or not (cache is None or type(cache) is DynamicCache)
+        or not (cache is None or type(cache) is _DynamicCache)
         or options.get("position_embeddings") is None
         or options.get("is_causal") is not None
     ):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import warnings
 from collections.abc import Mapping
@@ -33,14 +34,13 @@ _COPY_BYTES = 4 << 20
 
 def import_transformers() -> ModuleType:
     try:
-        import transformers
+        return importlib.import_module("transformers")
     except ModuleNotFoundError as error:
         if error.name != "transformers":
             raise
         raise ModuleNotFoundError(
             'models need transformers: run pip install ".[models]" in a clone of qbench', name=error.name
         ) from None
-    return transformers
 
 
 def load_gguf(

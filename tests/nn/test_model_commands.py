@@ -20,7 +20,6 @@ def files(tmp_path_factory):
     load_tokenizer(folder / "f16.gguf").save_pretrained(folder / "base")
     (folder / "text").write_bytes(TEXT.encode())
     (folder / "windows").write_bytes(TEXT.replace("\n", "\r\n").encode("utf-8-sig"))
-    (folder / "wide").write_bytes(TEXT.encode("utf-16"))
     (folder / "latin").write_bytes(TEXT.encode("latin-1"))
     (folder / "short").write_text("a")
     return folder, model, base
@@ -60,7 +59,7 @@ def test_a_stream_holds_back_half_a_character(files):
     assert pieces == ["c", "€", "d", ""]
 
 
-@pytest.mark.parametrize(("text", "base"), [("text", "f16.gguf"), ("windows", "base"), ("wide", "f16.gguf")])
+@pytest.mark.parametrize(("text", "base"), [("text", "f16.gguf"), ("windows", "base")])
 def test_perplexity_and_divergence_match_their_definitions(run, files, text, base):
     status, report, _ = run(f"perplexity q4.gguf --text {text} --base {base} --context 9 --precision float")
     chunks = torch.tensor(list(TEXT.encode())[:36]).view(4, 9)
