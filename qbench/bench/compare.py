@@ -59,7 +59,7 @@ def compare(before: Record, after: Record) -> Comparison:
     needed = next(n for n in itertools.count(_FEW_SAMPLES) if _least_p(n) * len(pairs) < ALPHA)
     if _differing_machine(before, after):  # there, a slower machine is the finding and no disturbance
         pairs = [(replace(a, yardstick=[]), b) for a, b in pairs]
-    quiet = [stability.undisturbed(pair, needed) for pair in pairs]
+    quiet = [stability.like_for_like(pair, needed) for pair in pairs]
     changes = [_change(*pair) for pair in quiet]
     for change, p in zip(changes, holm([change.p for change in changes]), strict=True):
         change.p = p
@@ -168,7 +168,7 @@ def _noise_warnings(
 ) -> Iterator[str]:
     total, kept = (sum(len(_samples(entry)) for pair in each for entry in pair) for each in (pairs, quiet))
     if kept < (1 - _NOTABLE_SHARE) * total:
-        yield f"{total - kept} of {total} samples were left out, as the machine itself was slow around them"
+        yield f"{total - kept} of {total} samples were left out, since the load on the machine changed"
     drift = max((change.drift for change in changes), key=lambda ratio: abs(ratio - 1), default=1)
     if drift > 1 + _NOTABLE_SHARE:
         yield f"the machine itself was up to {drift - 1:.0%} slower in B, which --fail-above allows for"

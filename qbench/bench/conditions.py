@@ -14,8 +14,6 @@ from qbench import _arrays, timing
 from qbench.bench import machine
 from qbench.bench.definition import Case, Skip
 
-_GPU_FLUSH_BYTES = 256 << 20
-
 
 def call(case: Case) -> Any:
     """One untimed pass through all of a case's steps."""
@@ -78,16 +76,21 @@ def _leaves(outputs: Sequence[Any]) -> dict[int, Any]:
 
 def cache_flusher(device: str) -> Callable[[], object]:
     """A function that pushes everything else out of the device's caches."""
+    sweep: Callable[[], object]
+    settle: Callable[[], object]
     if device.startswith("cuda"):
         import torch
 
-        ballast = torch.empty(_GPU_FLUSH_BYTES, dtype=torch.uint8, device=device)
-        return lambda: (ballast.zero_(), torch.cuda.synchronize(device))
-    from qbench_kernels.cpu import peaks
+        from qbench.bench import cuda_clock
 
-    # Read by all threads, since each core has caches of its own.
-    probe = peaks.read_probe(machine.cold_bytes())
-    return lambda: (probe.run(), timing.wait_for_idle_threads())  # type: ignore[func-returns-value]
+        sweep = torch.empty(cuda_clock.cold_bytes(device), dtype=torch.uint8, device=device).zero_
+        settle = functools.partial(torch.cuda.synchronize, device)
+    else:
+        from qbench_kernels.cpu import peaks
+
+        # Read by all threads, since each core has caches of its own.
+        sweep, settle = peaks.read_probe(machine.cold_bytes()).run, timing.wait_for_idle_threads
+    return lambda: (sweep(), settle())
 
 
 def sampler(case: Case, flush: Callable[[], object] | None, clock: timing.Clock) -> timing.Sampler:

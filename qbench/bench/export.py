@@ -104,10 +104,9 @@ def csv_text(record: Record) -> str:
     rows = [_csv_row(entry) for entry in record.entries]
     columns = list(dict.fromkeys(key for row in [_csv_row(Entry("", 0)), *rows] for key in row))
     text = io.StringIO()
-    csv.writer(text).writerows(
-        [_spreadsheet_text(cell) for cell in row]
-        for row in [columns, *([row.get(column, "") for column in columns] for row in rows)]
-    )
+    writer = csv.writer(text)
+    writer.writerow(map(_spreadsheet_text, columns))
+    writer.writerows([_spreadsheet_text(row.get(column, "")) for column in columns] for row in rows)
     return text.getvalue()
 
 

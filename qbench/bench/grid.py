@@ -6,7 +6,6 @@ import enum
 import itertools
 import math
 import random
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -97,7 +96,7 @@ def spell(value: Any) -> str:
     if isinstance(name := getattr(value, "__name__", None), str):
         return name
     text = str(value)
-    if re.search(r" at 0x|\n", text) or getattr(value, "ndim", 0):
+    if " at 0x" in text or "\n" in text or getattr(value, "ndim", 0) > 0:
         raise TypeError(
             f"a parameter that is a {type(value).__name__} gives no stable name; "
             "pass a string or a shape, and make the object in the benchmark's function"

@@ -137,7 +137,7 @@ def new_context(folder: Path | None = None) -> dict[str, Any]:
     """The machine and its software just now, with the commit of the code in `folder` or the current one."""
     megahertz = 0
     with contextlib.suppress(AttributeError, OSError, NotImplementedError):  # not every system says
-        megahertz = round(psutil.cpu_freq().current)
+        megahertz = round(frequency.current) if (frequency := psutil.cpu_freq()) else 0
     caches = dict.fromkeys((*cache[:3], len(cache.cpus)) for cache in machine.caches())
     return {
         "date": datetime.datetime.now().astimezone().isoformat(timespec="seconds"),

@@ -22,7 +22,7 @@ from qbench.bench.suggest import unknown
 
 _MIN_SAMPLES = 10
 _MAX_CALLERS = 256
-_PATIENCE = 4  # times the seconds asked for, at most, that a case waits for a disturbance to pass
+_PATIENCE = 10  # times `seconds`, and once more for each case
 _PACKAGE = Path(qbench.__file__).parent
 
 
@@ -83,10 +83,11 @@ def results(
 ) -> Iterator[list[Entry]]:
     """Each case's entries as soon as they are known. A repetition gives them again, with more samples."""
     limits = functools.cache(lambda threads: roofline.measure(seconds=0.1))
+    patience = stability.Patience((_PATIENCE + len(instances)) * settings.seconds)
     pooled: dict[str, Entry] = {}
     for step, instance in enumerate(list(instances) * settings.repetitions, 1):
         progress(f"[{step}/{len(instances) * settings.repetitions}] {instance.name}")
-        entries = _Trial(instance, settings, limits).entries()
+        entries = _Trial(instance, settings, limits, patience).entries()
         for entry in entries:
             pooled[entry.name] = stability.annotated(_pool(pooled.get(entry.name), entry))
         yield [pooled[entry.name] for entry in entries]
@@ -104,8 +105,14 @@ def _pool(earlier: Entry | None, later: Entry) -> Entry:
 class _Trial:
     """One pass over one case. Whatever goes wrong in it ends up in an entry."""
 
-    def __init__(self, instance: Instance, settings: Settings, limits: Callable[[int], Any]) -> None:
-        self._instance, self._settings, self._limits = instance, settings, limits
+    def __init__(
+        self,
+        instance: Instance,
+        settings: Settings,
+        limits: Callable[[int], Any],
+        patience: stability.Patience,
+    ) -> None:
+        self._instance, self._settings, self._limits, self._patience = instance, settings, limits, patience
         asked = instance.config.parameters.get("threads")
         self._threads = asked if type(asked) is int else settings.threads or qbench.get_num_threads()
         self._in_graph = settings.cuda_graph and instance.device.startswith("cuda")
@@ -216,20 +223,21 @@ class _Trial:
         if not samplers:
             return
         samples = self._instance.benchmark.samples
-        seconds = settings.seconds / settings.repetitions
+        counts = timing.fixed_counts(settings.iterations, samples or _MIN_SAMPLES) or {"rounds": samples}
         is_fixed = bool(samples or settings.iterations) or device != "cpu"
-        watch = stability.Watch(self._entry("").name, settings.clock, 0 if is_fixed else _PATIENCE * seconds)
+        watch = stability.Watch(self._entry("").name, settings.clock, self._patience)
         timings = timing.measure(
             samplers,
-            seconds=seconds,
+            seconds=settings.seconds / settings.repetitions,
             min_rounds=-(-_MIN_SAMPLES // settings.repetitions),
             warmup=settings.warmup,
             drop=lambda live: [name for name in live if not self._is_live(name)],
             settle=timing.wait_for_idle_threads if names[1:] else None,
             progress=watch.mark,
-            extend=watch.wants_more,
+            extend=None if is_fixed else watch.wants_more,
             clock=settings.clock,
-            **{"rounds": samples} | timing.fixed_counts(settings.iterations, samples or _MIN_SAMPLES),
+            rounds=counts["rounds"],
+            calls=counts.get("calls"),
         )
         watch.remember()
         for name in filter(self._is_live, names):

@@ -8,7 +8,7 @@ import math
 import statistics
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from qbench.bench.record import Entry, write_text
 from qbench.timing import Clock, Timing
@@ -18,9 +18,9 @@ _WIDE_SPREAD = 0.1
 _LARGE_DRIFT = 0.1
 _ENOUGH_FOR_HALVES = 8
 _YARDSTICK_DATA = bytes(64 << 10)
-_DISTURBED = 1.2
+_DISTURBED = 1.1
 _QUIET_ROUNDS = 20
-_REMEMBERED_RUNS = 5
+_REMEMBERED_RUNS = 10
 
 
 def annotated(entry: Entry) -> Entry:
@@ -51,15 +51,22 @@ def yardstick(clock: Clock) -> float:
     return clock() - start
 
 
+@dataclass
+class Patience:
+    """The seconds that a whole run may still spend on waiting for disturbances to pass."""
+
+    seconds: float
+
+
 class Watch:
     """Takes the yardstick after each round of a case, and asks for more rounds while the machine is slow.
 
     What is slow, it knows from the case's last few runs, whose yardsticks are kept in the cache folder.
     """
 
-    def __init__(self, case: str, clock: Clock, patience: float) -> None:
+    def __init__(self, case: str, clock: Clock, patience: Patience) -> None:
         self.marks: list[float] = []
-        self._clock, self._patience, self._deadline = clock, patience, math.inf
+        self._clock, self._patience, self._asked = clock, patience, math.inf
         key = repr((case, host.cpu_model(), sys.version)).encode()
         self._path = cache.cache_dir() / "yardsticks-v1" / hashlib.sha256(key).hexdigest()[:32]
         self._earlier: list[float] = []
@@ -72,11 +79,13 @@ class Watch:
     @property
     def was_disturbed(self) -> bool:
         limit = _DISTURBED * min([*self._earlier, _quiet_level(self.marks)])
-        return len(_quiet_rounds(self.marks, limit)) < min(_QUIET_ROUNDS, len(self.marks) // 2)
+        return len(_rounds_between(self.marks, 0, limit)) < min(_QUIET_ROUNDS, len(self.marks) // 2)
 
     def wants_more(self) -> bool:
-        self._deadline = min(self._deadline, self._clock() + self._patience)
-        return self._clock() < self._deadline and self.was_disturbed
+        now = self._clock()
+        self._patience.seconds -= max(0, now - self._asked)
+        self._asked = now
+        return self._patience.seconds > 0 and self.was_disturbed
 
     def remember(self) -> None:
         if level := _quiet_level(self.marks):
@@ -89,12 +98,14 @@ def _quiet_level(marks: Sequence[float]) -> float:
     return sorted(marks)[min(len(marks) // 10, _QUIET_ROUNDS // 2)]
 
 
-def _quiet_rounds(marks: Sequence[float], limit: float) -> list[int]:
-    return [index for index in range(len(marks)) if max(marks[max(0, index - 1) : index + 1]) <= limit]
+def _rounds_between(marks: Sequence[float], low: float, high: float) -> list[int]:
+    """The rounds whose yardsticks, before and after, were both in this range."""
+    fits = [low <= mark <= high for mark in marks]
+    return [index for index in range(len(marks)) if fits[index] and fits[max(0, index - 1)]]
 
 
-def undisturbed(entries: Sequence[Entry], least: int) -> list[Entry]:
-    """The entries without the samples around which the machine itself was slow, if all keep `least`.
+def like_for_like(entries: Sequence[Entry], least: int) -> list[Entry]:
+    """The entries with only their quiet samples; failing `least` of those each, the disturbed ones; or all.
 
     A neighbour on the same core slows everything by half for seconds on end. The yardstick picks the
     samples and their own times do not, so the choice favours neither run.
@@ -102,12 +113,13 @@ def undisturbed(entries: Sequence[Entry], least: int) -> list[Entry]:
     if not all(entry.timing and len(entry.yardstick) == len(entry.timing.samples) for entry in entries):
         return list(entries)
     limit = _DISTURBED * min(_quiet_level(entry.yardstick) for entry in entries)
-    kept = []
-    for entry in entries:
-        marks, samples = entry.yardstick, entry.timing.samples  # type: ignore[union-attr]
-        quiet = _quiet_rounds(marks, limit)
-        if len(quiet) < least:
-            return list(entries)
-        timing = Timing([samples[index] for index in quiet])
-        kept.append(replace(entry, timing=timing, yardstick=[marks[index] for index in quiet]))
-    return kept
+    for low, high in ((0, limit), (_DISTURBED * limit, math.inf)):
+        rounds = [_rounds_between(entry.yardstick, low, high) for entry in entries]
+        if min(map(len, rounds)) >= least:
+            return list(map(_with_rounds, entries, rounds))
+    return list(entries)
+
+
+def _with_rounds(entry: Entry, rounds: Sequence[int]) -> Entry:
+    timing = entry.timing and Timing([entry.timing.samples[index] for index in rounds])
+    return replace(entry, timing=timing, yardstick=[entry.yardstick[index] for index in rounds])

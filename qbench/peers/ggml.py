@@ -105,7 +105,7 @@ def load(weights: Weights, threads: int, copies: CopyCount, stack: contextlib.Ex
 
 def bind(matrices: Matrices, rows: int, threads: int, pool: int | None, x: np.ndarray) -> Call:
     run, address = matrices.multiplier(x.ctypes.data, len(x), threads, pool)
-    output = np.frombuffer((ctypes.c_float * (len(x) * rows)).from_address(address), np.float32)
+    output = np.ctypeslib.as_array((ctypes.c_float * (len(x) * rows)).from_address(address))
     return Call(run, output.reshape(len(x), rows).copy, len(matrices.tensors))
 
 

@@ -55,6 +55,13 @@ def test_samples_taken_while_the_machine_was_slow_are_left_out():
     )
 
 
+def test_a_run_that_was_disturbed_throughout_meets_the_others_disturbed_samples():
+    random, load = np.random.default_rng(4), np.repeat([1.7, 1], [15, 30])
+    before = record(yardstick=[1.7] * 20, f=noisy(random, 1.7))
+    (change,) = compare.compare(before, record(yardstick=load, f=noisy(random, 1.2 * load, 45))).changes
+    assert change.ratio == pytest.approx(1.2, abs=0.04)
+
+
 @pytest.mark.parametrize(
     ("cpu", "scale", "regressed"), [("A", 1.5, False), ("A", 1.8, True), ("B", 1.5, True)]
 )

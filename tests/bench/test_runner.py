@@ -188,7 +188,7 @@ def test_a_run_waits_a_while_for_a_disturbance_to_pass(clock, monkeypatch, tmp_p
 
     assert run_while_slow_for(0) == (64, [])
     assert run_while_slow_for(2) == (145, [])
-    assert run_while_slow_for(100) == (64 * 5, ["the machine itself was slower than usual"])
+    assert run_while_slow_for(100) == (64 * 12, ["the machine itself was slower than usual"])
 
 
 def test_only_unstable_samples_get_a_warning():

@@ -67,7 +67,8 @@ def test_an_interrupted_run_keeps_its_finished_cases(run, folder, signal):
 def test_a_case_is_on_disk_before_the_next_one_starts(run, folder):
     (folder / "look.py").write_text(
         "from qbench import bench\nfrom qbench.bench import store\n"
-        "bench.benchmark(name='look')(lambda: bench.Case(int, counters={'n': len(store.load('latest').entries)}))"
+        "saved = lambda: {'n': len(store.load('latest').entries)}\n"
+        "bench.benchmark(name='look')(lambda: bench.Case(int, counters=saved()))"
     )
     run("run mine.py look.py -k divide_n1,look --iters 1")
     assert store.load("latest").entries[1].counters == {"n": 1}
