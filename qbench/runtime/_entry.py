@@ -1,7 +1,7 @@
-"""The function that a call enters.
+"""The function that a call enters. A small graph runs in less time than Python takes to loop over its inputs.
 
-A small graph runs in less time than Python takes to loop over its inputs, so this function is written out
-for each graph. It recognizes the usual call, and leaves all others, and all errors, to the general way.
+So a call meets up to three functions, each of which takes what it recognizes and hands on the rest: the
+native gate, Python that is written out for the graph, and the general way, which raises the errors.
 """
 
 from __future__ import annotations
@@ -13,11 +13,14 @@ import torch
 from torch.utils import _pytree as pytree
 
 from qbench.runtime import _memory
-from qbench.runtime._capture import Output
+from qbench.runtime._capture import Graph, Output
 from qbench.runtime._graph import Given, Scalar
 from qbench.runtime._program import Program
+from qbench.runtime._signature import Fixed
 from qbench_kernels import threads
 from qbench_kernels.cpu import memory
+from qbench_kernels.graph import gate
+from qbench_kernels.graph.sizes import BATCH
 
 _SHAPES_KEPT = 64
 
@@ -55,6 +58,14 @@ def entry_for(program: Program) -> Callable[..., Any]:
     graph = program.graph
     tensors = [parameter for parameter in graph.signature.parameters if isinstance(parameter, Given)]
     known: dict[Hashable, tuple[Any, ...]] = {}
+    entries: gate.Entries = {}
+    batched = next((tensor.index for tensor in tensors if BATCH in tensor.shape), -1)
+
+    is_plain = not program.in_torch and all(
+        isinstance(each, Output | Given) and each.dtype is torch.float32
+        for each in (*tensors, *graph.outputs)
+    )
+    has_gate = is_plain and _suits_gate(program)
 
     def general(inputs: tuple[Any, ...]) -> Any:
         thread_count = threads.get_num_threads()
@@ -62,16 +73,31 @@ def entry_for(program: Program) -> Callable[..., Any]:
         binding = program.bind(batch)
         if len(known) >= _SHAPES_KEPT:
             known.clear()
+            entries.clear()
         key = (thread_count, *(checked[tensor.index].shape for tensor in tensors))
         known[key] = (memory.address(binding.tables[0]), binding.slab_bytes, batch, binding.layouts, binding)
+        if has_gate:
+            shapes = [
+                (program.slots.get(p, gate.UNUSED_SLOT), given.shape if isinstance(p, Given) else None)
+                for p, given in zip(graph.signature.parameters, checked, strict=True)
+                if not isinstance(p, Fixed)
+            ]
+            allocations = [(*layout, torch.float32) for layout in binding.layouts]
+            table, size = memory.address(binding.tables[0]), binding.slab_bytes
+            gate.add_entry(
+                entries,
+                (batch if batched >= 0 else 0, thread_count),
+                table,
+                size,
+                shapes,
+                allocations,
+                binding,
+            )
         return program.run(checked, binding)
 
-    all_float32 = all(
-        isinstance(t, Output | Given) and t.dtype is torch.float32 for t in (*tensors, *graph.outputs)
-    )
-    if program.in_torch or not all_float32:
+    if not is_plain:
         return lambda *inputs: general(inputs)
-    scope = {
+    scope: dict[str, Any] = {
         "Tensor": torch.Tensor,
         "float32": torch.float32,
         "numbers": (float, int),
@@ -88,7 +114,36 @@ def entry_for(program: Program) -> Callable[..., Any]:
         "run": program.driver,
     }
     exec(compile(_source(program), "<qbench.runtime entry>", "exec"), scope)
-    return scope["enter"]  # type: ignore[return-value]
+    if not has_gate:
+        return scope["enter"]
+    return gate.make(
+        program.isa,
+        otherwise=scope["enter"],
+        entries=entries,
+        tensor_type=torch.Tensor,
+        allocate=_allocate,
+        slabs=_memory.slabs,
+        inputs=len(graph.signature.parameters),
+        batched=batched,
+        outputs=len(graph.outputs),
+        output_slot=program.slots[graph.outputs[0].view.node],
+        is_tuple=not graph.structure.is_leaf(),
+    )
+
+
+def _is_flat_tuple(graph: Graph) -> bool:
+    return bool(graph.outputs) and graph.structure == pytree.tree_structure((0,) * len(graph.outputs))
+
+
+def _suits_gate(program: Program) -> bool:
+    graph = program.graph
+    return (
+        gate.describer(torch.Tensor) != 0
+        and (graph.structure.is_leaf() or _is_flat_tuple(graph))
+        and max(program.slots.values()) < gate.MOST_SLOTS
+        and all(scalar.index is not None for scalar in program.scalars)
+        and not any(isinstance(parameter, Fixed) for parameter in graph.signature.parameters)
+    )
 
 
 def _source(program: Program) -> str:
@@ -112,7 +167,7 @@ def _source(program: Program) -> str:
     structure, listed = program.graph.structure, ", ".join(outputs)
     if structure.is_leaf():
         result = listed
-    elif outputs and structure == pytree.tree_structure(tuple(outputs)):
+    elif _is_flat_tuple(program.graph):
         result = f"{listed},"
     else:
         result = f"unflatten([{listed}], structure)"

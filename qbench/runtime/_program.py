@@ -70,7 +70,7 @@ class Program:
         self.pack = struct.Struct(
             f"Q8xQ{len(self.given) + len(self.exported)}Q{'f4x' * len(self.scalars)}"
         ).pack
-        self._slots = {
+        self.slots = {
             n: i for i, n in enumerate([*self.given, *self.exported, *self.scalars], steps.FIRST_FREE_SLOT)
         }
         self._bindings: dict[tuple[int, int], Binding] = {}
@@ -89,7 +89,7 @@ class Program:
         plans: dict[int, tuple[Plan, Block]] = {}
         for number, step in enumerate(self.steps):
             for node, _ in step.operands:
-                if node not in self._slots and not isinstance(node, Constant | Given | InTorch):
+                if node not in self.slots and not isinstance(node, Constant | Given | InTorch):
                     nbytes = 4 * sizes.at(sizes.product(node.shape), batch)
                     blocks.setdefault(node, Block(nbytes, number, number)).last = number
             if isinstance(step.node, PackedProduct) and sizes.at(sizes.product(step.node.shape), batch):
@@ -101,8 +101,8 @@ class Program:
             if isinstance(node, Constant):
                 return steps.ABSOLUTE, node.floats.data_ptr() + start
             if isinstance(node, Scalar):
-                return steps.IN_SLOTS, 8 * self._slots[node]
-            return (steps.SLAB, blocks[node].offset + start) if node in blocks else (self._slots[node], start)
+                return steps.IN_SLOTS, 8 * self.slots[node]
+            return (steps.SLAB, blocks[node].offset + start) if node in blocks else (self.slots[node], start)
 
         segments: list[list[steps.Call]] = [[]]
         for number, step in enumerate(self.steps):
@@ -196,8 +196,8 @@ class Program:
             found, planned = results[node.index], _at(node.shape, batch)
             if (found.shape, found.dtype) != (planned, node.dtype):
                 raise ValueError(
-                    f"{operator.origin[1]} gave {found.dtype} of shape {tuple(found.shape)}, where the example "
-                    f"led to expect {node.dtype} of shape {planned}; compile again for these inputs"
+                    f"{operator.origin[1]} gave {found.dtype} of shape {tuple(found.shape)}, where the "
+                    f"example led to expect {node.dtype} of shape {planned}; compile again for these inputs"
                 )
             tensors[node] = found
 

@@ -18,7 +18,7 @@ from qbench_kernels.graph.sizes import Polynomial, Size
 
 # Attributes that are the same for every call.
 _STATIC = {"dtype", "device", "layout", "ndim", "dim", "ndimension", "element_size", "requires_grad"}
-_STATIC |= {f"is_{kind}" for kind in ["cpu", "cuda", "meta", "sparse", "nested", "floating_point", "complex", "quantized"]}
+_STATIC |= {"is_cpu", "is_cuda", "is_meta", "is_sparse", "is_nested", "is_floating_point", "is_complex"}
 _PROPERTIES: dict[str, Callable[[Any], Any]] = {
     "T": lambda x: x.permute(*reversed(range(x.ndim))) if x.ndim else x,
     "mT": lambda x: x.transpose(-1, -2),
@@ -28,7 +28,8 @@ _PROPERTIES: dict[str, Callable[[Any], Any]] = {
 
 def refuse_data_dependence(what: str) -> NoReturn:
     raise RefusedError(
-        f"cannot compile data-dependent control flow: the module {what}; use torch.where, or branch outside it"
+        f"cannot compile data-dependent control flow: the module {what}; "
+        "use torch.where, or branch outside it"
     )
 
 

@@ -75,6 +75,7 @@ class Signature:
             batch = len(given) if batch is None and given.ndim else batch
         if given.shape != tuple(sizes.at(size, batch or 0) for size in parameter.shape):
             raise ValueError(
-                f"input {index} must have the shape {sizes.spell(parameter.shape)}, not {tuple(given.shape)}{note}"
+                f"input {index} must have the shape {sizes.spell(parameter.shape)}, "
+                f"not {tuple(given.shape)}{note}"
             )
         return batch

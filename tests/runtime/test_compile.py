@@ -229,7 +229,7 @@ def test_bad_examples():
         compile(torch.relu, randn(3))
     with pytest.raises(TypeError, match="input 0 must be a torch tensor"):
         compile(torch.relu, (gaussian(3),))
-    with pytest.raises(ValueError, match="relu with torch.float64"):
+    with pytest.raises(ValueError, match=r"relu with torch\.float64"):
         compile(torch.relu, (randn(3).double(),))
     with pytest.raises(ValueError, match="branches on a scalar"):
         compile(lambda x, k: x if k > 0 else -x, (randn(3), 1.0))

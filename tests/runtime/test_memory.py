@@ -1,8 +1,10 @@
 """The memory plan, threads, and the cache of compiled code."""
 
 import itertools
+import sys
 import threading
 import tracemalloc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -16,6 +18,7 @@ import qbench
 from qbench.runtime import _memory, compile
 from qbench.suites import runtime_models
 from qbench_kernels.cpu import native
+from qbench_kernels.graph import gate
 
 
 def assert_apart(blocks, slab_bytes):
@@ -135,6 +138,27 @@ def test_code_comes_from_the_disk_and_serves_every_batch(monkeypatch, tmp_path):
     fast = compile(model, inputs(8))
     for given_inputs in map(inputs, (1, 20, 300)):
         assert_close(fast(*given_inputs), model(*given_inputs))
+
+
+def test_calls_leak_no_references():
+    x = torch.randn(4, 8)
+    fast = compile(lambda x, k: (x.softmax(1) * k, x + 1), (x, 0.5))
+    watched = [x, fast(x, 0.5) and _memory.slabs.slab, fast._program.bind(4)]
+    before = list(map(sys.getrefcount, watched))
+    for inputs in [(x, 0.5), (x, 2), (torch._neg_view(x), 0.5), (torch.randn(8, 4).t(), 0.5)] * 10:
+        results = fast(*inputs)
+        assert_close(results, (inputs[0].softmax(1) * inputs[1], inputs[0] + 1))
+        result = weakref.ref(results[0])
+        del results
+        assert result() is None
+    assert list(map(sys.getrefcount, watched)) == before
+
+
+def test_a_torch_without_the_exchange_api(monkeypatch):
+    monkeypatch.setattr(gate, "describer", lambda _: 0)
+    x = torch.randn(4, 8)
+    fast = compile(lambda x: x.softmax(1), (x,))
+    assert_close([fast(x), fast(x)], [x.softmax(1)] * 2)
 
 
 def test_the_portable_instruction_set(monkeypatch):

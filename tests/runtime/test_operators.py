@@ -26,11 +26,13 @@ def method(name, *args):
     return lambda x: getattr(x, name)(*args)
 
 
+METHODS = "neg square reciprocal rsqrt sign round abs sqrt floor ceil trunc sin cos exp expm1 log log1p tanh"
+METHODS += " erf sigmoid contiguous clone detach float positive"
+ACTIVATIONS = "relu relu6 hardsigmoid hardswish silu mish selu softplus"
+RELATIONS = "lt gt le ge eq ne"
 UNARY = {
-    **{name: method(name) for name in ["neg", "square", "reciprocal", "rsqrt", "sign", "round", "abs", "sqrt", "floor", "ceil"]},
-    **{name: method(name) for name in ["trunc", "sin", "cos", "exp", "expm1", "log", "log1p", "tanh", "erf", "sigmoid"]},
-    **{name: getattr(F, name) for name in ["relu", "relu6", "hardsigmoid", "hardswish", "silu", "mish", "selu", "softplus"]},
-    **{name: method(name) for name in ["contiguous", "clone", "detach", "float", "positive"]},
+    **{name: method(name) for name in METHODS.split()},
+    **{name: getattr(F, name) for name in ACTIVATIONS.split()},
     "clamp": method("clamp", -0.5, 2),
     "clamp_min": method("clamp_min", 0.25),
     "clamp_max": method("clamp_max", 0.25),
@@ -54,7 +56,7 @@ BINARY = {
     "div": lambda x, y: x / y,
     "maximum": torch.maximum,
     "minimum": torch.minimum,
-    **{name: lambda x, y, name=name: getattr(x, name)(y).float() for name in ["lt", "gt", "le", "ge", "eq", "ne"]},
+    **{name: lambda x, y, name=name: getattr(x, name)(y).float() for name in RELATIONS.split()},
     "bitwise_and": lambda x, y: ((x > 0) & (y > 0)).float(),
     "bitwise_or": lambda x, y: ((x > 0) | (y > 0)).float(),
     "bitwise_not": lambda x, y: y * ~(x > 0),
