@@ -6,6 +6,7 @@ the weights and keeps them alive. Layers of one shape can then share one compile
 
 from __future__ import annotations
 
+import functools
 import os
 import weakref
 from typing import Any
@@ -14,6 +15,7 @@ import numpy as np
 import torch
 
 from qbench import _torch_ops
+from qbench.nn import _state
 from qbench.ops import qmatmul
 from qbench.tensor import QTensor, _BadIndexError
 
@@ -28,6 +30,15 @@ _names: weakref.WeakValueDictionary[bytes, _Name] = weakref.WeakValueDictionary(
 
 
 def handle_for(weight: QTensor) -> torch.Tensor:
+    return _no_weights() if weight.device == "meta" else _new_handle(weight)
+
+
+@functools.cache
+def _no_weights() -> torch.Tensor:
+    return _new_handle(_state.placeholder("q8_0", 0, 32))
+
+
+def _new_handle(weight: QTensor) -> torch.Tensor:
     name = np.frombuffer(bytearray(os.urandom(16)), np.int64).view(_Name)
     name.weight = weight
     _names[name.tobytes()] = name

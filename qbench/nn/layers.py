@@ -61,6 +61,8 @@ class _PackedModule(torch.nn.Module):
             if len(value.shape) != 2:
                 raise ValueError(f"weight must be a matrix, but its shape is {value.shape}")
             self.__dict__.update(weight=value, _shape=value.shape, _handle=_ops.handle_for(value))
+        elif name == "_like":  # Module's own way takes microseconds, which show in loading
+            self.__dict__[name] = value
         else:
             super().__setattr__(name, check_precision(value) if name == "precision" else value)
 
@@ -86,14 +88,16 @@ class _PackedModule(torch.nn.Module):
         error_msgs: list[str],
     ) -> None:
         keys = [prefix + key for key in _state.KEYS]
-        if self._like.is_meta and keys[0] in state_dict:  # the bias has no memory to be copied into
-            local_metadata = {**local_metadata, "assign_to_params_buffers": True}
-            state_dict = _with_own_copies(state_dict, [prefix + name for name in self._parameters])
-        unexpected: list[str] = []
-        super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, missing_keys, unexpected, error_msgs
-        )
-        unexpected_keys += [key for key in unexpected if key not in keys]
+        is_empty = self._like.is_meta and keys[0] in state_dict
+        if not (is_empty and self._took_bias(state_dict, prefix)):
+            if is_empty:  # the bias has no memory to be copied into
+                local_metadata = {**local_metadata, "assign_to_params_buffers": True}
+                state_dict = _with_own_copies(state_dict, [prefix + name for name in self._parameters])
+            unexpected: list[str] = []
+            super()._load_from_state_dict(
+                state_dict, prefix, local_metadata, strict, missing_keys, unexpected, error_msgs
+            )
+            unexpected_keys += [key for key in unexpected if key not in keys]
         if keys[0] not in state_dict:
             missing_keys += [key for key in keys if key not in state_dict]
             return
@@ -103,8 +107,20 @@ class _PackedModule(torch.nn.Module):
             error_msgs.append(f"cannot load {keys[0]}: {error}")
             return
         if self._like.is_meta:
-            self._like = torch.empty_like(self._like, device=state_dict[keys[0]].device)
+            self._like = torch.empty(0, dtype=self._like.dtype, device=state_dict[keys[0]].device)
         self.weight = _state.moved(weight, self._like.device)
+
+    def _took_bias(self, state_dict: dict[str, Any], prefix: str) -> bool:
+        """Fill an empty QLinear's bias from a record with nothing unusual, sooner than torch would."""
+        old, new = self._parameters.get("bias"), state_dict.get(prefix + "bias")
+        if type(self) is not QLinear or self._load_state_dict_pre_hooks or self._buffers:
+            return False
+        if len(self._parameters) != 1 or len(state_dict) != len(_state.KEYS) + (old is not None):
+            return False
+        if old is None or type(new) is not torch.Tensor or (new.shape, new.dtype) != (old.shape, old.dtype):
+            return old is None and prefix + _state.KEYS[1] in state_dict
+        self._parameters["bias"] = torch.nn.Parameter(new.clone(), old.requires_grad)
+        return True
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()

@@ -126,6 +126,8 @@ def test_a_state_dict_is_a_copy_and_may_untie(model):
 def test_a_wrong_state_dict_is_refused(change, message):
     layer = QLinear(w := packed())
     with pytest.raises(RuntimeError, match=message):
+        QLinear.empty(COLS, ROWS, "q4_0", bias=False).load_state_dict({**layer.state_dict(), **change})
+    with pytest.raises(RuntimeError, match=message):
         layer.load_state_dict({**layer.state_dict(), **change})
     assert layer.weight.to_bytes() == w.to_bytes()
     assert layer.load_state_dict({}, strict=False).missing_keys == ["weight", "weight_format"]
