@@ -155,7 +155,7 @@ def _trace(
     module: Callable[..., Any], expected: Any, batched: list[int], assumptions: Assumptions, tracer: Tracer
 ) -> Graph:
     parameters: list[Parameter] = []
-    arguments = []
+    arguments: list[Any] = []
     for index, example in enumerate(map(_copy, assumptions.inputs)):
         if isinstance(example, torch.Tensor):
             shape = (BATCH, *example.shape[1:]) if index in batched else tuple(example.shape)

@@ -19,6 +19,7 @@ from qbench_kernels.graph.sizes import Polynomial, Size
 # Attributes that are the same for every call.
 _STATIC = {"dtype", "device", "layout", "ndim", "dim", "ndimension", "element_size", "requires_grad"}
 _STATIC |= {"is_cpu", "is_cuda", "is_meta", "is_sparse", "is_nested", "is_floating_point", "is_complex"}
+_STATIC |= {"is_contiguous"}  # the example's answer will do, since no result depends on strides
 _PROPERTIES: dict[str, Callable[[Any], Any]] = {
     "T": lambda x: x.permute(*reversed(range(x.ndim))) if x.ndim else x,
     "mT": lambda x: x.transpose(-1, -2),
@@ -34,6 +35,8 @@ def refuse_data_dependence(what: str) -> NoReturn:
 
 
 class Traced(fx.Proxy):
+    tracer: Any
+
     def __init__(self, tracer: Any, value: Any, example: Any) -> None:
         self.tracer, self.value, self.example = tracer, value, example
 

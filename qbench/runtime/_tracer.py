@@ -117,7 +117,11 @@ class Tracer(fx.proxy.GraphAppendingTracer):
             call.first.value, call.first.version = views[0], result._version
             return call.first
         remaining = iter(views)
-        proxies = map_aggregate(result, lambda example: TracedTensor(self, next(remaining), example))
+
+        def traced(example: Any) -> Any:
+            return TracedTensor(self, next(remaining), example)
+
+        proxies = map_aggregate(result, traced)
         is_named = type(result).__module__ == "torch.return_types"
         return type(result)(proxies) if is_named else list(proxies) if isinstance(result, list) else proxies
 
@@ -155,7 +159,8 @@ def _name_of(target: Any) -> str:
     if isinstance(target, str):
         return target
     if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
-        return str(getattr(target, "overloadpacket", target)._qualified_op_name)
+        packet: Any = getattr(target, "overloadpacket", target)
+        return str(packet._qualified_op_name)
     module, name = getattr(target, "__module__", None) or "torch", getattr(target, "__name__", repr(target))
     return name if module.partition(".")[0] in ("torch", operator.add.__module__) else f"{module}.{name}"
 

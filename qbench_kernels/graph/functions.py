@@ -11,6 +11,7 @@ import math
 import os
 from collections.abc import Callable, Sequence
 
+import numpy as np
 from llvmlite import ir
 from numpy.polynomial import Chebyshev, Polynomial
 
@@ -74,7 +75,7 @@ def _tanh(isa: Isa, x: Value) -> Value:
 @functools.cache
 def _log_erfc_series() -> list[float]:
     """log(erfc(2.5 + t)) in powers of t, for erfc's argument from 1 to 4."""
-    fitted = Chebyshev.interpolate(lambda ts: [math.log(math.erfc(2.5 + t)) for t in ts], 8, [-1.5, 1.5])
+    fitted = Chebyshev.interpolate(np.vectorize(lambda t: math.log(math.erfc(2.5 + t))), 8, [-1.5, 1.5])
     return [float(coefficient) for coefficient in fitted.convert(kind=Polynomial).coef]
 
 

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -80,7 +80,7 @@ def table(isa: Isa, calls: Sequence[Call], batch: int, threads: int) -> np.ndarr
 
 
 @functools.cache
-def driver(isa: Isa) -> Callable[[bytes], None]:
+def driver(isa: Isa) -> Any:
     """Runs a table, without the GIL, given the slots as bytes."""
     run = ctypes.CFUNCTYPE(None)(native.address(_run_table, isa))
     run.argtypes = None  # type: ignore[assignment]  # bytes pass as a pointer anyway, and faster

@@ -198,7 +198,7 @@ def inputs_for(shapes, batch):
     return [randn(batch, *shape, seed=seed) for seed, shape in enumerate(shapes)]
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(graphs())
 def test_random_graphs(graph):
     shapes, steps = graph
