@@ -8,7 +8,6 @@ python bench/gpu_assembly.py --variant all --format all --dtype all --arch 80,90
 from __future__ import annotations
 
 import argparse
-import collections
 import functools
 import itertools
 import json
@@ -50,23 +49,22 @@ class Report:
     registers: int
     spilled_bytes: int
     shared_bytes: int
-    per_weight: float  # instructions in the main loop
-    instructions: dict[str, int]  # likewise
+    ptx: list[str]  # the main loop's instructions
 
     def faults(self) -> list[str]:
-        def has(prefix: str) -> bool:
-            return any(name.startswith(prefix) for name in self.instructions)
+        def has(pattern: str) -> bool:
+            return any(re.match(pattern, name) for name in self.ptx)
 
         is_dot = self.variant.startswith(("matmul", "grouped")) and self.dtype != "float32"
         is_hopper = self.arch == 90 and not self.variant.startswith("matmul 2x")
         checks = {
             "too much shared memory": self.shared_bytes > SHARED_BYTES,
             "registers spill": self.spilled_bytes > 0,
-            "no tensor cores": is_dot and not has("HGMMA" if is_hopper else "HMMA"),
-            "tensor cores, which would narrow float32": not is_dot and (has("HMMA") or has("HGMMA")),
-            "decoded weights pass through shared memory": is_dot and has("STS"),
-            "no 16-byte loads": self.variant != "gather"
-            and not any(name.startswith("LDG") and "128" in name for name in self.instructions),
+            "no tensor cores": is_dot and not has(r"wgmma\.mma" if is_hopper else r"mma\.sync"),
+            "tensor cores, which would narrow float32": not is_dot and has("(wg)?mma"),
+            "decoded weights pass through shared memory": is_dot and has(r"st\.shared|stmatrix"),
+            # A copy that bypasses the L1 cache (.cg) always has 16 bytes.
+            "no 16-byte loads": self.variant != "gather" and not has(r"ld\.global.*v4\.b32|cp\.async\.cg"),
         }
         return [fault for fault, applies in checks.items() if applies]
 
@@ -131,33 +129,35 @@ def compiled(variant: str, format: str, dtype: str, arch: int) -> Any:
     return kernels[0]
 
 
-def inspect(variant: str, format: str, dtype: str, arch: int) -> Report:
-    kernel = compiled(variant, format, dtype, arch)
+def inspect(kernel: Any, case: tuple[str, str, str, int]) -> Report:
+    usage = output_of(triton.knobs.nvidia.cuobjdump.path, "-res-usage", kernel)
+    registers, spilled = (int(re.findall(rf"{name}:(\d+)", usage)[0]) for name in ("REG", "STACK"))
+    return Report(*case, registers, spilled, kernel.metadata.shared, main_loop(kernel.asm["ptx"]))
+
+
+def instructions_per_weight(kernel: Any, variant: str) -> float:
+    """In the machine code's main loop, in which a thread decodes one unit of each of its rows."""
+    rows = 1 if variant == "gather" else PANEL_ROWS * (2 if re.fullmatch(r"matvec \dx2", variant) else 1)
+    return len(main_loop(output_of(triton.knobs.nvidia.nvdisasm.path, "-c", kernel))) / (rows * UNIT)
+
+
+def output_of(tool: str, option: str, kernel: Any) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        usage = output_of(triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name)
-        loop = main_loop(output_of(triton.knobs.nvidia.nvdisasm.path, "-c", file.name))
-    registers, spilled = (int(re.findall(rf"{name}:(\d+)", usage)[0]) for name in ("REG", "STACK"))
-    rows = 1 if variant == "gather" else PANEL_ROWS * (2 if re.fullmatch(r"matvec \dx2", variant) else 1)
-    figures = registers, spilled, kernel.metadata.shared, len(loop) / (rows * UNIT)
-    return Report(variant, format, dtype, arch, *figures, collections.Counter(loop))
-
-
-def output_of(*command: str) -> str:
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        return subprocess.run([tool, option, file.name], capture_output=True, text=True, check=True).stdout
 
 
 def main_loop(assembly: str) -> list[str]:
-    """The instructions of the longest loop, or without one, of the whole kernel."""
+    """The instructions of the longest loop in PTX or SASS, or without one, of the whole kernel."""
     names: list[str] = []
     labels, loop = {}, []
     for line in assembly.splitlines():
-        if label := re.match(r"(\.L_x_\d+):", line):
+        if label := re.match(r"([.$]L_\w+):", line):
             labels[label[1]] = len(names)
-        elif instruction := re.match(r"\s+/\*\w+\*/\s+(?:@\S+ )?([\w.]+)", line):
+        elif instruction := re.match(r"\s+(?:/\*\w+\*/\s+)?(?:@\S+\s+)?([a-zA-Z][\w.]*)", line):
             names.append(instruction[1])
-            if (target := re.search(r"BRA.*(\.L_x_\d+)", line)) and target[1] in labels:
+            if (target := re.search(r"(?i:bra).*([.$]L_\w+)", line)) and target[1] in labels:
                 loop = max(loop, names[labels[target[1]] :], key=len)
     return loop if len(loop) > UNIT else names
 
@@ -190,18 +190,21 @@ def main() -> int:
         parser.add_argument(f"--{name}", default=default, help="a comma-separated list, or all")
     parser.add_argument("--arch", default="90", help="compute capabilities, such as 80,90")
     parser.add_argument("--rotate", default="", help="of format, dtype and arch: take turns on these")
-    parser.add_argument("--json", action="store_true", help="print a JSON object for each kernel")
+    parser.add_argument("--json", action="store_true", help="skip the machine code, and print JSON lines")
     arguments, failed = parser.parse_args(), False
     if not arguments.json:
         print(f"Triton {triton.__version__}, {ROWS}x{COLS}\n")
         print("| Kernel | Format | Type | sm | Instructions a weight | Registers | Shared KiB | Faults |")
         print("|---|---|---|--:|--:|--:|--:|---|")
     for case in cases(arguments):
-        report = inspect(*case)
+        report = inspect(kernel := compiled(*case), case)
         failed |= bool(faults := report.faults())
-        figures = f"{report.per_weight:.1f}", report.registers, round(report.shared_bytes / 1024)
-        row = f"| {' | '.join(map(str, (*case, *figures, ', '.join(faults))))} |"
-        print(json.dumps(asdict(report) | {"faults": faults}) if arguments.json else row, flush=True)
+        if arguments.json:
+            print(json.dumps(asdict(report) | {"ptx": len(report.ptx), "faults": faults}), flush=True)
+            continue
+        per_weight = f"{instructions_per_weight(kernel, report.variant):.1f}"
+        cells = (*case, per_weight, report.registers, round(report.shared_bytes / 1024), ", ".join(faults))
+        print(f"| {' | '.join(map(str, cells))} |", flush=True)
     return int(failed)
 
 

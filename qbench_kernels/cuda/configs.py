@@ -98,7 +98,7 @@ def default_matvec(problem: Problem) -> Matvec:
 
 def default_matmul(problem: Problem) -> Matmul:
     if problem.is_float32:
-        return Matmul(warps=1, tokens=16, stages=2, programs=6)
+        return Matmul(warps=1, tokens=8, stages=2, programs=8)  # more tokens spill registers
     tokens = next((tokens for tokens in (16, 32) if problem.tokens <= tokens), 64)
     return Matmul(warps=4, tokens=tokens, stages=3, programs=2 if tokens == 64 else 3)
 
@@ -115,8 +115,8 @@ def candidates(problem: Problem) -> list[Config]:
         shapes = [(4, 3, 2), (4, 3, 3)]
         if tokens == 16:
             shapes += [(4, 4, 2), (4, 4, 3), (2, 4, 4), (2, 4, 6)]
-        if tokens != 32:
-            shapes += [(8, 3 if tokens == 16 else 2, 1)]
+        if tokens == 64:
+            shapes += [(8, 2, 1)]
         found += [Matmul(warps, tokens, stages, programs) for warps, stages, programs in shapes]
     found += [Decode()] * (problem.tokens > 16)
     return list(dict.fromkeys(found))

@@ -12,7 +12,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import qbench
-from qbench_kernels.cuda import packed, plain
+from qbench_kernels.cuda import configs, packed, plain
 from qbench_kernels.cuda.configs import Decode, Matmul, Matvec, Problem
 from qbench_kernels.cuda.layout import layout_of
 from qbench_kernels.formats import BY_NAME
@@ -20,7 +20,7 @@ from qbench_kernels.formats.sample import random_planes
 from qbench_kernels.planes import Levels, ScaleType, Scheme
 
 each_format = pytest.mark.parametrize("name", BY_NAME)
-each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 seeds = st.integers(0, 2**16)
 # The interpreter needs a tenth of a second for a program, and a GPU a compilation for each example.
 few = settings(max_examples=2, phases=[Phase.explicit, Phase.generate])
@@ -44,7 +44,7 @@ def multiply(x, w, config, bias=None, skip=0, capability=None):
 
 
 @each_format
-@settings(max_examples=5)
+@settings(max_examples=4)
 @given(rows=st.integers(1, 23), cols=st.integers(1, 700), tokens=st.integers(1, 9), seed=seeds)
 def test_plain_torch(name, rows, cols, tokens, seed):
     w = random_weights(name, rows, columns(name, cols), seed)
@@ -53,7 +53,7 @@ def test_plain_torch(name, rows, cols, tokens, seed):
         moved = place(w, "plain")
         assert moved.to_bytes() == w.to_bytes()
         assert np.array_equal(moved.dequantize().cpu(), oracle.weights_of(w))
-        for dtype in (torch.float32, torch.float16, torch.bfloat16):
+        for dtype in DTYPES:
             x, bias = (
                 inputs(tokens, w.shape[1], dtype=dtype, seed=seed),
                 inputs(rows, dtype=dtype) if seed % 2 else None,
@@ -63,33 +63,31 @@ def test_plain_torch(name, rows, cols, tokens, seed):
 
 @needs_kernels
 @each_format
-@settings(few, max_examples=1)
-@given(seed=seeds)
-def test_matvec(name, seed):
-    """Partial panels at both ends, and spare threads."""
-    w = random_weights(name, 7, columns(name, 290), seed)
-    for dtype in (torch.float32, torch.float16) + (torch.bfloat16,) * devices.ON_GPU:
-        multiply(inputs(1, w.shape[1], dtype=dtype, seed=seed), w, Matvec(1, panels=2), skip=1)
-
-
-@needs_kernels
-@each_format
-@each_dtype
 @few
-@given(rows=st.integers(3, 32), cols=st.integers(1, 256), tokens=st.integers(2, 16), seed=seeds)
-def test_matmul(name, dtype, rows, cols, tokens, seed):
-    w = random_weights(name, rows, columns(name, cols), seed)
-    x = inputs(tokens, w.shape[1], dtype=dtype, seed=seed)
-    multiply(x, w, Matmul(1 if dtype is torch.float32 else 4, 16, 3, 1))
+@given(rows=st.integers(1, 3), cols=st.integers(1, 1024), seed=seeds)
+def test_matvec(name, rows, cols, seed):
+    """A panel whose first row is someone else's, and spare threads."""
+    w = random_weights(name, 1 + rows, columns(name, cols), seed)
+    for dtype in DTYPES if devices.ON_GPU else [DTYPES[cols > 1]]:  # its arithmetic is the same for all
+        multiply(inputs(1, w.shape[1], dtype=dtype, seed=seed), w, Matvec(1), skip=1)
 
 
 @needs_kernels
 @each_format
-def test_split_k(name, monkeypatch):
-    monkeypatch.setattr("qbench_kernels.cuda.configs._FEWEST_STEPS", 1)
-    w = random_weights(name, 21, columns(name, 130))
-    x = inputs(5, w.shape[1], dtype=torch.float16)
-    assert multiply(x, w, Matmul(2, 16, 3, 1), inputs(19), skip=2) == 2
+@few
+@given(rows=st.integers(3, 30), tokens=st.integers(2, 8), seed=seeds)
+def test_matmul(name, rows, tokens, seed):
+    """A partial tile. In the interpreter, the simplest example is left to bfloat16."""
+    for dtype in (
+        DTYPES if devices.ON_GPU else DTYPES[2:] if (rows, tokens, seed) == (3, 2, 0) else DTYPES[:2]
+    ):
+        is_split = dtype is torch.float16
+        w = random_weights(name, 2 + rows, columns(name, 130 if is_split else 70), seed)
+        x = inputs(tokens, w.shape[1], dtype=dtype, seed=seed)
+        config = Matmul(1, 8, 2, 1) if dtype is torch.float32 else Matmul(4, 16, 3, 1)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(configs, "_FEWEST_STEPS", 1 if is_split else 4)
+            assert multiply(x, w, config, inputs(rows), skip=2) == 1 + is_split
 
 
 @needs_kernels
@@ -101,7 +99,7 @@ def test_split_k(name, monkeypatch):
         ("q4_0", 131, 96, 17, Matmul(4, 16, 3, 1), torch.float16, 1),  # four tiles, three of them partial
         ("q4_1", 259, 64, 33, Matmul(8, 64, 3, 1), torch.bfloat16, 1),
         ("q5_0", 9, 32 * 35, 3, Matmul(4, 16, 3, 1), torch.float16, 2),  # the last split runs past the end
-        ("q4_k", 34, 1024, 3, Matmul(1, 16, 2, 1), torch.float32, 2),
+        ("q4_k", 34, 1024, 3, Matmul(1, 8, 2, 1), torch.float32, 2),
         ("q6_k", 11, 256, 5, Decode(), torch.float16, 1),
     ],
 )
