@@ -57,12 +57,21 @@ class Report:
 
         is_dot = self.variant.startswith(("matmul", "grouped")) and self.dtype != "float32"
         is_hopper = self.arch == 90 and not self.variant.startswith("matmul 2x")
+        stored = 0  # in shared memory, by one thread: x may take half as many bytes as its weights would
+        for name in self.ptx:
+            if re.match(r"st\.shared|stmatrix", name):
+                count, bits = (
+                    re.search(r"\.[vx](\d)", name),
+                    32 if "matrix" in name else int(name[-2:].lstrip("b")),
+                )
+                stored += (int(count[1]) if count else 1) * bits // 8
         checks = {
             "too much shared memory": self.shared_bytes > SHARED_BYTES,
             "registers spill": self.spilled_bytes > 0,
             "no tensor cores": is_dot and not has(r"wgmma\.mma" if is_hopper else r"mma\.sync"),
             "tensor cores, which would narrow float32": not is_dot and has("(wg)?mma"),
-            "decoded weights pass through shared memory": is_dot and has(r"st\.shared|stmatrix"),
+            "decoded weights pass through shared memory": is_dot and stored >= PANEL_ROWS * UNIT * 2,
+            "loads that are not pipelined": is_dot and has(r"ld\.global"),
             # A copy that bypasses the L1 cache (.cg) always has 16 bytes.
             "no 16-byte loads": self.variant != "gather" and not has(r"ld\.global.*v4\.b32|cp\.async\.cg"),
         }

@@ -175,12 +175,14 @@ def matmul(
     panel = weights + first_panel * L.panel_bytes
     thread, row = tl.arange(0, 32 * WARPS)[:, None], tl.arange(0, PANEL_ROWS)[None, :]
     panel += tl.minimum(thread // CHUNK_UNITS, spare) * L.panel_bytes
-    position = tl.arange(0, CHUNK_UNITS * UNIT)
-    x_unit = position // RUN % CHUNK_UNITS
-    x += (
-        source[None, :] * L.cols
-        + (x_unit * UNIT + position // (RUN * CHUNK_UNITS) * RUN + position % RUN)[:, None]
-    )
+    column = tl.arange(0, CHUNK_UNITS * UNIT)
+    # Short runs make small copies, whose addresses would fill the registers if there are many tokens.
+    # Then x is copied as it lies, and put in order afterwards.
+    REORDERS: tl.constexpr = RUN < 8 and TOKENS > 16
+    x_unit = column // UNIT if REORDERS else column // RUN % CHUNK_UNITS
+    if not REORDERS:
+        column = x_unit * UNIT + column // (RUN * CHUNK_UNITS) * RUN + column % RUN
+    x += source[None, :] * L.cols + column[:, None]
     RAGGED: tl.constexpr = L.units % (STEPS * CHUNK_UNITS) != 0
     DTYPE: tl.constexpr = x.dtype.element_ty
 
@@ -193,6 +195,9 @@ def matmul(
         tile = tile.reshape(WARPS, 8, CHUNK_UNITS, 2, 2, UNIT // RUN, RUN).permute(3, 0, 4, 1, 5, 2, 6)
         needed = present[None, :] & (start + x_unit < L.units)[:, None] if RAGGED else present[None, :]
         inputs = tl.load(x + start * UNIT, needed, 0.0)
+        if REORDERS:
+            inputs = inputs.reshape(CHUNK_UNITS, UNIT // RUN, RUN, TOKENS).permute(1, 0, 2, 3)
+            inputs = inputs.reshape(CHUNK_UNITS * UNIT, TOKENS)
         total = tl.dot(tile.reshape(ROWS, CHUNK_UNITS * UNIT), inputs, total, input_precision="ieee")
 
     total = total.reshape(2, WARPS, 2, 8, TOKENS).permute(1, 3, 0, 2, 4).reshape(ROWS, TOKENS)

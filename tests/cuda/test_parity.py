@@ -97,7 +97,7 @@ def test_matmul(name, rows, tokens, seed):
         ("q4_0", 6, 32 * 67, 2, Matvec(1), torch.bfloat16, 1),  # several rounds, the last one partial
         ("q4_k", 13, 32 * 128, 1, Matvec(2, 2), torch.float32, 1),  # whole rounds, and a spare panel
         ("q4_0", 131, 96, 17, Matmul(4, 16, 3, 1), torch.float16, 1),  # four tiles, three of them partial
-        ("q4_1", 259, 64, 33, Matmul(8, 64, 3, 1), torch.bfloat16, 1),
+        ("q4_1", 259, 160, 33, Matmul(8, 64, 3, 1), torch.bfloat16, 1),
         ("q5_0", 9, 32 * 35, 3, Matmul(4, 16, 3, 1), torch.float16, 2),  # the last split runs past the end
         ("q4_k", 34, 1024, 3, Matmul(1, 8, 2, 1), torch.float32, 2),
         ("q6_k", 11, 256, 5, Decode(), torch.float16, 1),
@@ -171,4 +171,4 @@ def test_size_in_memory(name):
     for cols in (256, 576, 4096, 11008):
         if cols % fmt.block_size == 0:
             ratio = layout_of(fmt.scheme, cols).panel_bytes / (4 * fmt.row_bytes(cols))
-            assert 1 <= ratio <= (2.5 if widened else 1.1), cols
+            assert 1 <= ratio <= (2 if widened else 1.1), cols
