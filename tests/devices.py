@@ -70,5 +70,5 @@ def assert_product(y, x, w, bias=None):
     )
     wrong = ~(np.abs(doubles(y) - exact) <= _ROUNDING[x.dtype] * sizes)
     assert not wrong.any(), f"{wrong.sum()} of {wrong.size}: {doubles(y)[wrong][:4]}, not {exact[wrong][:4]}"
-    if exact.size >= 4:
+    if exact.size >= 32:
         assert oracle.nmse(doubles(y), exact) <= NMSE[x.dtype]

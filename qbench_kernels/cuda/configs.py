@@ -100,7 +100,7 @@ def default_matmul(problem: Problem) -> Matmul:
     if problem.is_float32:
         return Matmul(warps=1, tokens=8, stages=2, programs=8)  # more tokens spill registers
     tokens = next((tokens for tokens in (16, 32) if problem.tokens <= tokens), 64)
-    return Matmul(warps=4, tokens=tokens, stages=3, programs=2 if tokens == 64 else 3)
+    return Matmul(warps=4, tokens=tokens, stages=3, programs=3 if tokens == 16 else 2)
 
 
 def candidates(problem: Problem) -> list[Config]:

@@ -11,6 +11,7 @@ from qbench_kernels.cuda.packed import Packed
 from qbench_kernels.cuda.unit import constants
 
 SCRATCH_BYTES = 256 << 20  # of decoded weights; much less would leave cuBLAS too few tiles
+_MOST_REGISTERS = 255
 _SUM_BLOCK = 256
 _GROUPED_FROM = 2  # tokens for the average expert
 
@@ -122,6 +123,8 @@ def _matmul(
         *(constants(matrix.layout), config.rows, config.tokens, config.run(gpu), steps),
         num_warps=config.warps,
         num_stages=config.stages,
+        # Given no limit, the assembler picks a lower one of its own, and spills to keep it.
+        maxnreg=_MOST_REGISTERS if config.tokens > 16 else None,
         enable_fp_fusion=True,
     )
 
