@@ -28,10 +28,13 @@ class Change:
     name: str
     before: float
     after: float
-    ratio: float
     interval: tuple[float, float] | None  # None with too few samples
     p: float  # corrected for the number of cases
     drift: float = 1.0  # the ratio of the yardstick's times: how much slower the machine itself was
+
+    @property
+    def ratio(self) -> float:
+        return self.after / self.before
 
     @property
     def verdict(self) -> str:
@@ -114,8 +117,10 @@ def _change(old: Entry, new: Entry) -> Change:
     drift = 1.0
     if min(old.yardstick, default=0) > 0 and min(new.yardstick, default=0) > 0:
         drift = _shift(old.yardstick, new.yardstick)[0]
-    medians = statistics.median(a), statistics.median(b)
-    return Change(old.name, *medians, *_shift(a, b), 1.0 if math.isnan(p) else p, drift)
+    before, after = statistics.median(a), statistics.median(b)
+    if interval := _shift(a, b)[1]:
+        interval = min(interval[0], after / before), max(interval[1], after / before)
+    return Change(old.name, before, after, interval, 1.0 if math.isnan(p) else p, drift)
 
 
 def _shift(a: Sequence[float], b: Sequence[float]) -> tuple[float, tuple[float, float] | None]:

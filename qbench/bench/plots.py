@@ -201,13 +201,12 @@ def _errors(encoders: Mapping[str, Mapping[str, plot_data.Point]]) -> Figure:
         look = {"marker": "o+x"[index % 3], "color": styles[encoder]["color"], "s": 30 + 25 * bool(index)}
         handles[encoder] = plot.scatter(*zip(*points.values(), strict=True), zorder=3, **look)
     named = {name: point for points in reversed(list(encoders.values())) for name, point in points.items()}
-    # Formats of one size lie close together, so their names take turns on the two sides.
-    for _, group in itertools.groupby(sorted(named, key=named.__getitem__), lambda name: named[name][0]):
-        for turn, name in enumerate(group):
-            side = -1 if turn % 2 or named[name][0] % 0.5 == 0.25 else 1
-            _note(
-                plot, name, named[name], (7 * side, -3 + 4 * (turn > 1)), ha="left" if side > 0 else "right"
-            )
+    # Formats of about one size lie close together, so their names spread out.
+    for bits, group in itertools.groupby(sorted(named, key=named.__getitem__), lambda name: named[name][0]):
+        names, side = list(group), -1 if bits % 0.5 == 0.25 else 1
+        for turn, name in enumerate(names):
+            rise = 6 * turn - 3 * len(names)
+            _note(plot, name, named[name], (7 * side, rise), ha="left" if side > 0 else "right")
     _logarithmic(plot, "y")
     plot.margins(x=0.08)
     plot.set(xlabel="bits per weight", ylabel="NMSE of the weights")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.metadata
+import io
 import pkgutil
 import sys
 from collections.abc import Sequence
@@ -39,6 +40,8 @@ def _root(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command and exit: with 2 after a user's mistake, and with 1 after any other failure."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the locale cannot spell is no reason to stop
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         _app(arguments, prog_name="qbench")
     except ValueError as error:
