@@ -74,7 +74,7 @@ def _mean_and_error(values: Any) -> tuple[Any, Any]:
     return values.mean(), values.std() / math.sqrt(len(values)) if len(values) > 1 else math.nan
 
 
-def _exponential(label: str, logarithms: Any) -> tuple[str, str, str]:
+def _exponential(label: str, logarithms: Any) -> tuple[str, ...]:
     mean, error = _mean_and_error(logarithms)
     return label, f"{mean.exp():.4f}", f"{mean.exp() * error:.4f}"
 

@@ -12,20 +12,12 @@ import torch
 from torch import nn
 
 from qbench.formats import FORMATS
+from qbench.gguf._mixes import _SHORTER_BLOCKS
 from qbench.nn import _state
 from qbench.nn._model_layers import HalfEmbedding, HalfLinear
 from qbench.nn.layers import QEmbedding, QLinear, check_precision
 from qbench.tensor import QTensor, quantize
 
-# For rows that are no multiple of 256: a format with blocks of 32 and no greater error, as in llama.cpp.
-_FALLBACKS = {
-    "q2_k": "q4_0",
-    "q3_k": "q4_0",
-    "q4_k": "q5_0",
-    "q5_k": "q5_1",
-    "q6_k": "q8_0",
-    "iq4_xs": "iq4_nl",
-}
 _LAYERS = (nn.Linear, nn.Embedding, HalfLinear, HalfEmbedding)
 _FORWARD_HOOKS = (
     "_forward_pre_hooks",
@@ -54,7 +46,7 @@ def quantize_module(
     skipped = _matching(layers, [skip] if isinstance(skip, str) else skip)
 
     packed: dict[nn.Module, nn.Module] = {}
-    notes = defaultdict(list)
+    notes: dict[str, list[str]] = defaultdict(list)
     for names in _sharing_weights(layers):
         group = [layers[name] for name in names]
         if not any(map(_is_layer, group)) or skipped.issuperset(names):
@@ -131,7 +123,7 @@ def _obstacle(group: list[nn.Module], *, is_partly_skipped: bool) -> str | None:
     for layer in group:
         if isinstance(layer, nn.modules.linear.NonDynamicallyQuantizableLinear):
             return "MultiheadAttention reads the weight itself"
-        if "weight" not in _stored(layer) or nn.parameter.is_lazy(layer.weight):
+        if "weight" not in _stored(layer) or nn.parameter.is_lazy(_stored(layer)["weight"]):
             return "the weight is computed"
         if not _is_conv1d(layer) and type(layer).forward not in [kind.forward for kind in _LAYERS]:
             return "the layer has a forward of its own"
@@ -145,7 +137,7 @@ def _matrix(layer: Any) -> torch.Tensor:
 
 
 def _fitting(format: str, cols: int) -> str | None:
-    choices = (format, _FALLBACKS.get(format, format))
+    choices = (format, _SHORTER_BLOCKS.get(format, format))
     return next((name for name in choices if cols and cols % FORMATS[name].block_size == 0), None)
 
 

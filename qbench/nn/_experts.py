@@ -25,7 +25,7 @@ class Experts(torch.autograd.Function):
         _, ctx.w, ctx.ids, _ = inputs
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         w, transposed = ctx.w, _torch_ops._Transposed.apply
         total = grad.new_zeros((len(grad), w.shape[2]), dtype=torch.promote_types(grad.dtype, torch.float32))
         if not w._storage.on_device:
@@ -39,5 +39,5 @@ class Experts(torch.autograd.Function):
         return total.to(grad.dtype), None, None, None
 
     @staticmethod
-    def jvp(ctx: Any, x: torch.Tensor, *_: None) -> torch.Tensor:  # type: ignore[override]
+    def jvp(ctx: Any, x: torch.Tensor, *_: None) -> torch.Tensor:
         return Experts.apply(x, ctx.w, ctx.ids, "float")

@@ -27,10 +27,10 @@ _MOST_TOKENS = 512  # in one call, since the runtime keeps the memory of its lar
 _sdpa, _DynamicCache = import_transformers().AttentionInterface()["sdpa"], import_transformers().DynamicCache
 
 
-def fuse(layer: nn.Module) -> None:
+def fuse(layer: Any) -> None:
     """Give a Llama-like decoder layer the quick way, if all its projections are packed."""
     if _has_plain_parts(layer):
-        layer.__class__ = _fused_class(type(layer))
+        layer.__class__ = _fused_class(layer.__class__)
 
 
 @functools.cache

@@ -137,7 +137,8 @@ def chunks_of(tokenizer: Any, text: str, context: int, most: int | None) -> torc
 @torch.inference_mode()
 def score(model: Any, base: Any, chunks: torch.Tensor, progress: Callable[[int], object]) -> Scores:
     """Score the second half of each chunk, so that every token has half a chunk of context or more."""
-    first, results = chunks.shape[1] // 2, []
+    first = chunks.shape[1] // 2
+    results: list[torch.Tensor] = []
     for index, chunk in enumerate(chunks):
         progress(index)
         targets = chunk[first + 1 :, None].to(model.device)

@@ -64,7 +64,9 @@ class _PackedModule(torch.nn.Module):
         elif name == "_like":  # Module's own way takes microseconds, which show in loading
             self.__dict__[name] = value
         else:
-            super().__setattr__(name, check_precision(value) if name == "precision" else value)
+            if name == "precision":
+                check_precision(value)
+            super().__setattr__(name, value)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         like = fn(self._like)
