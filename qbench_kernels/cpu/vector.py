@@ -1,4 +1,4 @@
-"""A small language of scalars and vectors over LLVM IR. No other file calls the IR builder.
+"""A small language of scalars and vectors over LLVM IR. The matmul kernels use nothing else.
 
 Addresses are plain 64-bit integers. Python numbers turn into constants of the other operand's type.
 """
