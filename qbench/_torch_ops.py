@@ -91,13 +91,13 @@ class _Linear(torch.autograd.Function):
         ctx.w = inputs[2]
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         for_x = _Transposed.apply(grad, ctx.w) if ctx.needs_input_grad[0] else None
         for_bias = grad.sum_to_size(grad.shape[-1:]) if ctx.needs_input_grad[1] else None
         return for_x, for_bias, None, None
 
     @staticmethod
-    def jvp(ctx: Any, x: torch.Tensor, bias: torch.Tensor | None, *_: None) -> torch.Tensor:  # type: ignore[override]
+    def jvp(ctx: Any, x: torch.Tensor, bias: torch.Tensor | None, *_: None) -> torch.Tensor:
         return _Linear.apply(x, bias, ctx.w, "float")
 
 
@@ -113,5 +113,5 @@ class _Transposed(torch.autograd.Function):
         ctx.w = inputs[1]
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         return _Linear.apply(grad, None, ctx.w, "float"), None

@@ -60,7 +60,12 @@ def _decode(
 
 @device_function
 def _decode_groups(
-    codes: np.ndarray, offset: np.float32, size: np.uint64, scales: np.ndarray, mins: np.ndarray, out: np.ndarray
+    codes: np.ndarray,
+    offset: np.float32,
+    size: np.uint64,
+    scales: np.ndarray,
+    mins: np.ndarray,
+    out: np.ndarray,
 ) -> None:
     for group in range(np.uint64(len(scales))):
         scale = scales[group]

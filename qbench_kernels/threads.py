@@ -13,6 +13,7 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 MAX_THREADS = 1024
 # Weights in a slab: enough to hide Python's cost per call, and few enough to stay in cache.
@@ -95,7 +96,7 @@ def team() -> Team:
     return found
 
 
-def _address(function: ctypes._CFuncPtr) -> int | None:
+def _address(function: Any) -> int | None:
     return ctypes.cast(function, ctypes.c_void_p).value
 
 

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from oracle import assert_qmatmul, gaussian, random_tensor
 
 import qbench
-from oracle import assert_qmatmul, gaussian, random_tensor
 
 PRELUDE = """
 import os, sys, numpy as np, qbench

@@ -6,9 +6,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from oracle import assert_product, assert_qmatmul, gaussian, nmse, random_payload, random_tensor, weights_of
 
 import qbench
-from oracle import assert_product, assert_qmatmul, gaussian, nmse, random_payload, random_tensor, weights_of
 from qbench_kernels.formats import BY_NAME
 
 PRECISIONS = ("int8", "float")
@@ -77,7 +77,9 @@ def test_any_arrangement_of_x(w, arrangement, precision):
     st.integers(1, 40),
     st.sampled_from(PRECISIONS),
 )
-def test_torch_equals_numpy_at_any_shape_stride_and_magnitude(leading, step, transpose, power, rows, precision):
+def test_torch_equals_numpy_at_any_shape_stride_and_magnitude(
+    leading, step, transpose, power, rows, precision
+):
     w, x = random_tensor("q4_0", rows, 64), gaussian(*leading, 64 * step) * np.float32(10.0**power)
     x = (np.asfortranarray(x) if transpose else x)[..., ::step]
     expected = assert_qmatmul(x, w, precision)

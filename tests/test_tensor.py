@@ -7,9 +7,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from oracle import assert_qmatmul, decode, gaussian, random_payload, random_tensor
 
 import qbench
-from oracle import assert_qmatmul, decode, gaussian, random_payload, random_tensor
 from qbench import QTensor
 
 
@@ -79,7 +79,9 @@ def test_leading_dimensions_index_as_in_numpy(index, repacked):
         assert_qmatmul(gaussian(64), w[index])
 
 
-@pytest.mark.parametrize("index", [3, [0, 9], np.s_[0, 0, 0], np.s_[..., :32], 0.5, "a", [[0], [0, 1]]], ids=str)
+@pytest.mark.parametrize(
+    "index", [3, [0, 9], np.s_[0, 0, 0], np.s_[..., :32], 0.5, "a", [[0], [0, 1]]], ids=str
+)
 def test_a_bad_index_is_refused(index):
     with pytest.raises(ValueError, match="index"):
         qbench.quantize(gaussian(3, 2, 64), "q4_0")[index]

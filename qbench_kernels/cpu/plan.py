@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from qbench_kernels.cpu import activations, loops, memory, native, operands, parallel, tile
@@ -53,7 +54,7 @@ def _even_share(total: int, most: int, multiple: int = 1) -> int:
 
 
 @functools.cache
-def _entry(isa: Isa) -> ctypes._CFuncPtr:
+def _entry(isa: Isa) -> Callable[..., None]:
     return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 7)(native.address(loops.multiply, isa))
 
 

@@ -5,6 +5,7 @@ Addresses are plain 64-bit integers. Python numbers turn into constants of the o
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
@@ -171,7 +172,7 @@ class Value:
         callee = self.f.builder.inttoptr(self.raw, signature.as_pointer())
         return Value(self.f, self.f.builder.call(callee, [self.like(a).raw for a in arguments]), I64)
 
-    def fields(self, structure: type[ctypes.Structure]) -> SimpleNamespace:
+    def fields(self, structure: builtins.type[ctypes.Structure]) -> SimpleNamespace:
         """The 64-bit fields of the structure at this address."""
         names = [field[0] for field in structure._fields_]
         return SimpleNamespace(**{name: (self + getattr(structure, name).offset).load(I64) for name in names})
