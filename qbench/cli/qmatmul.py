@@ -102,7 +102,7 @@ def qmatmul(
     print(output.machine_line(plan.threads, device), end="\n\n", flush=True)
 
     cases: list[list[Result]] = []
-    title = " ".join(filter(None, ["qmatmul", model, gguf and gguf.name]))
+    title = " ".join(filter(None, ["qmatmul", model, gguf.name if gguf else None]))
     with recording.recorded(title, outputs, save=not no_save) as saved:
         try:
             with output.progress() as show:

@@ -29,17 +29,17 @@ def _convolution(input: Sizes, weight: Sizes, stride: int, padding: int, format:
     x = bench.random(input, np.float32)
     ours = QuantizedConvolution(bench.random(weight, np.float32), format, stride=stride, padding=padding)
     # torch gets the same rounded weights, so that the check sees our kernel's error alone.
-    operands = [torch.from_numpy(each).to(device) for each in (x, ours.dequantize())]
+    images, filters = (torch.from_numpy(each).to(device) for each in (x, ours.dequantize()))
     convolve = torch.conv1d if len(input) == 3 else torch.conv2d
     positions = input[0] * math.prod(
-        map(lambda *pair: output_size(*pair, stride, padding), input[2:], weight[2:])
+        output_size(size, taps, stride, padding) for size, taps in zip(input[2:], weight[2:], strict=True)
     )
     outputs = positions * weight[0]
     case = functools.partial(bench.Case, operations=2 * positions * math.prod(weight))
     moved = x.nbytes + 4 * outputs
     cases = {
         "torch float32": case(
-            lambda: convolve(*operands, None, stride, padding), nbytes=moved + 4 * math.prod(weight)
+            lambda: convolve(images, filters, None, stride, padding), nbytes=moved + 4 * math.prod(weight)
         ),
         f"qbench {format}": case(
             lambda: ours(x),
