@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -19,3 +20,6 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # Triton reads these when it is first imported. `make gpu` turns its interpreter off.
 os.environ.setdefault("TRITON_INTERPRET", "1")
 os.environ["TRITON_CACHE_DIR"] = str(Path(os.environ["QBENCH_CACHE_DIR"]) / "triton")
+
+# A shell starts background jobs with Ctrl-C ignored, and some tests interrupt a command.
+signal.signal(signal.SIGINT, signal.default_int_handler)
