@@ -32,11 +32,17 @@ def qmatmul_experts(x: Any, w: QTensor, ids: Any, *, precision: str = "int8") ->
         raise ValueError(f"precision must be 'int8' or 'float', not {precision!r}")
     if (device := str(x.device) if _arrays.is_torch(x) else "cpu") != w.device:
         raise ValueError(f"x is on {device}, but w is on {w.device}")
-    ids = _checked_ids(ids, len(x), w)
     if _arrays.is_torch(x):
-        from qbench.nn._experts import Experts
+        import torch
 
-        return Experts.apply(x, w, ids, precision)
+        from qbench._torch_ops import is_traced
+        from qbench.nn import _experts, _ops
+
+        if is_traced(x):  # the operator checks the ids, once they have values
+            ids = ids if _arrays.is_torch(ids) else torch.as_tensor(ids, device="cpu")
+            return _experts.experts(x, _ops.shared_handle(w), ids, w.shape[1], precision)
+        return _experts.Experts.apply(x, w, _checked_ids(ids, len(x), w), precision)
+    ids = _checked_ids(ids, len(x), w)
     with np.errstate(over="ignore"):  # what float32 or the result's type cannot hold becomes infinite
         return multiply(np.asarray(x, np.float32), w, ids, precision).astype(x.dtype, copy=False)
 

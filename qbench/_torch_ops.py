@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._C import _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from qbench._dispatch import plan_for
 from qbench.tensor import QTensor
@@ -16,9 +18,24 @@ from qbench.tensor import QTensor
 _BACKWARD_SLAB_WEIGHTS = 1 << 22
 
 
+def is_traced(x: Any) -> bool:
+    """Whether something records operators, and so has to see ours. Otherwise the dispatcher is skipped."""
+    return bool(
+        is_dynamo_compiling()
+        or (type(x) is not torch.Tensor and isinstance(x, torch.fx.Proxy))
+        or _len_torch_dispatch_stack()
+        or _is_tracing()
+    )
+
+
 def qmatmul(x: torch.Tensor, w: QTensor, bias: Any, out: torch.Tensor | None, precision: str) -> torch.Tensor:
     if isinstance(bias, np.ndarray):
         bias = torch.from_numpy(bias.astype(np.float32))
+    if is_traced(x):
+        from qbench.nn import _ops
+
+        y = _ops.linear(x, _ops.shared_handle(w), bias, w._shape[0], precision)
+        return y if out is None else out.copy_(y)
     tracked, on_device = forward_ad._current_level >= 0, w._storage.on_device
     for name, tensor in (("x", x), ("bias", bias), ("out", out)):
         if tensor is not None:

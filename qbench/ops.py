@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import importlib
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -16,6 +13,7 @@ from qbench_kernels.cpu.memory import address
 
 _PRECISIONS = ("int8", "float")
 _FLOAT32 = np.dtype(np.float32)
+_torch_ops: Any = None
 
 
 def qmatmul(x: Any, w: QTensor, bias: Any = None, *, out: Any = None, precision: str = "int8") -> Any:
@@ -42,7 +40,7 @@ def qmatmul(x: Any, w: QTensor, bias: Any = None, *, out: Any = None, precision:
     if out is not None:
         _check_out(out, x, w, bias)
     if is_torch:
-        return _torch_ops().qmatmul(x, w, bias, out, precision)
+        return (_torch_ops or _import_torch_ops()).qmatmul(x, w, bias, out, precision)
     if w._storage.on_device:
         raise ValueError(f"x is a NumPy array, but w is on {w.device}; pass a torch tensor on that device")
 
@@ -59,10 +57,13 @@ def qmatmul(x: Any, w: QTensor, bias: Any = None, *, out: Any = None, precision:
     return out
 
 
-@functools.cache
-def _torch_ops() -> ModuleType:
-    """Imported on first use, as it imports torch; an import statement would cost every call a microsecond."""
-    return importlib.import_module("qbench._torch_ops")
+def _import_torch_ops() -> Any:
+    """On first use, as it imports torch. Dynamo can follow this, unlike importlib behind a cache."""
+    global _torch_ops
+    from qbench import _torch_ops as module
+
+    _torch_ops = module
+    return module
 
 
 def _multiply(x: np.ndarray, w: QTensor, bias: Any, y: np.ndarray, precision: str) -> None:

@@ -19,9 +19,10 @@ from torch.autograd import forward_ad
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from qbench import runtime
+from qbench._torch_ops import is_traced
 from qbench.nn._load import import_transformers
 from qbench.nn._model_layers import ScaledQLinear
-from qbench.nn.layers import QLinear, _is_traced
+from qbench.nn.layers import QLinear
 
 _MOST_TOKENS = 512  # in one call, since the runtime keeps the memory of its largest
 _sdpa, _DynamicCache = import_transformers().AttentionInterface()["sdpa"], import_transformers().DynamicCache
@@ -36,7 +37,7 @@ def fuse(layer: Any) -> None:
 @functools.cache
 def _fused_class(base: Any) -> Any:
     def forward(self: Any, hidden_states: torch.Tensor, *more: Any, **options: Any) -> torch.Tensor:
-        if not more and not _is_traced(hidden_states):
+        if not more and not is_traced(hidden_states):
             result = _try_quick_way(self, hidden_states, options)
             if result is not None:
                 return result

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from qbench._experts import qmatmul_experts
-from qbench.nn import _ops
+from qbench._torch_ops import is_traced
+from qbench.nn import _experts, _ops
 from qbench.nn.layers import QLinear, _autocast, _PackedModule
 from qbench.tensor import QTensor
 
@@ -61,16 +62,20 @@ class QExperts(_PackedModule):
         if name == "weight":
             rows, cols = value.shape
             self.stacked = QTensor._wrap(value._storage, (self.experts, rows // self.experts, cols))
+            self._handle, self._rows = _ops.handle_for(self.stacked), rows // self.experts
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in super().__getstate__().items() if key != "stacked"}
 
     def forward(self, x: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-        w = _ops.check_loaded(self.stacked)
         if self.scale_bits is None:
-            return qmatmul_experts(x, w, ids, precision=self.precision)
-        y = qmatmul_experts(_widened(x), w, ids, precision=self.precision)
-        return (y * self.scale_bits.view(torch.float32)[ids, None]).to(x.dtype)
+            return self._product(x, ids)
+        return (self._product(_widened(x), ids) * self.scale_bits.view(torch.float32)[ids, None]).to(x.dtype)
+
+    def _product(self, x: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        if is_traced(x):
+            return _experts.experts(x, self._handle, ids, self._rows, self.precision)
+        return qmatmul_experts(x, _ops.check_loaded(self.stacked), ids, precision=self.precision)
 
     def extra_repr(self) -> str:
         return f"{self.stacked.shape}, format={self.weight.format}, precision={self.precision}"

@@ -27,21 +27,41 @@ class _Name(np.ndarray):
 
 
 _names: weakref.WeakValueDictionary[bytes, _Name] = weakref.WeakValueDictionary()
+_shared: weakref.WeakKeyDictionary[QTensor, _Name] = weakref.WeakKeyDictionary()
 
 
 def handle_for(weight: QTensor) -> torch.Tensor:
-    return _no_weights() if weight.device == "meta" else _new_handle(weight)
+    return _no_weights() if weight.device == "meta" else _as_handle(_new_name(weight))
+
+
+def shared_handle(weight: QTensor) -> torch.Tensor:
+    """For weights that no layer holds. Its name lasts as long as they do, even if a tracer keeps a copy."""
+    numbers = _shared_name(weight)
+    if torch.compiler.is_dynamo_compiling():  # which mixes up tensors that come from one constant function
+        return torch.tensor(numbers, device="cpu")
+    return _as_handle(_shared[weight])
+
+
+@torch.compiler.assume_constant_result
+def _shared_name(weight: QTensor) -> tuple[int, ...]:
+    if weight not in _shared:  # it names a twin, since a value that held its key would never be freed
+        _shared[weight] = _new_name(QTensor._wrap(weight._storage, weight.shape))
+    return tuple(_shared[weight].tolist())
 
 
 @functools.cache
 def _no_weights() -> torch.Tensor:
-    return _new_handle(_state.placeholder("q8_0", 0, 32))
+    return _as_handle(_new_name(_state.placeholder("q8_0", 0, 32)))
 
 
-def _new_handle(weight: QTensor) -> torch.Tensor:
+def _new_name(weight: QTensor) -> _Name:
     name = np.frombuffer(bytearray(os.urandom(16)), np.int64).view(_Name)
     name.weight = weight
     _names[name.tobytes()] = name
+    return name
+
+
+def _as_handle(name: _Name) -> torch.Tensor:
     with torch.inference_mode(False):  # a backward pass has to save it
         return torch.from_numpy(name)
 

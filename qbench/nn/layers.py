@@ -8,26 +8,16 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from torch._C import _is_any_autocast_enabled, _is_tracing, _len_torch_dispatch_stack
+from torch._C import _is_any_autocast_enabled
 from torch.autograd import forward_ad
-from torch.compiler import is_dynamo_compiling
 
 from qbench import _arrays, _torch_ops
+from qbench._torch_ops import is_traced
 from qbench.nn import _ops, _state
 from qbench.ops import _PRECISIONS, qmatmul
 from qbench.tensor import QTensor
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
-
-
-def _is_traced(x: Any) -> bool:
-    """Whether something records operators, and so has to see ours. Otherwise the dispatcher is skipped."""
-    return bool(
-        is_dynamo_compiling()
-        or (type(x) is not torch.Tensor and isinstance(x, torch.fx.Proxy))
-        or _len_torch_dispatch_stack()
-        or _is_tracing()
-    )
 
 
 def check_precision(precision: str) -> str:
@@ -171,7 +161,7 @@ class QLinear(_PackedModule):
         return self._product(_autocast(x) if _is_any_autocast_enabled() else x, self.bias)
 
     def _product(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        if _is_traced(x):
+        if is_traced(x):
             return torch.ops.qbench.linear.default(x, self._handle, bias, self._shape[0], self.precision)
         w = self.weight
         # Generation makes hundreds of these calls for each token, and they need few of qmatmul's checks.
@@ -216,7 +206,7 @@ class QEmbedding(_PackedModule):
         return self._shape[1]
 
     def forward(self, indices: torch.Tensor) -> torch.Tensor:
-        if _is_traced(indices) or (self._like.is_meta and indices.is_meta):
+        if is_traced(indices) or (self._like.is_meta and indices.is_meta):
             return torch.ops.qbench.embedding.default(indices, self._handle, self._shape[1], self._like.dtype)
         return _ops.look_up(indices, self.weight, self._like.dtype)
 

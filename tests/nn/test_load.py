@@ -4,6 +4,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from oracle import decode, random_payload
 from tiny_models import IDS, float_model, nmse, write
 
 import qbench
@@ -73,6 +74,22 @@ def test_a_loaded_model_compiles_whole_and_has_gradients(llama):
     found, wanted = (each.model.layers[0].input_layernorm.weight.grad for each in (model, exact))
     assert nmse(found, wanted) < 1e-9
     assert_same_logits(torch.compile(model, fullgraph=True, backend="eager"), exact)
+
+
+def test_a_mixture_of_experts_compiles_whole(tmp_path):
+    exact = float_model("qwen3_moe", num_hidden_layers=1)
+    model = load_gguf(write(tmp_path / "m.gguf", exact, scaled=True), precision="float")
+    assert_same_logits(torch.compile(model, fullgraph=True, backend="eager"), exact)
+
+
+def test_nvfp4_weights_take_their_scale(llama, tmp_path):
+    exact, raw = copy.deepcopy(llama[1]), random_payload("nvfp4", 96, 128)
+    weights = decode(raw, "nvfp4")
+    scale = np.float32([0.1 / weights.std()])
+    exact.model.layers[0].mlp.up_proj.weight.copy_(torch.from_numpy(weights * scale))
+    packed = qbench.QTensor.from_bytes(raw, "nvfp4", weights.shape)
+    changes = {"blk.0.ffn_up.weight": packed, "blk.0.ffn_up.scale": scale}
+    assert_same_logits(load_gguf(rewritten(llama[0], tmp_path / "m.gguf", changes), precision="float"), exact)
 
 
 def test_a_state_dict_carries_scales_and_experts(tmp_path):
