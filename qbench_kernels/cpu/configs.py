@@ -67,14 +67,13 @@ def _streaming_tile(problem: Problem) -> tuple[int, int]:
 
 
 def _outruns_prefetcher(problem: Problem) -> bool:
-    """Cores with 512-bit vectors gain from hints. Zen 3 loses by them, and gains from more streams."""
+    """Cores with 512-bit vectors always gain from hints. Zen 3 does better with more streams and none."""
     return problem.isa.vector_bytes >= CACHE_LINE
 
 
 def _packed(problem: Problem, panels: int, tokens: int) -> Config:
-    wanted = (
-        _outruns_prefetcher(problem) or problem.precision == "float"
-    )  # whose tile has room for few streams
+    has_few_streams = panels == 1 or problem.precision == "float"
+    wanted = has_few_streams or _outruns_prefetcher(problem)
     prefetch = _PREFETCH_BYTES_PER_LANE * problem.isa.lanes // panels if wanted else 0
     return Config(panels, tokens, False, 0, 128, _ITEM_TOKENS, prefetch)
 
