@@ -25,6 +25,7 @@ from qbench.nn._model_layers import ScaledQLinear
 from qbench.nn.layers import QLinear
 
 _MOST_TOKENS = 512  # in one call, since the runtime keeps the memory of its largest
+_OWN_PACKAGES = ("transformers.", "kernels.")  # transformers decorates its attention with the latter
 _sdpa, _DynamicCache = import_transformers().AttentionInterface()["sdpa"], import_transformers().DynamicCache
 
 
@@ -51,7 +52,8 @@ def _fused_class(base: Any) -> Any:
         )
 
     # transformers knows a layer by its class's name.
-    return type(base.__name__, (base,), {"forward": forward, "__reduce_ex__": reduce, "_halves": None})
+    members = {"forward": forward, "__reduce_ex__": reduce, "_halves": None, "_unfused": base}
+    return type(base.__name__, (base,), members)
 
 
 def new_layer(base: Any) -> nn.Module:
@@ -72,6 +74,12 @@ def _has_plain_parts(layer: Any) -> bool:
         if not is_known or part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part):
             return False
     return all(type(p) is nn.Parameter and p.is_cpu and p.dtype is torch.float32 for p in layer.parameters())
+
+
+def _is_unpatched(forward: Any) -> bool:
+    """Whether this is transformers' own code. A patch may borrow its name, but not its globals."""
+    is_own = getattr(forward, "__globals__", {}).get("__name__", "").startswith(_OWN_PACKAGES)
+    return is_own and (not hasattr(forward, "__wrapped__") or _is_unpatched(forward.__wrapped__))
 
 
 def _try_quick_way(layer: Any, x: torch.Tensor, options: dict[str, Any]) -> torch.Tensor | None:
@@ -109,20 +117,40 @@ class _Halves:
         for part in parts:
             self._tables += part._modules, part._parameters, part._forward_hooks, part._forward_pre_hooks
         self._saved_tables = [table.copy() for table in self._tables]
-        self._attention, self._is_compiled = layer.self_attn, _has_plain_parts(layer)
+        self._parts, self._base = parts, layer._unfused
+        self._saved_forwards = self._forwards()
+        self._attention: Any = getattr(layer, "self_attn", None)
+        # The halves stand for these two functions, and trace all others.
+        replaced = (self._base.forward, getattr(type(self._attention), "forward", None))
+        self._is_compiled = all(map(_is_unpatched, replaced)) and _has_plain_parts(layer)
         self._parameters = list(layer.parameters()) if self._is_compiled else []
         self._arrays = [parameter.detach().numpy() for parameter in self._parameters]
-        self._saved_values = self._values()
+        self._saved_places, self._saved_values = self._places(), self._values()
         if self._is_compiled:
-            self._before, self._after = _compile(layer)
+            try:
+                self._before, self._after = _compile(layer)
+            except ValueError:  # such as an activation that the runtime lacks
+                self._is_compiled = False
 
-    def _values(self) -> list[Any]:
+    def _forwards(self) -> list[Any]:
+        return [self._base.forward, *[type(part).forward for part in self._parts]]
+
+    def _places(self) -> list[Any]:
+        return [(parameter.data_ptr(), parameter.stride()) for parameter in self._parameters]
+
+    def _values(self) -> list[bytes]:
         # The bytes themselves, since a write through `.data` leaves no other trace.
-        return [*map(torch.Tensor.data_ptr, self._parameters), *(array.tobytes() for array in self._arrays)]
+        return [array.tobytes() for array in self._arrays]
 
     def are_current(self) -> bool:
         try:
-            return self._tables == self._saved_tables and self._values() == self._saved_values
+            return (
+                self._tables == self._saved_tables
+                and self._forwards() == self._saved_forwards
+                # Before the values: once a parameter has moved, its array may look into freed memory.
+                and self._places() == self._saved_places
+                and self._values() == self._saved_values
+            )
         except RuntimeError:  # a tensor was replaced, and two tensors do not compare as one truth value
             return False
 

@@ -1,4 +1,5 @@
 import copy
+import functools
 import gc
 import pickle
 import weakref
@@ -27,7 +28,7 @@ def no_grad():
 def test_padded_batches_and_long_prompts_match_without_calling_a_module(file, monkeypatch):
     model, exact = load_gguf(file[0], precision="float"), file[1]
     model(IDS)
-    monkeypatch.setattr(type(model.model.layers[0].mlp), "forward", None)
+    monkeypatch.setattr(type(model.model.layers[0].mlp), "__call__", None)
     monkeypatch.setattr(_fused, "_MOST_TOKENS", 8)
     mask = (torch.arange(8) >= torch.tensor([[3], [0]])).long()
     options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
@@ -51,6 +52,8 @@ CHANGES = {
     "hook": lambda layer: layer.self_attn.register_forward_hook(lambda _, x, y: (-y[0], y[1])),
     "pre-hook": lambda layer: layer.mlp.down_proj.register_forward_pre_hook(lambda _, x: -x[0]),
     "patch": lambda layer: setattr(layer.self_attn, "forward", lambda hidden_states, **_: (hidden_states, 0)),
+    "activation": lambda layer: setattr(layer.mlp, "act_fn", nn.Softsign()),
+    "strides": lambda layer: layer.input_layernorm.weight.as_strided_((128,), (0,)),
     "attribute": lambda layer: setattr(layer.input_layernorm, "variance_epsilon", 1.0),
 }
 
@@ -62,6 +65,22 @@ def test_a_change_after_the_first_call_takes_effect(file, change):
     for each in (model, plain):
         CHANGES[change](each.model.layers[1])
     assert nmse(model(IDS).logits, plain(IDS).logits) < 1e-10 < nmse(model(IDS).logits, before)
+
+
+@pytest.mark.parametrize("name", ["", "self_attn", "mlp"])
+def test_a_patch_to_a_class_takes_effect(file, name, monkeypatch):
+    model, exact = load_gguf(file[0], precision="float"), file[1]
+    before = model(IDS).logits
+    kind = type(exact.model.layers[0].get_submodule(name))
+    original = kind.forward
+
+    @functools.wraps(original)
+    def negated(*args, **kwargs):
+        y = original(*args, **kwargs)
+        return (-y[0], y[1]) if isinstance(y, tuple) else -y
+
+    monkeypatch.setattr(kind, "forward", negated)
+    assert nmse(model(IDS).logits, exact(IDS).logits) < 1e-10 < nmse(model(IDS).logits, before)
 
 
 def test_a_used_model_is_copied_inspected_and_freed_like_any_other(file):
