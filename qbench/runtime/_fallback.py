@@ -25,6 +25,11 @@ def leaves(tree: Any) -> list[Any]:
     return found
 
 
+def results_of(result: Any) -> list[Any]:
+    """Without a None, such as attention gives for the weights that were not asked for."""
+    return [leaf for leaf in leaves(result) if leaf is not None]
+
+
 @dataclass
 class Call:
     """A torch call on proxies and constants."""
@@ -91,7 +96,7 @@ def _runner(call: Call, tensors: list[TracedTensor]) -> Callable[..., list[torch
                 operands[leaf.index] if isinstance(leaf, _Operand) else evaluated(leaf, inputs, batch)
             )
         )
-        return leaves(result) if written is None else [operands[written]]
+        return results_of(result) if written is None else [operands[written]]
 
     return run
 

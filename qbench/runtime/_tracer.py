@@ -101,8 +101,8 @@ class Tracer(fx.proxy.GraphAppendingTracer):
                     "use its out-of-place form"
                 )
             call.in_place, result = True, call.first.example
-        examples = leaves(result)
-        if not all(isinstance(example, torch.Tensor) for example in examples):
+        examples = _fallback.results_of(result)
+        if result is None or not all(isinstance(example, torch.Tensor) for example in examples):
             refuse_data_dependence(f"calls {call.name}, which gives a Python value")
         try:
             views = _lower(call, examples)
@@ -119,7 +119,7 @@ class Tracer(fx.proxy.GraphAppendingTracer):
         remaining = iter(views)
 
         def traced(example: Any) -> Any:
-            return TracedTensor(self, next(remaining), example)
+            return None if example is None else TracedTensor(self, next(remaining), example)
 
         proxies = map_aggregate(result, traced)
         is_named = type(result).__module__ == "torch.return_types"

@@ -327,3 +327,10 @@ def test_large_steps_are_shared_out_without_changing_a_bit():
     assert_close(results[0], results[1], rtol=0, atol=0)
     for found, exact in zip(results[0], function(x.double()), strict=True):
         assert nmse(found.numpy(), exact.numpy()) < 1e-12
+
+
+def test_an_operator_that_torch_runs_may_give_a_none():
+    layer, x = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval(), torch.randn(5, 3, 8)
+    with pytest.raises(ValueError, match="no operator multi_head_attention_forward"):
+        qbench.runtime.compile(layer, (x[:2],))
+    torch.testing.assert_close(qbench.runtime.compile(layer, (x[:2],), fallback=True)(x), layer(x))
