@@ -157,8 +157,8 @@ class DeviceStorage:
         y = out if out is not None and in_place else inputs.new_empty(shape)
         if y.numel():
             bias = None if bias is None else bias.resolve_neg().contiguous()
-            choice = self._choose(inputs) if self.gpu else ()
-            with torch.cuda.device_of(x):
+            with torch.cuda.device_of(x):  # also for the choice, which asks about this device's stream
+                choice = self._choose(inputs) if self.gpu else ()
                 self._backend.multiply(inputs, self.matrix, bias, y.detach().view(-1, self.rows), *choice)
         if out is None:
             return y.to(x.dtype)

@@ -48,6 +48,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         _fail(str(error), 2)
     except MemoryError as error:
         _fail(f"out of memory. {error}", 1)
+    except RuntimeError as error:
+        if type(error).__name__ != "OutOfMemoryError":  # torch's, from a GPU; importing it takes seconds
+            raise
+        _fail(str(error), 1)
     except OSError as error:
         _fail(str(error), 1)
 

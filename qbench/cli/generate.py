@@ -48,7 +48,7 @@ def generate(
     start, is_sharded = time.perf_counter(), _text.is_under_torchrun()
     if is_sharded and device == "cuda":
         device = f"cuda:{os.environ['LOCAL_RANK']}"
-    model, tokenizer = _text.open_model(source, precision, device)
+    model, tokenizer = _text.open_model(source, precision, device, stay_on_cpu=is_sharded)
     ids = _text.encode_prompt(tokenizer, prompt, chat=chat)
     if (room := _text.context_length(model) - len(ids)) < 1:
         raise ValueError(f"the prompt's {len(ids)} tokens fill the context of {_text.context_length(model)}")
@@ -56,9 +56,9 @@ def generate(
         raise ValueError(f"the prompt has the token {max(ids)}, which the model's embedding lacks")
     seeds = [torch.seed() if seed is None else seed]
     if is_sharded:
-        if model.device.type == "cuda":
-            torch.cuda.set_device(model.device)
-        shard(model)
+        if torch.device(device).type == "cuda":
+            torch.cuda.set_device(device)
+        shard(model).to(device)  # in this order, so that no GPU has to hold the whole model
         dist.broadcast_object_list(seeds)  # or the ranks would sample different tokens
     is_first = not is_sharded or dist.get_rank() == 0
 

@@ -53,6 +53,7 @@ def quantize(
     """Quantize a model into a GGUF file, and print each tensor's error."""
     import qbench
     from qbench.gguf import _quantize
+    from qbench.gguf._folder import expanded
     from qbench.gguf._imatrix import read_imatrix
     from qbench.gguf._mixes import find_mix
     from qbench.gguf._writer import checked_target
@@ -60,7 +61,7 @@ def quantize(
     mix, overrides = find_mix(format), list(map(_quantize.Override.parse, tensor_type or ()))
     if threads is not None:
         qbench.set_num_threads(threads)
-    out, imatrix = out.expanduser(), imatrix and imatrix.expanduser()
+    out, imatrix = expanded(out), imatrix and expanded(imatrix)
     target = checked_target(out)
     importance = read_imatrix(imatrix) if imatrix else None
     model = _quantize.open_source(source, pre_tokenizer)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import glob
 import importlib
 import json
+import os
 import re
 from pathlib import Path
 from types import ModuleType
@@ -27,11 +28,16 @@ _SMALL_FILES = [
 ]
 
 
+def expanded(name: str | Path) -> Path:
+    """With ~ as the home folder. Path.expanduser raises RuntimeError for a name such as ~draft.gguf."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111
+
+
 class ModelFolder:
     """From the Hub, the weights come last, so that a model which cannot be converted costs no download."""
 
     def __init__(self, source: str) -> None:
-        self.path, self._hub_name = Path(source).expanduser(), None
+        self.path, self._hub_name = expanded(source), None
         self.name = self.path.resolve().name
         if not self.path.is_dir():
             if not _HUB_NAME.fullmatch(source):

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from qbench.gguf import _mixes, _spec
+from qbench.gguf._folder import expanded
 from qbench.gguf._source import Source, SourceTensor, from_gguf
 from qbench.gguf._writer import Entry, blaming, row_slabs, write
 from qbench.tensor import QTensor, quantize
@@ -64,7 +65,7 @@ class Step:
 
 def open_source(source: str, pre_tokenizer: str | None = None) -> Source:
     """A GGUF file, a Hugging Face model's folder, or its name on the Hub."""
-    path = Path(source).expanduser()
+    path = expanded(source)
     if path.is_dir() or not path.exists():
         from qbench.gguf._huggingface import from_huggingface
 

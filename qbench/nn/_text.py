@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from qbench.nn._load import _checked_device, import_transformers, load_gguf
+from qbench.nn._load import _checked_device, _listed, import_transformers, load_gguf
 from qbench.nn._tokenizer import load_tokenizer
 from qbench_kernels.threads import set_num_threads
 
@@ -26,30 +26,35 @@ def use_threads(count: int | None) -> None:
         torch.set_num_threads(count)
 
 
-def open_model(source: str, precision: str, device: str) -> tuple[Any, Any]:
-    """A model and its tokenizer: packed from a GGUF file, or in floats from a Hugging Face name or folder."""
+def open_model(source: str, precision: str, device: str, *, stay_on_cpu: bool = False) -> tuple[Any, Any]:
+    """A model and its tokenizer: packed from a GGUF file, or in floats from a Hugging Face name or folder.
+
+    With `stay_on_cpu` it only has the dtype for `device`, and the caller moves it.
+    """
     try:
         transformers = import_transformers()
     except ModuleNotFoundError as error:
         raise ValueError(str(error)) from None
     target = _checked_device(device)
     dtype = torch.float32 if target.type == "cpu" else torch.bfloat16
-    path = Path(source)
+    path, target = Path(source), torch.device("cpu") if stay_on_cpu else target
     if path.is_file() or path.suffix.lower() == ".gguf":
         if not path.exists():
             raise ValueError(f"there is no file {source}")
         return load_gguf(path, precision=precision, device=target, dtype=dtype), load_tokenizer(path)
     transformers.logging.disable_progress_bar()
     try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            source, dtype=dtype, trust_remote_code=False
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            source, dtype=dtype, trust_remote_code=False, output_loading_info=True
         )
         tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    except (OSError, ValueError) as error:
+    except Exception as error:  # safetensors and the Hub's client raise classes of their own
         reason = str(error).strip().partition("\n")[0]
         raise ValueError(
             f"{source} is no GGUF file, and no Hugging Face model that loads: {reason}"
         ) from None
+    if missing := sorted(report["missing_keys"]):  # which transformers fills with random numbers
+        raise ValueError(f"{source} lacks {_listed(missing)}")
     return model.to(target), tokenizer
 
 

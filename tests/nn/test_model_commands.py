@@ -1,4 +1,6 @@
+import json
 import re
+import shutil
 
 import pytest
 import torch
@@ -97,3 +99,32 @@ def test_perplexity_and_divergence_match_their_definitions(run, files, text, bas
 def test_mistakes_are_named(run, command, message):
     status, text, error = run(command)
     assert (status, text) == (2, "") and message in error
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"num_hidden_layers": 3}, "lacks the tensors 'model.layers.2."),
+        ({"intermediate_size": 64}, "no Hugging Face model that loads"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+    ],
+)
+def test_a_folder_whose_weights_do_not_fit_is_refused(run, tmp_path, changes, message):
+    config = shutil.copytree("base", tmp_path / "model") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+    status, text, error = run("perplexity q4.gguf --text text --base", str(config.parent))
+    assert (status, text) == (2, "") and message in error
+
+
+def test_a_full_gpu_is_reported(run, monkeypatch):
+    def load(*_, **__):
+        raise torch.OutOfMemoryError("cuda:0 has no room")
+
+    monkeypatch.setattr(_text, "load_gguf", load)
+    assert run("generate q4.gguf --prompt a") == (1, "", "Error: cuda:0 has no room\n")
+
+
+def test_a_tilde_that_names_no_user_is_part_of_a_name(run, files):
+    assert run("quantize f16.gguf ~draft.gguf --format q8_0")[0] == 0
+    assert (files[0] / "~draft.gguf").is_file()
+    assert "no file or folder ~absent" in run("quantize ~absent out.gguf")[2]
