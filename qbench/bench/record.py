@@ -22,6 +22,7 @@ from qbench.timing import Timing
 from qbench_kernels.cache import atomic_write
 
 RECORD_VERSION = 1
+_INPUT_SUFFIXES = (".py", ".toml", ".gguf")
 _AGGREGATES = {"mean": statistics.fmean, "median": statistics.median, "stddev": statistics.stdev}
 
 
@@ -48,9 +49,13 @@ class Record:
     source: str = ""  # what to call it in messages
 
 
-def check_writable(path: Path) -> None:
-    """Fail now, rather than after the measuring."""
+def check_writable(path: Path, inputs: Iterable[Record] = ()) -> None:
+    """Fail now, rather than after the measuring. No result may take the place of what it came from."""
     try:
+        if path.suffix.lower() in _INPUT_SUFFIXES and path.exists():  # as after `run --json a.py b.py`
+            raise ValueError(f"cannot write {path}: results would replace a {path.suffix} file")
+        if any(path.resolve() == Path(each.source).resolve() for each in inputs):
+            raise ValueError(f"cannot write {path}: that would overwrite the results being read")
         if path.exists() and not path.is_file():
             raise ValueError(f"cannot write {path}: it is not a regular file")
         if path.exists() and not os.access(path, os.W_OK):

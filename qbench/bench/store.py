@@ -64,7 +64,7 @@ class Run:
     def __init__(self, context: Mapping[str, Any], code: Path | None = None, *, save: bool = True) -> None:
         self.id = uuid.uuid4().hex[:8]
         stamp = datetime.datetime.now(datetime.UTC).strftime("%Y%m%dT%H%M%S.%f")
-        self.path = folder() / f"{stamp}-{self.id}.json" if save else None
+        self.path = folder().absolute() / f"{stamp}-{self.id}.json" if save else None
         self.problem = ""
         self._context = record.new_context(code) | {"run_id": self.id, "complete": False, **context}
         self._entries: dict[str, Entry] = {}

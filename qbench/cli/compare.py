@@ -26,9 +26,10 @@ def compare(
 ) -> None:
     """Compare two runs: is B faster or slower than A, and is that more than noise?"""
     threshold = None if fail_above is None else _parse_share(fail_above)
+    records = store.load(before), store.load(after)
     if markdown:
-        record.check_writable(markdown)
-    found = comparing.compare(store.load(before), store.load(after))
+        record.check_writable(markdown, records)
+    found = comparing.compare(*records)
     header, rows = comparing.table(found, threshold)
     if rows:
         print(output.table(header, [[export.printable(cell) for cell in row] for row in rows]))

@@ -42,6 +42,7 @@ def show(
 ) -> None:
     """Show a run again, export it, or upload it."""
     found = store.load(reference)
+    outputs.check(found)
     print(run.render(found.entries), flush=True)
     outputs.write(found)
     outputs.send(found)

@@ -40,10 +40,11 @@ class Outputs:
     upload_timeout: Annotated[float, typer.Option(metavar="SECONDS", help="For each attempt.")] = 10.0
 
     def __post_init__(self) -> None:
-        paths = [path for path in (self.json, self.csv, self.markdown) if path]
-        for path in paths:
-            record.check_writable(path)
-        if len({path.resolve() for path in paths}) < len(paths):
+        writers = ((self.json, record.dumps), (self.csv, export.csv_text), (self.markdown, export.markdown))
+        # Absolute, since a benchmark may change the working directory.
+        self._files = [(path.absolute(), render) for path, render in writers if path]
+        self.check()
+        if len({path.resolve() for path, _ in self._files}) < len(self._files):
             raise ValueError("--json, --csv and --markdown need different files")
         self._target = None
         if self.upload is not None:
@@ -52,11 +53,13 @@ class Outputs:
             if self._target.exposes_token:
                 warn("the token will travel unencrypted; use https://")
 
+    def check(self, *inputs: Record) -> None:
+        for path, _ in self._files:
+            record.check_writable(path, inputs)
+
     def write(self, results: Record) -> None:
-        writers = ((self.json, record.dumps), (self.csv, export.csv_text), (self.markdown, export.markdown))
-        for path, render in writers:
-            if path:
-                record.write_text(path, render(results))
+        for path, render in self._files:
+            record.write_text(path, render(results))
 
     def send(self, results: Record) -> None:
         if self._target:

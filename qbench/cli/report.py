@@ -32,9 +32,9 @@ def report(
     """Write runs as one self-contained HTML page, with plots."""
     file_types = options.parse_choices(plot_format, "--plot-format", ("png", "svg"))
     records = [store.load(each) for each in references or ["latest"]]
-    if any(page.resolve() == Path(each.source).resolve() for each in records):
-        raise ValueError(f"--output would overwrite the results in {page}")
-    record.check_writable(page)
+    record.check_writable(page, records)
+    if folder and folder.exists() and not folder.is_dir():
+        raise ValueError(f"--plots takes a folder, and {folder} is a file")
     if importlib.util.find_spec("matplotlib"):
         from qbench.bench import plots
 

@@ -80,10 +80,10 @@ def run(
     ] = False,
 ) -> None:
     """Run the benchmarks in your files, or built-in suites."""
+    code = next((Path(each).resolve().parent for each in source if Path(each).suffix), None)
     instances = choice.instances(_load(source))
     if (choice.device or choice.changes) and all(machine.missing_device(each.device) for each in instances):
         raise ValueError(machine.missing_device(instances[0].device))
-    code = next((Path(each).resolve().parent for each in source if Path(each).suffix), None)
     measure(" ".join(source), instances, timing, outputs, code=code, cuda_graph=cuda_graph)
 
 

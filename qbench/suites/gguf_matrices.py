@@ -15,6 +15,8 @@ def read(
     path: Path, shapes: Collection[Shape], formats: Collection[str]
 ) -> tuple[dict[Matrix, qbench.QTensor], dict[Matrix, list[str]]]:
     """For each distinct shape and format, its first tensor and the names of all. Empty filters keep all."""
+    if not path.is_file():
+        raise ValueError(f"there is no file {path}")
     tensors = qbench.open_gguf(path).tensors
     quantized = {fmt.type_id: name for name, fmt in BY_NAME.items()}
     names: dict[Matrix, list[str]] = {}

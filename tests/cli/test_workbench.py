@@ -193,6 +193,7 @@ def test_the_report_has_every_plot_and_keeps_names_as_text(run, folder):
         ("softmax --shape 3x0", "positive sizes"),
         ("compare latest a.json", "there is no latest"),
         ("report mine.py", "mine.py: not JSON"),
+        ("qmatmul --gguf absent.gguf", "there is no file absent.gguf"),
     ],
 )
 def test_a_mistake_is_named_before_any_measuring(run, folder, command, cause):
@@ -200,3 +201,28 @@ def test_a_mistake_is_named_before_any_measuring(run, folder, command, cause):
     status, out, err = run(command)
     assert (status, out) == (2, "")
     assert cause in err
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "run --json mine.py softmax",
+        "show a.json --csv a.json",
+        "compare a.json a.json --markdown ./a.json",
+        "report a.json -o a.json",
+        "report a.json --plots mine.py",
+    ],
+)
+def test_no_output_replaces_an_input(run, folder, command):
+    record.write(folder / "a.json", [Entry("f", 1, Timing([1.0]))])
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    assert run(command)[0] == 2
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_a_benchmark_that_changes_directory_moves_no_output(run, folder, monkeypatch):
+    monkeypatch.setenv("QBENCH_RESULTS_DIR", "results")
+    (folder / "data").mkdir()
+    (folder / "mine.py").write_text("import os" + MINE.replace("return", "os.chdir('data')\n    return"))
+    assert run("run mine.py -k divide_n1 --iters 1 --json a.json")[0] == 0
+    assert [len(list(folder.glob(pattern))) for pattern in ("a.json", "results/*.json")] == [1, 1]
