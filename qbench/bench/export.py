@@ -36,10 +36,15 @@ def status(entry: Entry) -> str:
     return "ok" if entry.timing else "failed" if entry.failed else "skipped"
 
 
+def is_qmatmul(entry: Entry) -> bool:
+    """Whether its `kernel`, `kind` and `layout` are that suite's, and not a user's own parameters."""
+    return "kernel" in entry.parameters and "implementation" not in entry.parameters
+
+
 def case_of(entry: Entry) -> tuple[str, str]:
     """The case that an entry belongs to, and the name of its implementation if the case has several."""
     parameters = entry.parameters
-    label = parameters.get("implementation") or parameters.get("kernel")
+    label = parameters.get("kernel" if is_qmatmul(entry) else "implementation")
     return (str(parameters["case"]), str(label)) if label and "case" in parameters else (entry.name, "")
 
 

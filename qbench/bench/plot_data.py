@@ -15,10 +15,8 @@ Panels = dict[str, dict[str, list[Point]]]  # by the panel's title, then by the 
 
 ROOFS = ("memory", "int8", "float32")
 # Parameters that say which implementation ran and how it went, rather than on which problem.
-_NOT_THE_PROBLEM = {
-    *("benchmark", "case", "implementation", "kernel", "kind", "layout", "backward"),
-    *("cold", "dropped", "roofline_limit", "measuring_fault"),
-}
+_NOT_THE_PROBLEM = ("benchmark", "case", "implementation", "backward")
+_NOR_IN_QMATMUL = ("kernel", "kind", "layout", "cold", "dropped", "roofline_limit", "measuring_fault")
 
 
 def timed(entries: Iterable[Entry]) -> list[tuple[Entry, float]]:
@@ -83,10 +81,11 @@ def errors(entries: Sequence[Entry]) -> dict[str, dict[str, Point]]:
 
 def _problem(entry: Entry, *without: str) -> str:
     parameters = entry.parameters
-    is_qmatmul = "kernel" in parameters
+    is_qmatmul = export.is_qmatmul(entry)
+    without += _NOT_THE_PROBLEM + _NOR_IN_QMATMUL * is_qmatmul
     words = [] if is_qmatmul else [str(parameters.get("benchmark", ""))]
     for key, value in sorted(parameters.items(), key=lambda item: (item[0] == "device", item[0])):
-        if key not in _NOT_THE_PROBLEM and key not in without and (key, value) != ("device", "cpu"):
+        if key not in without and (key, value) != ("device", "cpu"):
             words.append(("" if key in ("format", "shape", "device") else f"{key} ") + _spelt(value))
     words += ["backward"] * (parameters.get("backward") is True)
     words += [_threads(entry)] * (is_qmatmul and parameters.get("device", "cpu") == "cpu")

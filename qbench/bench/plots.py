@@ -71,7 +71,7 @@ def _figures(record: Record) -> Iterator[tuple[str, str, Figure]]:
         yield "roofline", caption, _roofline(points, roofs, styles)
     if errors := plot_data.errors(entries):
         yield "error", "Error on Gaussian weights against bits per weight.", _errors(errors)
-    if others := [entry for entry, _ in plot_data.timed(entries) if "kernel" not in entry.parameters]:
+    if others := [entry for entry, _ in plot_data.timed(entries) if not export.is_qmatmul(entry)]:
         caption = f"Every sample, with a bar at the median.{_cut(len(others), _MOST_BARS)}"
         yield "samples", caption, _samples(others[:_MOST_BARS], styles)
 

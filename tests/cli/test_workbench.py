@@ -226,3 +226,17 @@ def test_a_benchmark_that_changes_directory_moves_no_output(run, folder, monkeyp
     (folder / "mine.py").write_text("import os" + MINE.replace("return", "os.chdir('data')\n    return"))
     assert run("run mine.py -k divide_n1 --iters 1 --json a.json")[0] == 0
     assert [len(list(folder.glob(pattern))) for pattern in ("a.json", "results/*.json")] == [1, 1]
+
+
+def test_a_users_parameter_may_be_called_kernel_or_layout(run, folder):
+    (folder / "pool.py").write_text(
+        "from qbench import bench\n"
+        "@bench.benchmark(bench.product(kernel=[3, 5], layout='nchw', batch=[1, 2]))\n"
+        "def pool(kernel, layout, batch): return int"
+    )
+    assert re.search(r"pool_kernel5_layoutnchw_batch2 +[0-9]", run("run pool.py --iters 1")[1])
+    panels = plot_data.time_by_batch(store.load("latest").entries)
+    assert {title: len(lines["pool"]) for title, lines in panels.items()} == {
+        "pool, kernel 3, layout nchw": 2,
+        "pool, kernel 5, layout nchw": 2,
+    }
