@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import numbers
 from collections.abc import Iterator, Mapping
@@ -26,7 +27,7 @@ class Mismatch(Exception):
 
 def snapshot(result: Any, *, copy: bool = True) -> Snapshot:
     """The values in a result, by their place in it. A copy outlasts a buffer that others write to too."""
-    return {place: np.array(leaf) if copy else leaf for place, leaf in _leaves(result, "output")}
+    return {place: np.array(_array(part)) if copy else _array(part) for place, part in parts(result)}
 
 
 def check(found: Snapshot, expected: Snapshot, tolerance: float | None) -> float:
@@ -49,27 +50,35 @@ def check(found: Snapshot, expected: Snapshot, tolerance: float | None) -> float
     return worst
 
 
-def _leaves(value: Any, place: str) -> Iterator[tuple[str, np.ndarray]]:
+def parts(value: Any, place: str = "output") -> Iterator[tuple[str, Any]]:
+    """What a result holds, through its containers, and the place of each part."""
     if hasattr(value, "state_dict"):
         value = value.state_dict()
-    if isinstance(value, QTensor):
-        value = value.dequantize()
+    elif dataclasses.is_dataclass(value) and not isinstance(value, Mapping | type):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
         for key, item in value.items():
-            yield from _leaves(item, f"{place}[{key!r}]")
-    elif isinstance(value, list | tuple):
-        if value and all(isinstance(item, numbers.Number) for item in value):
-            yield place, np.asarray(value)
-        else:
-            for index, item in enumerate(value):
-                yield from _leaves(item, f"{place}[{index}]")
-    elif _arrays.is_torch(value):
-        dense = value.detach().to_dense()
-        yield place, _arrays.as_numpy(dense.float() if "float8" in str(dense.dtype) else dense)
-    elif isinstance(value, bytes | bytearray):
-        yield place, np.frombuffer(value, np.uint8)
+            yield from parts(item, f"{place}[{key!r}]")
+    elif isinstance(value, list | tuple) and not (value and all(map(_is_number, value))):
+        for index, item in enumerate(value):
+            yield from parts(item, f"{place}[{index}]")
     elif value is not None:
-        yield place, np.asarray(value)
+        yield place, value
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, numbers.Number)
+
+
+def _array(part: Any) -> np.ndarray:
+    if isinstance(part, QTensor):
+        part = part.dequantize()
+    if _arrays.is_torch(part):
+        dense = part.detach().to_dense()
+        return _arrays.as_numpy(dense.float() if "float8" in str(dense.dtype) else dense)
+    if isinstance(part, bytes | bytearray):
+        return np.frombuffer(part, np.uint8)
+    return np.asarray(part.toarray() if hasattr(part, "toarray") else part)  # as SciPy's sparse types have
 
 
 def _tolerance(dtype: np.dtype) -> float:

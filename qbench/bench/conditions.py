@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from qbench import _arrays, timing
-from qbench.bench import machine
+from qbench.bench import checking, machine
 from qbench.bench.definition import Case, Skip
 
 
@@ -40,8 +40,7 @@ def backward(case: Case, leaves: dict[int, Any]) -> Case:
         result = call(case)
     if case.output:
         case.output(result)  # it may refuse the result
-    parts = result if isinstance(result, tuple | list) else [result]
-    outputs = [part for part in parts if _arrays.is_torch(part) and part.requires_grad]
+    outputs = [part for _, part in checking.parts(result) if _arrays.is_torch(part) and part.requires_grad]
     if not outputs:
         raise ValueError("nothing in the result requires a gradient, so there is no backward pass to time")
     own = _leaves(outputs)

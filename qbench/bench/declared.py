@@ -24,7 +24,7 @@ FILE_VERSION = 1
 _BARE = ("torch.nn.functional", "torch", "torch.linalg", "torch.special", "torch.fft", "qbench")
 _NUMPY = ("numpy", "numpy.linalg", "numpy.fft", "scipy.special", "scipy.linalg", "scipy.fft", "scipy.signal")
 _FIELDS = ("operator", "inputs", "dtype", "outputs", "arguments", "device", "name", "tags", "backward")
-_INPUT_FIELDS = ("shape", "dtype", "low", "high", "value", "list")
+_INPUT_FIELDS = ("shape", "dtype", "low", "high", "requires_grad", "value", "list")
 
 Maker = Callable[[bool], Any]  # makes an input: for NumPy, or else for torch
 
@@ -43,8 +43,8 @@ def operator(
 ) -> Benchmark:
     """Define a benchmark of an operator by its name, or of several that are to give the same result.
 
-    An input is a shape, or a dict: of `shape` and any of `dtype`, `low` and `high`; of a plain `value`;
-    or of a `list` of inputs. `arguments` are passed by keyword. `outputs` are the shapes to expect.
+    An input is a shape, or a dict: of `shape` and any of `dtype`, `low`, `high` and `requires_grad`; of a
+    plain `value`; or of a `list` of inputs. `arguments` go by keyword. `outputs` are the shapes to expect.
     """
     with _field("operator"):
         functions = {each: _resolve(each) for each in _strings(operator, "a name or a list of names")}
@@ -72,9 +72,10 @@ def operator(
                 return [make(for_numpy) for _, make in made]
 
         def case(name: str) -> Case:
-            call = functools.partial(
-                functions[name], *operands(name.rpartition(".")[0] in _NUMPY), **keywords
-            )
+            for_numpy, passed = name.rpartition(".")[0] in _NUMPY, dict(keywords)
+            if not for_numpy and isinstance(passed.get("dtype"), str):  # TOML can only name a dtype
+                passed["dtype"] = random_inputs.torch_dtype(passed["dtype"])
+            call = functools.partial(functions[name], *operands(for_numpy), **passed)
             return Case(call, output=functools.partial(_checked_outputs, expected))
 
         found = {each: case(each) for each in functions}
@@ -142,13 +143,17 @@ def _input(spec: Mapping[str, Any], dtype: str) -> tuple[str, Maker]:
     if "list" in spec:
         items = _inputs(spec["list"], dtype, "list")
         return "+".join(text for text, _ in items), lambda for_numpy: [make(for_numpy) for _, make in items]
-    shape, limits = _shape(spec["shape"]), {}
+    shape, options = _shape(spec["shape"]), {}
     for key in sorted({"low", "high"} & spec.keys()):
         with _field(key):
-            limits[key] = _expect(spec[key], int | float, "a number")
+            options[key] = _expect(spec[key], int | float, "a number")
+
+    if "requires_grad" in spec:
+        with _field("requires_grad"):
+            options["requires_grad"] = _expect(spec["requires_grad"], bool, "true or false")
 
     def make(for_numpy: bool) -> Any:
-        return random_inputs.random(shape, np.dtype(dtype) if for_numpy else dtype, **limits)
+        return random_inputs.random(shape, np.dtype(dtype) if for_numpy else dtype, **options)
 
     return grid.spell(shape) + ("" if dtype == "float32" else f":{dtype}"), make
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
@@ -43,6 +44,10 @@ class Case:
                 raise TypeError(
                     f"{step} must be a function, such as lambda: a + b, not a {type(function).__name__}"
                 )
+        for name in ("operations", "nbytes", "tolerance"):
+            amount = getattr(self, name) or 0
+            if not amount >= 0 or (amount == math.inf and name != "tolerance"):
+                raise ValueError(f"{name} must be a finite number that is not negative, unlike {amount}")
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,7 @@ def random(
     """
     current = _scope.get()
     generator = np.random.default_rng([0, next(current.seeds)] if seed is None else [1, seed])
-    shape = (shape,) if isinstance(shape, int) else tuple(shape)
+    shape = (int(shape),) if isinstance(shape, int | np.integer) else tuple(shape)
     device = current.device if device is None else device
     if isinstance(dtype, np.dtype | type):
         dtype = np.dtype(dtype)

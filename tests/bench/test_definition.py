@@ -162,3 +162,14 @@ def test_broken_toml_names_the_file_and_the_field(tmp_path, old, new, cause):
     (tmp_path / "ops.toml").write_text(TOML.replace(old, new))
     with pytest.raises(ValueError, match=rf"ops\.toml: .*{cause}"):
         sources.load(str(tmp_path / "ops.toml"))
+
+
+def test_a_size_may_be_a_numpy_integer():
+    assert bench.random(np.int64(3)).shape == (3,)
+
+
+def test_declared_operators_take_a_dtype_by_name_and_inputs_without_a_gradient():
+    total = bench.operator(["sum", "numpy.sum"], [(3, 4)], arguments={"dtype": "float64"})
+    statistics = {"shape": [4], "low": 1, "requires_grad": False}
+    norm = bench.operator("batch_norm", [(3, 4), statistics, statistics], backward=True)
+    assert [entry.message for entry in bench.run(total, norm, iterations=1)] == [""] * 4

@@ -1,8 +1,10 @@
+import dataclasses
 import itertools
 import threading
 
 import numpy as np
 import pytest
+import scipy.sparse
 import torch
 
 from qbench import bench, timing
@@ -194,3 +196,24 @@ def test_a_run_waits_a_while_for_a_disturbance_to_pass(clock, monkeypatch, tmp_p
 def test_only_unstable_samples_get_a_warning():
     assert stability.warnings(timing.Timing([1, 1.02] * 10)) == []
     assert stability.warnings(timing.Timing([1, 2] * 10)) == ["unstable: the samples spread by 33%"]
+
+
+@pytest.mark.parametrize("wrap", [dataclasses.make_dataclass("Result", ["y"]), scipy.sparse.csr_array])
+def test_dataclasses_and_sparse_arrays_are_checked_by_value(clock, wrap):
+    def case():
+        return {name: lambda n=n: wrap(n * np.eye(3)) for name, n in {"a": 1, "same": 1, "other": 2}.items()}
+
+    found = measure(case, clock, iterations=1)
+    assert [entry.failed for entry in found.values()] == [False, False, True]
+    assert "NMSE of 1.0e+00" in found["f/other"].message
+
+
+def test_backward_finds_the_outputs_in_a_dict():
+    x = torch.ones(3, requires_grad=True)
+    case = conditions.backward(bench.Case(lambda: {"parts": [0 * x.sum()], "count": 3}), {})
+    assert case.execute()[0].tolist() == [0, 0, 0]
+
+
+@pytest.mark.parametrize("work", [{"operations": np.inf}, {"nbytes": -1}, {"tolerance": np.nan}])
+def test_an_impossible_amount_fails_its_case_alone(clock, work):
+    assert "not negative" in measure(lambda: bench.Case(int, **work), clock, iterations=1)["f"].message
