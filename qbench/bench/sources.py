@@ -12,6 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import qbench
 from qbench import suites
 from qbench.bench import declared, definition, grid
 from qbench.bench.definition import Benchmark, Instance
@@ -84,6 +85,8 @@ def _parse(key: str, text: str, present: Sequence[Any]) -> Any:
     try:
         if key == "device":
             return declared.check_device(text)
+        if key == "format" and text in qbench.FORMATS and isinstance(like, str) and like.islower():
+            return text.lower()
         if isinstance(like, bool):
             return {"0": False, "false": False, "1": True, "true": True}[text.lower()]
         if isinstance(like, tuple | list) and all(type(size) is int for size in like):

@@ -57,8 +57,10 @@ def run(plan: Plan, progress: Progress = lambda _: None) -> Iterator[list[Result
 )
 def _suite(shape: Shape, format: str, batch: int, device: str) -> OwnTiming:
     def measure(settings: Settings) -> list[Entry]:
-        if settings.callers > 1 or settings.only:
-            raise bench.Skip("this suite takes neither --callers nor --only")
+        if settings.callers > 1 or settings.only or settings.cold or settings.memory:
+            raise bench.Skip("this suite takes none of --callers, --only, --cold and --memory")
+        if len(shape) != 2 or min(*shape, batch) < 1:
+            raise ValueError(f"a shape is two positive sizes and a batch is one, unlike {shape} and {batch}")
         if format not in qbench.FORMATS:
             raise ValueError(unknown("format", format, qbench.FORMATS))
         threads = [settings.threads or qbench.get_num_threads()]

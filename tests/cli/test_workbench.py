@@ -240,3 +240,23 @@ def test_a_users_parameter_may_be_called_kernel_or_layout(run, folder):
         "pool, kernel 3, layout nchw": 2,
         "pool, kernel 5, layout nchw": 2,
     }
+
+
+def test_a_suites_format_is_set_in_any_letter_case(run):
+    assert run("list quantize --set format=Q4_K")[1].split() == [
+        "quantize_shape4096x11008_formatq4_k",
+        "long",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("option", "answer"),
+    [
+        ("--memory", "skipped"),
+        ("--cold", "skipped"),
+        ("--set batch=0", "positive"),
+        ("--set shape=64", "two"),
+    ],
+)
+def test_the_qmatmul_suite_says_what_it_cannot_do(run, option, answer):
+    assert answer in run(f"run qmatmul {option}")[1]
