@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 import statistics
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ class _CandidateError(Exception):
     """Its arguments are the candidate's name and the reason."""
 
 
-@dataclass
+@dataclasses.dataclass
 class Race:
     candidates: Mapping[str, Callable[..., Any]]
     inputs: Callable[[Shape], tuple]
@@ -32,7 +32,7 @@ class Race:
     tolerance: float
     seconds: float
     clock: timing.Clock
-    skipped: dict[str, str] = field(default_factory=dict)
+    skipped: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def run(self, shape: Shape) -> tuple[str, dict[str, float]] | None:
         """The winner and everyone's median, or None if all were skipped."""
@@ -134,6 +134,10 @@ def _is_array(value: object) -> bool:
 
 def _snapshot(value: Any) -> Any:
     """Nested lists of NumPy copies, since candidates may share a buffer for their results."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, Mapping | type):
+        value = [getattr(value, each.name) for each in dataclasses.fields(value)]
+    elif hasattr(value, "dequantize") and not _arrays.is_torch(value):  # a QTensor
+        value = value.dequantize()
     if isinstance(value, Mapping):
         return [[np.array(repr(key)), _snapshot(value[key])] for key in sorted(value, key=repr)]
     if isinstance(value, tuple | list):

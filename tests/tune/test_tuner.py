@@ -1,11 +1,13 @@
 """The tuner on users' own functions, against a clock that only the candidates move."""
 
 import collections
+import dataclasses
 import logging
 
 import numpy as np
 import pytest
 
+import qbench
 from qbench import tune
 from qbench.tune import _key
 
@@ -186,3 +188,12 @@ def test_real_functions_on_the_real_clock():
     tuner = tune.Tuner("sum", [builtin, np.sum], lambda shape: (np.ones(shape),), seconds=0.01)
     assert set(tuner.tune(1000).seconds) == {"builtin", "sum"}
     assert tuner.choose(900)(np.ones(900)) == 900
+
+
+@pytest.mark.parametrize(
+    "wrap", [dataclasses.make_dataclass("Result", ["y"]), lambda y: qbench.quantize(y, "q8_0")]
+)
+def test_dataclasses_and_qtensors_are_checked_by_value(wrap):
+    candidates = {"a": wrap, "same": lambda x: wrap(x + 0), "other": lambda x: wrap(2 * x)}
+    tuner = tune.Tuner("wrapped", candidates, lambda _: (np.ones((1, 32)),), seconds=0.001)
+    assert list(tuner.tune(1, force=True).skipped) == ["other"]
