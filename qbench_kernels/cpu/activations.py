@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from qbench_kernels.cpu import arithmetic
 from qbench_kernels.cpu.isa.base import Isa
+from qbench_kernels.cpu.layout import Layout
 from qbench_kernels.cpu.native import takes
 from qbench_kernels.cpu.vector import F32, I8, I16, I32, Function, Value, Variable
 from qbench_kernels.planes import Scheme
@@ -98,8 +99,53 @@ def _store_sums(record: Rounding, codes: Value, out: Value, strip: Value) -> Non
 
 @takes(5)
 def copy_token(f: Function, isa: Isa, strip_size: int) -> None:
-    """`round_token` for float precision, where a record is one strip's floats as they are."""
+    """`round_token` for the unpacked float tile, where a record is one strip's floats as they are."""
     row, columns, target, token, tokens = f.arguments
     strip = F32 * strip_size
     with f.range(columns // strip_size) as index:
         (target + (index * tokens + token) * strip.nbytes).store((row + index * strip.nbytes).load(strip))
+
+
+@dataclass(frozen=True)
+class Normalizing:
+    """A strip of one token for the packed float tile, which takes each code as `code * 2**24`.
+
+    Its floats are divided by that and by a power of two near their peak, which is exact and keeps the
+    products in range. That power follows them, and then each group's sum, divided by the power alone.
+    """
+
+    size: int
+    group_size: int
+
+    @property
+    def power_at(self) -> int:
+        return 4 * self.size
+
+    @property
+    def sums_at(self) -> int:
+        return self.power_at + 4
+
+    @property
+    def record_bytes(self) -> int:
+        return self.power_at + 16
+
+
+def normalizing(layout: Layout) -> Normalizing:
+    return Normalizing(layout.strip_size, layout.scheme.group_size)
+
+
+@takes(5)
+def normalize_token(f: Function, isa: Isa, record: Normalizing) -> None:
+    """`round_token` for `Normalizing`."""
+    row, columns, target, token, tokens = f.arguments
+    with f.range(columns // record.size) as index:
+        values = (row + index * (4 * record.size)).load(F32 * record.size)
+        out = target + (index * tokens + token) * record.record_bytes
+        # Within these bounds both factors are normal numbers.
+        exponent = ((values.view(I32) & 0x7F800000).fold(Value.max) >> 23).max(1).min(229)
+        scaled = values * ((exponent.like(230) - exponent) << 23).view(F32).splat(record.size)
+        out.store(scaled)
+        (out + record.power_at).store((exponent << 23).view(F32))
+        for group, first in enumerate(range(0, record.size, record.group_size)):
+            total = scaled.pick(range(first, first + record.group_size)).fold(operator.add)
+            (out + record.sums_at + 4 * group).store(total * 2.0**24)

@@ -1,4 +1,4 @@
-"""The tile for float precision. It takes what `tile` describes, and multiplies by exactly decoded weights."""
+"""The tile for float precision. It takes what `tile` describes, and never rounds the activations."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ import operator
 from collections.abc import Iterable, Sequence
 from functools import reduce
 
+from qbench_kernels.cpu import activations
 from qbench_kernels.cpu.isa.base import Isa
 from qbench_kernels.cpu.layout import Layout
 from qbench_kernels.cpu.native import takes
 from qbench_kernels.cpu.operands import FloatOperands
-from qbench_kernels.cpu.records import PackedRecord
+from qbench_kernels.cpu.records import PackedRecord, top_byte
 from qbench_kernels.cpu.tile import Cell, Running, Tile, panel_streams
 from qbench_kernels.cpu.vector import CACHE_LINE, F32, Function, Value, Variable
 
@@ -35,7 +36,7 @@ def _add_unpacked(f: Function, isa: Isa, layout: Layout, tile: Tile, totals: Run
         partial = {cell: variable.get() for cell, variable in sums.items()}
         for column in range(size):
             weights = [(start + column * isa.vector_bytes).load(isa.floats) for start in starts]
-            _add_column(isa, partial, weights, _tokens(x, strip, size, tile), column)
+            _add_column(isa, partial, weights, _tokens(x, strip, 4 * size, tile), column)
         for cell, variable in sums.items():
             variable.set(partial[cell])
     for cell, variable in sums.items():
@@ -43,8 +44,10 @@ def _add_unpacked(f: Function, isa: Isa, layout: Layout, tile: Tile, totals: Run
 
 
 def _add_packed(f: Function, isa: Isa, layout: Layout, tile: Tile, totals: Running) -> None:
+    """With few tokens it is cheaper to multiply by the codes, and to scale each group's sum."""
     (x, columns), streams = f.arguments[3:5], panel_streams(f, tile)
-    with f.range(columns // layout.scheme.block_size) as block:
+    scheme, record = layout.scheme, activations.normalizing(layout)
+    with f.range(columns // scheme.block_size) as block:
         packed = [PackedRecord(isa, layout, stream + block * layout.record_bytes) for stream in streams]
         panels = [FloatOperands(isa, layout, source) for source in packed]
         for source in packed:
@@ -52,18 +55,39 @@ def _add_packed(f: Function, isa: Isa, layout: Layout, tile: Tile, totals: Runni
         with f.range(layout.strips) as strip:
             for source in packed:
                 source.prefetch(strip, tile.prefetch)
-            tokens = _tokens(x, block * layout.strips + strip, layout.strip_size, tile)
-            chains: list[dict[Cell, Value]] = [{} for _ in range(-(-_CHAINS // len(tile.cells)))]
-            for column, weights in enumerate(zip(*(panel.columns(strip) for panel in panels), strict=True)):
-                _add_column(isa, chains[column % len(chains)], weights, tokens, column)
-            for cell in tile.cells:
-                totals[cell] += reduce(operator.add, (chain[cell] for chain in chains))
+            tokens = _tokens(x, block * layout.strips + strip, record.record_bytes, tile)
+            for index, first in enumerate(range(0, layout.strip_size, scheme.group_size)):
+                group = (strip * layout.strip_size + first) // scheme.group_size
+                sums = _sum_codes(isa, panels, tokens, strip, range(first, first + scheme.group_size))
+                for p, panel in enumerate(panels):
+                    scale, low = panel.scale(group), panel.min(group) if scheme.min_sign else None
+                    for t, token in enumerate(tokens):
+                        part = sums[t, p] * scale
+                        if low is not None:
+                            part = isa.fma(
+                                low, isa.broadcast_one(token + record.sums_at + 4 * index, F32), part
+                            )
+                        totals[t, p] = isa.fma(
+                            part, isa.broadcast_one(token + record.power_at, F32), totals[t, p]
+                        )
 
 
-def _tokens(x: Value, strip: Value, size: int, tile: Tile) -> list[Value]:
-    """Where each token's floats for a strip are."""
-    first = x + strip * (4 * size * tile.tokens)
-    return [first + 4 * size * t for t in range(tile.tokens)]
+def _sum_codes(
+    isa: Isa, panels: Sequence[FloatOperands], tokens: Sequence[Value], strip: Value, columns: range
+) -> dict[Cell, Value]:
+    chains: list[dict[Cell, Value]] = [{} for _ in range(-(-_CHAINS // (len(panels) * len(tokens))))]
+    for first in columns[::4]:
+        quads = [panel.quad(strip, first // 4) for panel in panels]
+        for column in range(first, first + 4):
+            codes = [top_byte(quad, column % 4).to(F32) for quad in quads]
+            _add_column(isa, chains[column % len(chains)], codes, tokens, column)
+    return {cell: reduce(operator.add, (chain[cell] for chain in chains)) for cell in chains[0]}
+
+
+def _tokens(x: Value, strip: Value, record_bytes: int, tile: Tile) -> list[Value]:
+    """Where each token's record for a strip is."""
+    first = x + strip * (record_bytes * tile.tokens)
+    return [first + record_bytes * t for t in range(tile.tokens)]
 
 
 def _add_column(

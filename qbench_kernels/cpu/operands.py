@@ -5,8 +5,6 @@ With many tokens it pays to make them once, into a buffer that stays in the firs
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from qbench_kernels.cpu import arithmetic
 from qbench_kernels.cpu.isa.base import Isa
 from qbench_kernels.cpu.layout import Layout
@@ -118,50 +116,45 @@ def unpack_ints(f: Function, isa: Isa, layout: Layout) -> None:
 
 
 class FloatOperands:
-    """A packed record's weights as float32, exactly as the decoder gives them."""
+    """A packed record as signed codes, and each group's scale and min as float32."""
 
     def __init__(self, isa: Isa, layout: Layout, record: PackedRecord) -> None:
-        self._isa, self._layout, self._record = isa, layout, record
-        scheme = layout.scheme
-        # An unsigned byte leaves its quad in one operation, and the multiply-add takes the lift off again.
-        self._lift = max(0, -min(scheme.codes.values))
-        self._factors = record.f.stack(2 * scheme.groups * isa.vector_bytes)
-        scales, mins = (
-            [record.scale()] * scheme.groups,
-            [record.min()] * scheme.groups if scheme.min_sign else [],
-        )
-        if scheme.group_scales:
-            scales = [scales[0] * factor.to(F32) for factor in record.group_factors("group_scales")]
-        if scheme.group_mins:
-            mins = [mins[0] * factor.to(F32) for factor in record.group_factors("group_mins")]
-        for group, scale in enumerate(scales):
-            low = scale * -self._lift
-            if mins:
-                low = low + mins[group] if self._lift else mins[group]
-            self._factor(2 * group).store(scale)
-            self._factor(2 * group + 1).store(low)
+        self._isa, self._scheme, self._record = isa, layout.scheme, record
+        self._tables: dict[str, Value] = {}
+        for plane, factor in (("group_scales", record.scale), ("group_mins", record.min)):
+            if getattr(layout.scheme, plane):
+                table = self._tables[plane] = record.f.stack(layout.scheme.groups * isa.vector_bytes)
+                block_factor = factor()
+                for group, group_factor in enumerate(record.group_factors(plane)):
+                    (table + group * isa.vector_bytes).store(block_factor * group_factor.to(F32))
 
-    def _factor(self, index: Value | int) -> Value:
-        return self._factors + index * self._isa.vector_bytes
+    def quad(self, strip: Value, step: int) -> Value:
+        return self._record.values(self._record.stored_codes(strip, step), self._scheme.codes)
 
-    def columns(self, strip: Value) -> Iterator[Value]:
-        layout, scheme = self._layout, self._layout.scheme
-        for first in range(0, layout.strip_size, scheme.group_size):
-            group = strip * (layout.strip_size // scheme.group_size) + first // scheme.group_size
-            scale, low = (self._factor(2 * group + index).load(self._isa.floats) for index in range(2))
-            for step in range(first // 4, (first + scheme.group_size) // 4):
-                quad = self._record.values(self._record.stored_codes(strip, step), scheme.codes, self._lift)
-                for index in range(4):
-                    yield self._isa.fma(byte_of(quad, index, signed=False).to(F32), scale, low)
+    def scale(self, group: Value) -> Value:
+        return self._stored("group_scales", group) if self._scheme.group_scales else self._record.scale()
+
+    def min(self, group: Value) -> Value:
+        return self._stored("group_mins", group) if self._scheme.group_mins else self._record.min()
+
+    def _stored(self, plane: str, group: Value) -> Value:
+        return (self._tables[plane] + group * self._isa.vector_bytes).load(self._isa.floats)
 
 
 @takes(3)
 def unpack_floats(f: Function, isa: Isa, layout: Layout) -> None:
-    """(one panel's records, columns, buffer): a vector for each column."""
-    stream, columns, buffer = f.arguments
-    with f.range(columns // layout.scheme.block_size) as block:
+    """(one panel's records, columns, buffer): a vector for each column, exactly as the decoder gives it."""
+    (stream, columns, buffer), scheme = f.arguments, layout.scheme
+    with f.range(columns // scheme.block_size) as block:
         operands = FloatOperands(isa, layout, PackedRecord(isa, layout, stream + block * layout.record_bytes))
         with f.range(layout.strips) as strip:
             target = buffer + (block * layout.strips + strip) * (layout.strip_size * isa.vector_bytes)
-            for column, weights in enumerate(operands.columns(strip)):
-                (target + column * isa.vector_bytes).store(weights)
+            for first in range(0, layout.strip_size, scheme.group_size):
+                group = (strip * layout.strip_size + first) // scheme.group_size
+                scale, low = operands.scale(group), operands.min(group) if scheme.min_sign else None
+                for step in range(first // 4, (first + scheme.group_size) // 4):
+                    quad = operands.quad(strip, step)
+                    for index in range(4):
+                        code = byte_of(quad, index, signed=min(scheme.codes.values) < 0).to(F32)
+                        weights = code * scale if low is None else isa.fma(code, scale, low)
+                        (target + (4 * step + index) * isa.vector_bytes).store(weights)

@@ -101,8 +101,14 @@ def _choose_kernels(nest: loops.Nest, problem: Problem, config: Config) -> None:
         nest.token_bytes, unpacked_bytes = rounding.record_bytes, operands.unpacked_int_bytes(isa, layout)
     else:
         emit_tile, emit_unpack = float_tile, operands.unpack_floats
-        nest.prepare = native.address(activations.copy_token, isa, layout.strip_size)
-        nest.token_bytes, unpacked_bytes = 4 * nest.block_size, nest.block_size * isa.vector_bytes
+        unpacked_bytes = nest.block_size * isa.vector_bytes
+        if config.unpack:
+            nest.prepare = native.address(activations.copy_token, isa, layout.strip_size)
+            nest.token_bytes = 4 * nest.block_size
+        else:
+            record = activations.normalizing(layout)
+            nest.prepare = native.address(activations.normalize_token, isa, record)
+            nest.token_bytes = layout.strips * record.record_bytes
     if config.unpack:
         nest.unpack, nest.unpacked_bytes = native.address(emit_unpack, isa, layout), unpacked_bytes
 

@@ -24,6 +24,14 @@ def byte_of(quad: Value, index: int, *, signed: bool) -> Value:
     return quad.view(I8).pick([i for lane in lanes for i in (4 * lane + index, None, None, None)]).view(I32)
 
 
+def top_byte(quad: Value, index: int) -> Value:
+    """One signed byte of each lane times 2**24, which takes one operation where `byte_of` takes two."""
+    if index in (0, 3):
+        return quad & 0xFF000000 if index else quad << 24
+    lanes = range(quad.type.count)
+    return quad.view(I8).pick([i for lane in lanes for i in (None, None, None, 4 * lane + index)]).view(I32)
+
+
 class PackedRecord:
     def __init__(self, isa: Isa, layout: Layout, address: Value) -> None:
         self._isa, self._layout, self._address = isa, layout, address.opaque()

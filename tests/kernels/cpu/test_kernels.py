@@ -54,8 +54,9 @@ def test_int8_parity(target, name, data):
 @settings(max_examples=4)
 @given(data=st.data())
 def test_float_parity(target, name, data):
-    # Both tiles decode alike, and the plain vectors of the other instruction sets compile slowly.
-    check_parity(target, name, "float", data, [PACKED, UNPACKED] if target is BEST else [UNPACKED])
+    # The plain vectors of the other instruction sets compile slowly, so their formats take turns.
+    both = (PACKED, UNPACKED)
+    check_parity(target, name, "float", data, both if target is BEST else [both[NAMES.index(name) % 2]])
 
 
 def check_parity(target, name, precision, data, choices=(PACKED, UNPACKED)):
@@ -105,7 +106,17 @@ def test_the_smallest_and_largest_scales(target, name, precision):
     for plane in {"block_scales", "block_mins"} & set(planes.arrays):
         planes[plane][...] = np.array(patterns)[:, None, None]
     raw, x = fmt.from_planes(planes), gaussian(2, 256) * np.float32(1e10)
-    assert_product(multiply(target, name, raw, x, precision, UNPACKED), x, raw, name, precision)
+    config = PACKED if target is BEST else UNPACKED
+    assert_product(multiply(target, name, raw, x, precision, config), x, raw, name, precision)
+
+
+@pytest.mark.parametrize("config", [PACKED, UNPACKED])
+@pytest.mark.parametrize("name", ["q4_0", "q4_k"])
+def test_float_precision_keeps_the_whole_range_of_activations(name, config):
+    raw = random_payload(name, 9, 256)
+    x = gaussian(6, 256) * np.float32([1e-37, 1e-30, 1e30, 1e33, 0, 1])[:, None]
+    x[5, ::32] = 1e20
+    assert_product(multiply(BEST, name, raw, x, "float", config), x, raw, name, "float")
 
 
 @pytest.mark.parametrize("name", ["q4_0", "q4_k", "iq4_xs"])
