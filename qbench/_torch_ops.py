@@ -59,7 +59,12 @@ def multiply(
     (rows, cols), dtype = w._shape, x.dtype
     in_place = out is not None and dtype is torch.float32 and out.is_contiguous() and not out.is_neg()
     *leading, _ = x.shape
-    y = out if out is not None and in_place else x.new_empty([*leading, rows], dtype=torch.float32)
+    if out is not None and in_place:
+        y = out
+    elif dtype is torch.float32:
+        y = x.new_empty(*leading, rows)  # a list or a keyword would double its cost
+    else:
+        y = x.new_empty(*leading, rows, dtype=torch.float32)
     if rows and (tokens := math.prod(leading)):
         x, bias = _plain(x), None if bias is None else _plain(bias)
         panels = w._storage.panels()
