@@ -87,7 +87,7 @@ def _implementations(
 
 
 def _ours(**options: bool) -> Builder:
-    return functools.partial(qbench.runtime.compile, **options)
+    return lambda model, inputs: qbench.runtime.compile(model, inputs, **options)
 
 
 def _models() -> Any:
