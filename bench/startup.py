@@ -12,21 +12,8 @@ import sys
 import tempfile
 import time
 
-FORMATS = [
-    "q4_0",
-    "q4_1",
-    "q5_0",
-    "q5_1",
-    "q8_0",
-    "q2_k",
-    "q3_k",
-    "q4_k",
-    "q5_k",
-    "q6_k",
-    "iq4_nl",
-    "iq4_xs",
-    "mxfp4",
-]
+from qbench.suites.workload import encodable
+
 REPEATS = 5
 
 WEIGHT = """
@@ -71,7 +58,7 @@ def run(cache: str, *arguments: str) -> tuple[float, list[str]]:
 
 def main() -> None:
     print("| Format | First call, empty cache (s) | Memory ÷ GGUF bytes |\n|---|---:|---:|")
-    for name in FORMATS:
+    for name in encodable():
         with tempfile.TemporaryDirectory() as cache:
             first, memory = map(float, run(cache, "-c", MEMORY.format(name=name))[1])
         print(f"| {name} | {first:.1f} | {memory:.2f} |", flush=True)

@@ -90,11 +90,7 @@ class _Trial:
 
         self.problem, random = problem, np.random.default_rng(0)
         planes = random_planes(fmt.scheme, _POOL_ROWS, problem.cols, random)
-
-        def rows_of(slab: slice) -> Any:
-            return dataclasses.replace(planes, arrays={name: a[slab] for name, a in planes.arrays.items()})
-
-        pool = Packed.build(fmt.scheme, _POOL_ROWS, problem.cols, rows_of, device)
+        pool = Packed.build(fmt.scheme, _POOL_ROWS, problem.cols, planes.select, device)
         data = pool.data.repeat(math.ceil(problem.rows / _POOL_ROWS), 1)
         matrix = dataclasses.replace(pool, data=data).view(slice(0, problem.rows))
         copies = min(_MOST_COPIES, math.ceil(cuda_clock.cold_bytes(device) / data.nbytes))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from qbench import _arrays
-from qbench.ops import _PRECISIONS, _multiply
+from qbench.ops import _multiply, check_precision
 from qbench.tensor import QTensor, _BadIndexError
 
 _views: weakref.WeakKeyDictionary[QTensor, dict[int, QTensor]] = weakref.WeakKeyDictionary()
@@ -28,8 +28,7 @@ def qmatmul_experts(x: Any, w: QTensor, ids: Any, *, precision: str = "int8") ->
         raise ValueError(f"w must have the shape (experts, rows, cols), not {w.shape}")
     if x.ndim != 2 or x.shape[1] != w.shape[2]:
         raise ValueError(f"x must have the shape (tokens, {w.shape[2]}) to match w, not {tuple(x.shape)}")
-    if not isinstance(precision, str) or precision not in _PRECISIONS:
-        raise ValueError(f"precision must be 'int8' or 'float', not {precision!r}")
+    check_precision(precision)
     if (device := str(x.device) if _arrays.is_torch(x) else "cpu") != w.device:
         raise ValueError(f"x is on {device}, but w is on {w.device}")
     if _arrays.is_torch(x):

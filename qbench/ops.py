@@ -33,10 +33,10 @@ def qmatmul(x: Any, w: QTensor, bias: Any = None, *, out: Any = None, precision:
         raise ValueError(
             f"x must have the shape (..., {w_shape[1]}) to match w {w_shape}, not {tuple(shape)}"
         )
-    if not isinstance(precision, str) or precision not in _PRECISIONS:
-        raise ValueError(f"precision must be 'int8' or 'float', not {precision!r}")
+    check_precision(precision)
     if bias is not None:
-        _check_bias(bias, x, w)
+        check_bias(bias, w)
+        _check_bias_gradient(bias, x)
     if out is not None:
         _check_out(out, x, w, bias)
     if is_torch:
@@ -55,6 +55,11 @@ def qmatmul(x: Any, w: QTensor, bias: Any = None, *, out: Any = None, precision:
             return y.astype(x.dtype, copy=False)
         out[...] = y
     return out
+
+
+def check_precision(precision: str) -> None:
+    if not isinstance(precision, str) or precision not in _PRECISIONS:
+        raise ValueError(f"precision must be 'int8' or 'float', not {precision!r}")
 
 
 def _import_torch_ops() -> Any:
@@ -83,12 +88,15 @@ def _multiply(x: np.ndarray, w: QTensor, bias: Any, y: np.ndarray, precision: st
     plan.run(panels.address, address(x), stride, address(y), 0 if bias is None else address(bias))
 
 
-def _check_bias(bias: Any, x: Any, w: QTensor) -> None:
+def check_bias(bias: Any, w: QTensor) -> None:
     _arrays.check_floats(bias, "bias")
     if bias.shape != w._shape[:1]:
         raise ValueError(
             f"bias must have the shape {w._shape[:1]} to match w {w._shape}, not {tuple(bias.shape)}"
         )
+
+
+def _check_bias_gradient(bias: Any, x: Any) -> None:
     if _arrays.is_torch(bias) and bias.requires_grad and not _arrays.is_torch(x):
         raise TypeError(
             "bias requires a gradient, which a NumPy result cannot carry; pass x as a torch tensor"

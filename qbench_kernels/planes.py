@@ -113,6 +113,9 @@ class Planes:
     def __getitem__(self, name: str) -> np.ndarray:
         return self.arrays[name]
 
+    def select(self, rows: slice | np.ndarray) -> Planes:
+        return Planes(self.scheme, {name: array[rows] for name, array in self.arrays.items()})
+
     @property
     def shape(self) -> tuple[int, int]:
         rows, blocks, size = self["codes"].shape

@@ -84,11 +84,7 @@ def multiply(target, name, weights, x, precision, config=None, *, bias=None, thr
     fmt = BY_NAME[name]
     planes = weights if isinstance(weights, Planes) else fmt.to_planes(weights)
     rows, cols = planes.shape
-
-    def read(slab):
-        return Planes(fmt.scheme, {plane: array[slab] for plane, array in planes.arrays.items()})
-
-    panels = Panels.build(target, fmt.scheme, rows, cols, read)
+    panels = Panels.build(target, fmt.scheme, rows, cols, planes.select)
     problem = Problem(target, panels.layout, precision, rows, cols, len(x), threads)
     guarded = np.full(len(x) * rows + 128, -7, np.float32)
     y, bias_at = guarded[64:-64].reshape(len(x), rows), 0 if bias is None else bias.ctypes.data

@@ -153,7 +153,9 @@ def _input(spec: Mapping[str, Any], dtype: str) -> tuple[str, Maker]:
             options["requires_grad"] = _expect(spec["requires_grad"], bool, "true or false")
 
     def make(for_numpy: bool) -> Any:
-        return random_inputs.random(shape, np.dtype(dtype) if for_numpy else dtype, **options)
+        return random_inputs.random(
+            shape, random_inputs.numpy_dtype(dtype) if for_numpy else dtype, **options
+        )
 
     return grid.spell(shape) + ("" if dtype == "float32" else f":{dtype}"), make
 

@@ -8,7 +8,6 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the names bfloat16 and float8_*)
 import numpy as np
 
 import qbench
@@ -73,6 +72,12 @@ def random(
     if requires_grad is None:
         requires_grad = current.backward and (tensor.is_floating_point() or tensor.is_complex())
     return tensor.requires_grad_(requires_grad)
+
+
+def numpy_dtype(name: str) -> np.dtype:
+    import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16 and float8_*; too slow to import at every start)
+
+    return np.dtype(name)
 
 
 def torch_dtype(dtype: Any) -> Any:

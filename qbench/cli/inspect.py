@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from qbench.bench import export
 from qbench.cli import output
 
 if TYPE_CHECKING:
@@ -46,9 +47,8 @@ def inspect(
 
 def printable(text: str) -> str:
     """With escapes for what would steer a terminal, and for what its encoding lacks."""
-    shown = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
     encoding = sys.stdout.encoding or "utf-8"
-    return shown.encode(encoding, "backslashreplace").decode(encoding)
+    return export.printable(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def shape_text(shape: tuple[int, ...]) -> str:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from qbench.bench.export import printable
 from qbench.cli import options, output
 from qbench.suites import models
 
@@ -91,7 +92,7 @@ def _render(winners: Sequence[Winner]) -> str:
     def lines(winner: Winner) -> list[output.Row]:
         best, default = winner.seconds[winner.name], next(iter(winner.seconds.values()))
         cells = (
-            _printable(f"{winner.operation} {winner.layout}"),
+            printable(f"{winner.operation} {winner.layout}"),
             _key.describe(winner.bucket),
             str(winner.threads),
             str(len(winner.seconds)),
@@ -100,18 +101,13 @@ def _render(winners: Sequence[Winner]) -> str:
         outdated = " (not used: the kernels have changed)" if _matmul.is_outdated(winner) else ""
         notes = [f"winner: {winner.name}{outdated}"]
         notes += [f"skipped {name}, {reason}" for name, reason in winner.skipped.items()]
-        return [cells, *(f"  {_printable(note)}" for note in notes)]
+        return [cells, *(f"  {printable(note)}" for note in notes)]
 
     header = ("operation", "bucket", "threads", "timed", "vs default")
     return "\n\n".join(
-        f"{_printable(device)}\n{output.table(header, [row for winner in group for row in lines(winner)])}"
+        f"{printable(device)}\n{output.table(header, [row for winner in group for row in lines(winner)])}"
         for device, group in itertools.groupby(winners, lambda winner: winner.device)
     )
-
-
-def _printable(text: str) -> str:
-    """Users name their own operations, and a terminal must not obey those names."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 COMMANDS = (tune,)

@@ -12,10 +12,11 @@ import torch
 from torch import nn
 
 from qbench.formats import FORMATS
-from qbench.gguf._mixes import _SHORTER_BLOCKS
+from qbench.gguf._mixes import fitting_type
 from qbench.nn import _state
 from qbench.nn._model_layers import HalfEmbedding, HalfLinear
-from qbench.nn.layers import QEmbedding, QLinear, check_precision
+from qbench.nn.layers import QEmbedding, QLinear
+from qbench.ops import check_precision
 from qbench.tensor import QTensor, quantize
 
 _LAYERS = (nn.Linear, nn.Embedding, HalfLinear, HalfEmbedding)
@@ -137,8 +138,8 @@ def _matrix(layer: Any) -> torch.Tensor:
 
 
 def _fitting(format: str, cols: int) -> str | None:
-    choices = (format, _SHORTER_BLOCKS.get(format, format))
-    return next((name for name in choices if cols and cols % FORMATS[name].block_size == 0), None)
+    name = fitting_type(format, cols)
+    return name if cols and name in FORMATS else None
 
 
 def _quantized(layer: nn.Module, format: str, name: str) -> QTensor:

@@ -25,7 +25,8 @@ from qbench.nn._model_layers import (
     QExperts,
     ScaledQLinear,
 )
-from qbench.nn.layers import QEmbedding, QLinear, check_dtype, check_precision
+from qbench.nn.layers import QEmbedding, QLinear, check_dtype
+from qbench.ops import check_precision
 from qbench.tensor import QTensor
 
 _FLOAT_TYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}

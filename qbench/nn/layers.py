@@ -11,19 +11,13 @@ import torch
 from torch._C import _is_any_autocast_enabled
 from torch.autograd import forward_ad
 
-from qbench import _arrays, _torch_ops
+from qbench import _torch_ops
 from qbench._torch_ops import is_traced
 from qbench.nn import _ops, _state
-from qbench.ops import _PRECISIONS, qmatmul
+from qbench.ops import check_bias, check_precision, qmatmul
 from qbench.tensor import QTensor
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
-
-
-def check_precision(precision: str) -> str:
-    if not isinstance(precision, str) or precision not in _PRECISIONS:
-        raise ValueError(f"precision must be 'int8' or 'float', not {precision!r}")
-    return precision
 
 
 def check_dtype(dtype: torch.dtype) -> None:
@@ -223,11 +217,7 @@ def _autocast(x: torch.Tensor) -> torch.Tensor:
 
 
 def _as_parameter(bias: Any, w: QTensor) -> torch.nn.Parameter:
-    _arrays.check_floats(bias, "bias")
-    if bias.shape != w.shape[:1]:
-        raise ValueError(
-            f"bias must have the shape {w.shape[:1]} to match w {w.shape}, not {tuple(bias.shape)}"
-        )
+    check_bias(bias, w)
     if isinstance(bias, torch.nn.Parameter) and bias.device == torch.device(w.device):
         return bias
     values = torch.from_numpy(bias.astype(np.float32)) if isinstance(bias, np.ndarray) else bias.detach()

@@ -10,14 +10,14 @@ import numpy as np
 
 from qbench import bench
 from qbench.bench import machine
-from qbench.suites.workload import check_encodable
+from qbench.suites.qmatmul_plan import CONTRACT
+from qbench.suites.workload import MIN_CHECKED_OUTPUTS, check_encodable
 
 Sizes = tuple[int, ...]
 Cases = dict[str, bench.Case]
 
-_INT8_NMSE = 1e-4
 # Over a handful of outputs, the error of rounded activations may be anything.
-_FEW_OUTPUTS, _FEW_OUTPUTS_NMSE = 4096, 1e-2
+_FEW_OUTPUTS_NMSE = 1e-2
 
 
 def _convolution(input: Sizes, weight: Sizes, stride: int, padding: int, format: str, device: str) -> Cases:
@@ -44,7 +44,7 @@ def _convolution(input: Sizes, weight: Sizes, stride: int, padding: int, format:
         f"qbench {format}": case(
             lambda: ours(x),
             nbytes=moved + ours.matrix.nbytes,
-            tolerance=_INT8_NMSE if outputs >= _FEW_OUTPUTS else _FEW_OUTPUTS_NMSE,
+            tolerance=CONTRACT["int8"] if outputs >= MIN_CHECKED_OUTPUTS else _FEW_OUTPUTS_NMSE,
         ),
     }
     return _on(device, cases)
@@ -85,7 +85,7 @@ def matmul(M: int, K: int, N: int, device: str) -> Cases:
     halves = [each.bfloat16() for each in singles]
     elements = M * K + K * N + M * N
     case = functools.partial(bench.Case, operations=2 * M * K * N, nbytes=4 * elements)
-    tolerance = None if M * N >= _FEW_OUTPUTS else _FEW_OUTPUTS_NMSE
+    tolerance = None if M * N >= MIN_CHECKED_OUTPUTS else _FEW_OUTPUTS_NMSE
     cases = {
         "numpy float32": case(lambda: np.matmul(*arrays)),
         "torch float32": case(lambda: torch.mm(*singles)),

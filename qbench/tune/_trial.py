@@ -12,7 +12,6 @@ from qbench_kernels.cpu import configs, memory
 from qbench_kernels.cpu.panels import Panels
 from qbench_kernels.cpu.plan import Config, Plan, Problem
 from qbench_kernels.formats.sample import random_planes
-from qbench_kernels.planes import Planes
 
 _MOST_BYTES = 512 << 20  # of weights, all copies together
 _MOST_COLUMNS = 1 << 15
@@ -37,7 +36,7 @@ class Trial:
         random, scheme, lanes = np.random.default_rng(0), problem.layout.scheme, problem.isa.lanes
 
         self._pool = random_planes(scheme, _POOL_ROWS, problem.cols, random)
-        pool = Panels.build(problem.isa, scheme, _POOL_ROWS, problem.cols, self._pool_rows).data
+        pool = Panels.build(problem.isa, scheme, _POOL_ROWS, problem.cols, self._pool.select).data
         picks = random.integers(len(pool), size=-(-problem.rows // lanes))
         self._sources = (picks[:, None] * lanes + np.arange(lanes)).reshape(-1)[: problem.rows]
 
@@ -53,9 +52,6 @@ class Trial:
         sizes = random.uniform(0.5, 2, (problem.tokens, -(-problem.cols // _WIDEST_BLOCK))).astype(np.float32)
         signs = random.integers(-1, 2, (problem.tokens, problem.cols), np.int8)
         self._x = signs * sizes.repeat(_WIDEST_BLOCK, axis=1)[:, : problem.cols]
-
-    def _pool_rows(self, rows: slice) -> Planes:
-        return Planes(self._pool.scheme, {name: array[rows] for name, array in self._pool.arrays.items()})
 
     def __deepcopy__(self, memo: dict[int, object]) -> Trial:
         return self  # no run writes to it

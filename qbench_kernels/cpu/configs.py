@@ -35,7 +35,7 @@ def candidates(problem: Problem) -> list[Config]:
         found += [_unpacked(problem, *shape) for shape in shapes]
         found += [replace(first, span=span) for span in (first.span // 2, first.span * 2)]
         found += [replace(first, item_tokens=count) for count in (64, 256) if problem.tokens > count // 2]
-        found.append(replace(_packed(problem, *_streaming_tile(problem)), span=2048, item_rows=128))
+        found.append(replace(_packed(problem, *_streaming_tile(problem)), span=2048))
     else:
         counts = {min(problem.tokens, count) for count in (4, 8)}
         found += [
@@ -67,7 +67,7 @@ def _streaming_tile(problem: Problem) -> tuple[int, int]:
 
 
 def _outruns_prefetcher(problem: Problem) -> bool:
-    """Cores with 512-bit vectors always gain from hints. Zen 3 does better with more streams and none."""
+    """Zen 5, with 512-bit vectors, gains from hints. Zen 3 does better with more streams and none."""
     return problem.isa.vector_bytes >= CACHE_LINE
 
 

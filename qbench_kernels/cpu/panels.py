@@ -56,8 +56,7 @@ class Panels:
         else:
             panels, places = np.unique(rows // lanes, return_inverse=True)
             data, within = self.data[panels], places * lanes + rows % lanes
-        planes = self.layout.unpack(data)
-        return Planes(planes.scheme, {name: array[within] for name, array in planes.arrays.items()})
+        return self.layout.unpack(data).select(within)
 
     def view(self, rows: slice) -> Panels | None:
         """A range of rows in the same memory, if it starts at a panel's first row."""
