@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from qbench_kernels import threads
+from qbench_kernels import locks, threads
 from qbench_kernels.cpu import isa
 from qbench_kernels.cpu.panels import Panels
 from qbench_kernels.decode import decode
@@ -25,12 +25,14 @@ class CpuStorage:
         self.format, self.rows, self.cols, self._held = fmt, rows, cols, held
 
     def panels(self) -> Panels:
-        held = self._held
-        if not isinstance(held, Panels):
-            held = self._held = Panels.build(
-                isa.current(), self.format.scheme, self.rows, self.cols, self.planes
-            )
-        return held
+        """Repacked once, however many threads ask at the same time."""
+        if not isinstance(self._held, Panels):
+            with locks.lock_of(self):
+                if not isinstance(self._held, Panels):
+                    self._held = Panels.build(
+                        isa.current(), self.format.scheme, self.rows, self.cols, self.planes
+                    )
+        return self._held
 
     def planes(self, rows: Rows) -> Planes:
         held = self._held

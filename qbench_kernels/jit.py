@@ -14,11 +14,14 @@ from typing import Any, TypeVar, cast
 
 import numba
 from numba.core import caching, compiler, serialize
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.runtime import rtsys
 
-from qbench_kernels import cache
+from qbench_kernels import cache, locks
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+locks.held_across_fork(global_compiler_lock._lock)
 
 
 class _KernelCache(caching.NullCache):

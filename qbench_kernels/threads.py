@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import functools
 import importlib.util
 import math
 import operator
@@ -14,6 +13,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+
+from qbench_kernels.locks import once
 
 MAX_THREADS = 1024
 # Weights in a slab: enough to hide Python's cost per call, and few enough to stay in cache.
@@ -84,7 +85,7 @@ class Team(ctypes.Structure):
     _fields_ = (("openmp", ctypes.c_void_p), ("create", ctypes.c_void_p), ("join", ctypes.c_void_p))
 
 
-@functools.cache
+@once  # tables hold its address
 def team() -> Team:
     found = Team()
     if os.name == "posix":

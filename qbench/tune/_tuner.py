@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -13,12 +12,12 @@ from typing import Any
 from qbench.tune import _cache, _checksum, _key
 from qbench.tune._cache import Winner, log
 from qbench.tune._key import Key, Shape
+from qbench_kernels.locks import lock_of
 from qbench_kernels.threads import get_num_threads
 
 Candidate = Callable[..., Any]
 
 _open_blocks: list[None] = []  # one for each `with enabled():`; a list, since threads may overlap
-_racing = threading.RLock()  # two races at once would disturb each other's timings
 
 
 class TuningError(ValueError):
@@ -112,7 +111,7 @@ class Tuner:
         if not force and (winner := self.lookup(sizes)):
             return winner
         key = self._key(sizes)
-        with _racing:
+        with lock_of(Tuner):  # two races at once would disturb each other's timings
             # Another thread or process may have tuned this key since.
             if force or not (winner := self._if_current(_cache.find(key, reread=True))):
                 winner = self._race(key, sizes)
@@ -175,12 +174,3 @@ def _by_name(
     if len(named) < len(pairs):
         raise ValueError("some candidates have the same name; pass a dict that names each")
     return named
-
-
-def _reset_in_child() -> None:
-    global _racing
-    _racing = threading.RLock()  # its holder was not forked
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_reset_in_child)

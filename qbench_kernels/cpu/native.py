@@ -5,14 +5,13 @@ from __future__ import annotations
 import functools
 import hashlib
 import inspect
-import os
 import threading
 from collections.abc import Callable, Hashable
 from pathlib import Path
 
 from llvmlite import binding
 
-from qbench_kernels import cache, host
+from qbench_kernels import cache, host, locks
 from qbench_kernels.cpu.isa.base import Isa
 from qbench_kernels.cpu.vector import Function
 
@@ -20,6 +19,7 @@ from qbench_kernels.cpu.vector import Function
 Emitter = Callable[..., None]
 
 _lock = threading.RLock()
+locks.held_across_fork(_lock)
 _addresses: dict[tuple[Hashable, ...], int] = {}
 
 
@@ -103,7 +103,3 @@ def _engine() -> binding.ExecutionEngine:
     # keeps an object's code and constants together, as the small code model needs.
     machine = _new_machine.__wrapped__(binding.get_process_triple(), host.cpu_name(), host.feature_flags())
     return binding.create_mcjit_compiler(binding.parse_assembly(""), machine, use_lmm=True)
-
-
-if hasattr(os, "register_at_fork"):  # a child must not inherit a compilation that is half done
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
