@@ -17,7 +17,8 @@ import numpy as np
 from qbench import timing
 from qbench.peers import ggml
 from qbench.peers.interface import Unavailable
-from qbench_kernels import host, threads
+from qbench_kernels import host
+from qbench_kernels.codegen import threads
 from qbench_kernels.encode import encode
 from qbench_kernels.formats import BY_NAME
 

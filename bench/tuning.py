@@ -28,7 +28,8 @@ from qbench.cli import options, output
 from qbench.formats import _resolve
 from qbench.suites import workload
 from qbench.tune import Winner, _matmul
-from qbench_kernels.cpu import configs, isa, memory
+from qbench_kernels.codegen import isa, memory
+from qbench_kernels.cpu import configs
 from qbench_kernels.cpu.panels import layout_for
 from qbench_kernels.cpu.plan import Config, Plan, Problem
 from qbench_kernels.formats.sample import random_blocks

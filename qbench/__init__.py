@@ -9,7 +9,7 @@ from typing import Any
 from qbench.formats import FORMATS
 from qbench.ops import qmatmul
 from qbench.tensor import QTensor, quantize
-from qbench_kernels.threads import get_num_threads, set_num_threads
+from qbench_kernels.codegen.threads import get_num_threads, set_num_threads
 
 __all__ = [
     "FORMATS",

@@ -113,7 +113,7 @@ class DeviceStorage:
         numbers = np.arange(self.rows)[rows]
         out, step = (
             np.empty((len(numbers), self.format.row_bytes(self.cols)), np.uint8),
-            self.matrix.slab_rows,
+            self.matrix.chunk_rows,
         )
         for start in range(0, len(out), step):
             out[start : start + step] = self.format.from_planes(self.planes(numbers[start : start + step]))
@@ -124,7 +124,7 @@ class DeviceStorage:
         if isinstance(rows, slice):
             return DeviceStorage(self.format, self.matrix.view(rows), self.gpu)
         scheme, device = self.format.scheme, self.matrix.data.device
-        matrix = Packed.build(scheme, len(rows), self.cols, lambda slab: self.planes(rows[slab]), device)
+        matrix = Packed.build(scheme, len(rows), self.cols, lambda chunk: self.planes(rows[chunk]), device)
         return DeviceStorage(self.format, matrix, self.gpu)
 
     def to_cpu(self) -> CpuStorage:

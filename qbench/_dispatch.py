@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 from qbench.tune import _cache, _matmul, _tuner
-from qbench_kernels import threads
+from qbench_kernels.codegen import threads
 from qbench_kernels.cpu.panels import Panels
 from qbench_kernels.cpu.plan import Config, Plan, Problem
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from qbench_kernels import locks, threads
-from qbench_kernels.cpu import isa
+from qbench_kernels import locks
+from qbench_kernels.codegen import isa, threads
 from qbench_kernels.cpu.panels import Panels
 from qbench_kernels.decode import decode
 from qbench_kernels.formats.format import Format
@@ -44,12 +44,12 @@ class CpuStorage:
         if not isinstance(held, Panels) and not self.format.redundant:
             return held[rows]
         out = np.empty((_count(rows), self.format.row_bytes(self.cols)), np.uint8)
-        return self._by_slabs(
+        return self._by_chunks(
             rows, out, lambda planes, part: np.copyto(part, self.format.from_planes(planes))
         )
 
     def dequantize(self, rows: Rows) -> np.ndarray:
-        return self._by_slabs(rows, np.empty((_count(rows), self.cols), np.float32), decode)
+        return self._by_chunks(rows, np.empty((_count(rows), self.cols), np.float32), decode)
 
     def select(self, rows: Rows) -> CpuStorage:
         """Some rows, in the same memory where that is possible."""
@@ -59,16 +59,16 @@ class CpuStorage:
         view = held.view(rows) if isinstance(rows, slice) else None
         return CpuStorage(self.format, _count(rows), self.cols, view or self.raw(rows))
 
-    def _by_slabs(self, rows: Rows, out: np.ndarray, convert: Any) -> np.ndarray:
-        def work(slab: slice) -> None:
+    def _by_chunks(self, rows: Rows, out: np.ndarray, convert: Any) -> np.ndarray:
+        def work(chunk: slice) -> None:
             part = (
-                slice(rows.start + slab.start, rows.start + slab.stop)
+                slice(rows.start + chunk.start, rows.start + chunk.stop)
                 if isinstance(rows, slice)
-                else rows[slab]
+                else rows[chunk]
             )
-            convert(self.planes(part), out[slab])
+            convert(self.planes(part), out[chunk])
 
-        threads.for_each_slab(work, len(out), self.cols)
+        threads.for_each_chunk(work, len(out), self.cols)
         return out
 
 

@@ -15,7 +15,7 @@ from qbench._dispatch import plan_for
 from qbench.tensor import QTensor
 
 # The backward pass decodes this many weights at a time, so that the float matrix never exists.
-_BACKWARD_SLAB_WEIGHTS = 1 << 22
+_BACKWARD_CHUNK_WEIGHTS = 1 << 22
 
 
 def is_traced(x: Any) -> bool:
@@ -94,10 +94,10 @@ def multiply_transposed(grad: torch.Tensor, w: QTensor) -> torch.Tensor:
     rows, cols = w._shape
     flat = grad.reshape(grad.shape[:-1].numel(), rows).float()
     total = flat.new_zeros((len(flat), cols))
-    step = max(1, _BACKWARD_SLAB_WEIGHTS // cols)
+    step = max(1, _BACKWARD_CHUNK_WEIGHTS // cols)
     for start in range(0, rows, step):
-        slab = slice(start, min(start + step, rows))
-        total.addmm_(flat[:, slab], torch.from_numpy(w._storage.dequantize(slab)))
+        chunk = slice(start, min(start + step, rows))
+        total.addmm_(flat[:, chunk], torch.from_numpy(w._storage.dequantize(chunk)))
     return total.reshape(*grad.shape[:-1], cols).to(grad.dtype)
 
 

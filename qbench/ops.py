@@ -9,7 +9,7 @@ import numpy as np
 from qbench import _arrays
 from qbench._dispatch import plan_for
 from qbench.tensor import QTensor
-from qbench_kernels.cpu.memory import address
+from qbench_kernels.codegen.memory import address
 
 _PRECISIONS = ("int8", "float")
 _FLOAT32 = np.dtype(np.float32)

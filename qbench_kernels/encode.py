@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from qbench_kernels.codegen.threads import for_each_chunk
 from qbench_kernels.formats.format import Format
 from qbench_kernels.planes import Planes, scale_values
-from qbench_kernels.threads import for_each_slab
 
 
 def encode(fmt: Format, weights: np.ndarray, importance: np.ndarray | None) -> np.ndarray:
@@ -20,16 +20,16 @@ def encode(fmt: Format, weights: np.ndarray, importance: np.ndarray | None) -> n
     rows, cols = weights.shape
     raw = np.empty((rows, fmt.row_bytes(cols)), np.uint8)
 
-    def work(slab: slice) -> None:
+    def work(chunk: slice) -> None:
         with np.errstate(all="ignore"):  # overflow is reported below, with its place
-            values = np.require(weights[slab], np.float32, ["C", "A", "E"])
-            _check_finite(values, weights, slab.start)
+            values = np.require(weights[chunk], np.float32, ["C", "A", "E"])
+            _check_finite(values, weights, chunk.start)
             planes = Planes.zeros(fmt.scheme, len(values), cols)
             encoder(values, importance, planes)
-        _check_scales(fmt, planes, values, slab.start)
-        raw[slab] = fmt.from_planes(planes)
+        _check_scales(fmt, planes, values, chunk.start)
+        raw[chunk] = fmt.from_planes(planes)
 
-    for_each_slab(work, rows, cols)
+    for_each_chunk(work, rows, cols)
     return raw
 
 

@@ -99,7 +99,7 @@ class Scheme:
 
 @dataclass(frozen=True)
 class Planes:
-    """A slab of rows: one contiguous (rows, blocks, entries) array of stored integers per factor."""
+    """A chunk of rows: one contiguous (rows, blocks, entries) array of stored integers per factor."""
 
     scheme: Scheme
     arrays: dict[str, np.ndarray]

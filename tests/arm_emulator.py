@@ -13,8 +13,8 @@ from elftools.elf.elffile import ELFFile
 from elftools.elf.enums import ENUM_RELOC_TYPE_AARCH64 as RELOCATIONS
 from unicorn import arm64_const as arm
 
-from qbench_kernels import threads
-from qbench_kernels.cpu import loops, native, plan
+from qbench_kernels.codegen import native, threads
+from qbench_kernels.cpu import loops, plan
 
 _START, _BYTES, _STACK_BYTES = 1 << 20, 64 << 20, 1 << 20
 # The low 12 bits of an address, in units of what the instruction loads.
@@ -33,7 +33,7 @@ class ArmMachine:
         self._free, self._functions = _START + _STACK_BYTES, {}
 
     def multiply(self, problem, config, panels, x):
-        with mock.patch.object(native, "address", self._address), mock.patch.object(plan, "_entry"):
+        with mock.patch.object(native, "address", self._address), mock.patch.object(native, "function"):
             made = plan.Plan(problem, config)
         nest = loops.Nest.from_address(made.address)
         nest.team = self._place(bytes(ctypes.sizeof(threads.Team)))

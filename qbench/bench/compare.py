@@ -30,7 +30,7 @@ class Change:
     after: float
     interval: tuple[float, float] | None  # None with too few samples
     p: float  # corrected for the number of cases
-    drift: float = 1.0  # the ratio of the yardstick's times: how much slower the machine itself was
+    drift: float = 1.0  # the ratio of the noise probe's times: how much slower the machine itself was
 
     @property
     def ratio(self) -> float:

@@ -168,7 +168,7 @@ def git_state(folder: Path) -> dict[str, Any]:
 
 def describe() -> dict[str, Any]:
     from qbench_kernels import host
-    from qbench_kernels.cpu import isa
+    from qbench_kernels.codegen import isa
 
     return {
         "cpu": host.cpu_model(),

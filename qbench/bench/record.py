@@ -39,7 +39,8 @@ class Entry:
     message: str = ""
     failed: bool = False
     warnings: list[str] = field(default_factory=list)
-    yardstick: list[float] = field(default_factory=list)  # see stability.yardstick; one for each sample
+    # The noise probe's time beside each sample, under the name that `bench.run`'s callers and records know.
+    yardstick: list[float] = field(default_factory=list)
 
 
 @dataclass

@@ -17,7 +17,7 @@ from qbench_kernels import cache, host
 _WIDE_SPREAD = 0.1
 _LARGE_DRIFT = 0.1
 _ENOUGH_FOR_HALVES = 8
-_YARDSTICK_DATA = bytes(64 << 10)
+_PROBE_DATA = bytes(64 << 10)
 _DISTURBED = 1.1
 _QUIET_ROUNDS = 20
 _REMEMBERED_RUNS = 10
@@ -40,14 +40,14 @@ def warnings(timing: Timing) -> list[str]:
     return found
 
 
-def yardstick(clock: Clock) -> float:
+def noise_probe(clock: Clock) -> float:
     """The seconds that a fixed piece of work takes just now: a measure of the machine, not of the case.
 
     It is C code, since the interpreter's own speed differs up to twofold from process to process.
     """
     hashlib.sha512()  # its code comes into the cache
     start = clock()
-    hashlib.sha512(_YARDSTICK_DATA)
+    hashlib.sha512(_PROBE_DATA)
     return clock() - start
 
 
@@ -59,9 +59,9 @@ class Patience:
 
 
 class Watch:
-    """Takes the yardstick after each round of a case, and asks for more rounds while the machine is slow.
+    """Takes the noise probe after each round of a case, and asks for more rounds while the machine is slow.
 
-    What is slow, it knows from the case's last few runs, whose yardsticks are kept in the cache folder.
+    What is slow, it knows from the case's last few runs, whose noise probes are kept in the cache folder.
     """
 
     def __init__(self, case: str, clock: Clock, patience: Patience) -> None:
@@ -74,7 +74,7 @@ class Watch:
             self._earlier = [level for level in map(float, self._path.read_text().split()) if level > 0]
 
     def mark(self, *_: int) -> None:
-        self.marks.append(yardstick(self._clock))
+        self.marks.append(noise_probe(self._clock))
 
     @property
     def was_disturbed(self) -> bool:
@@ -99,7 +99,7 @@ def _quiet_level(marks: Sequence[float]) -> float:
 
 
 def _rounds_between(marks: Sequence[float], low: float, high: float) -> list[int]:
-    """The rounds whose yardsticks, before and after, were both in this range."""
+    """The rounds whose noise probes, before and after, were both in this range."""
     fits = [low <= mark <= high for mark in marks]
     return [index for index in range(len(marks)) if fits[index] and fits[max(0, index - 1)]]
 
@@ -107,7 +107,7 @@ def _rounds_between(marks: Sequence[float], low: float, high: float) -> list[int
 def like_for_like(entries: Sequence[Entry], least: int) -> list[Entry]:
     """The entries with only their quiet samples; failing `least` of those each, the disturbed ones; or all.
 
-    A neighbour on the same core slows everything by half for seconds on end. The yardstick picks the
+    A neighbour on the same core slows everything by half for seconds on end. The noise probe picks the
     samples and their own times do not, so the choice favours neither run.
     """
     if not all(entry.timing and len(entry.yardstick) == len(entry.timing.samples) for entry in entries):

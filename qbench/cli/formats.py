@@ -13,7 +13,7 @@ def formats() -> None:
 
     import qbench
     from qbench.suites.workload import nmse
-    from qbench_kernels.cpu import isa
+    from qbench_kernels.codegen import isa
     from qbench_kernels.cpu.panels import layout_for
     from qbench_kernels.formats import BY_NAME
 

@@ -8,7 +8,7 @@ def info() -> None:
     import qbench
     from qbench.bench import machine
     from qbench_kernels.cache import cache_dir
-    from qbench_kernels.cpu import isa
+    from qbench_kernels.codegen import isa
 
     found = machine.describe()
     caches = dict.fromkeys(

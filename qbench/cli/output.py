@@ -44,7 +44,7 @@ def figure(value: float) -> str:
 
 def machine_line(threads: Sequence[int], device: str = "cpu") -> str:
     from qbench_kernels import host
-    from qbench_kernels.cpu import isa
+    from qbench_kernels.codegen import isa
 
     if device != "cpu":
         from qbench.bench import cuda_clock

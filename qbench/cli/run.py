@@ -16,7 +16,7 @@ from qbench.bench import export, machine, runner, sources
 from qbench.bench.definition import Benchmark, Instance
 from qbench.bench.record import Entry
 from qbench.cli import options, output, recording
-from qbench_kernels.threads import MAX_THREADS
+from qbench_kernels.codegen.threads import MAX_THREADS
 
 _SOURCES_HELP = "Python files, TOML files or built-in suites."
 

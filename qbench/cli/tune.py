@@ -41,10 +41,10 @@ def tune(
     import qbench
     from qbench.formats import _resolve
     from qbench.tune import _matmul
-    from qbench_kernels.cpu import isa
+    from qbench_kernels.codegen import isa
+    from qbench_kernels.codegen.threads import MAX_THREADS
     from qbench_kernels.cpu.panels import layout_for
     from qbench_kernels.cpu.plan import Problem
-    from qbench_kernels.threads import MAX_THREADS
 
     tunes = bool(shape) or model is not None
     if tunes + show + clear > 1:

@@ -17,7 +17,7 @@ from qbench.gguf._folder import ModelFolder, require
 from qbench.gguf._sniff import guess_kind
 from qbench.gguf._source import Source, SourceTensor
 from qbench.gguf._vocabulary import tokenizer_metadata
-from qbench.gguf._writer import blaming, row_slabs
+from qbench.gguf._writer import blaming, row_chunks
 
 _FLOAT32 = _spec.PLAIN["f32"]
 
@@ -120,7 +120,7 @@ def _match(architecture: Architecture, stored: dict[str, _Stored]) -> list[Sourc
 def _equal(one: _Stored, other: _Stored) -> bool:
     if one is other or one.shape != other.shape or len(one.shape) != 2:
         return one is other
-    return all(np.array_equal(one.read(rows), other.read(rows)) for rows in row_slabs(*one.shape))
+    return all(np.array_equal(one.read(rows), other.read(rows)) for rows in row_chunks(*one.shape))
 
 
 def _read(stored: _Stored, weight: Weight, head: int, rows: slice) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Quantizing a whole model: a plan of each tensor's type, carried out a slab of rows at a time."""
+"""Quantizing a whole model: a plan of each tensor's type, carried out a chunk of rows at a time."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import numpy as np
 from qbench.gguf import _mixes, _spec
 from qbench.gguf._folder import expanded
 from qbench.gguf._source import Source, SourceTensor, from_gguf
-from qbench.gguf._writer import Entry, blaming, row_slabs, write
+from qbench.gguf._writer import Entry, blaming, row_chunks, write
 from qbench.tensor import QTensor, quantize
 
 _QUANTIZATION_VERSION = 2  # of ggml's block layouts
@@ -150,28 +150,28 @@ def carry_out(
 ) -> None:
     """Write the file. `announce` gets each step's index as that begins."""
 
-    def slabs(index: int) -> Iterator[np.ndarray]:
+    def chunks(index: int) -> Iterator[np.ndarray]:
         announce(index)
-        yield from _slabs(steps[index])
+        yield from _chunks(steps[index])
 
     entries = [
-        Entry(step.source.name, step.type, step.source.shape, slabs(i)) for i, step in enumerate(steps)
+        Entry(step.source.name, step.type, step.source.shape, chunks(i)) for i, step in enumerate(steps)
     ]
     write(path, entries, metadata)
 
 
-def _slabs(step: Step) -> Iterator[np.ndarray]:
+def _chunks(step: Step) -> Iterator[np.ndarray]:
     tensor = step.source
     rows, cols = _spec.as_matrix(tensor.shape)
-    # Each expert has an importance of its own, so then no slab may span two.
+    # Each expert has an importance of its own, so then no chunk may span two.
     importances = [None] if step.importance is None else list(step.importance)
     height = rows // len(importances)
     for matrix, importance in enumerate(importances):
         if importance is not None and not importance.any():  # an expert that the calibration never used
             importance = None
-        for slab in row_slabs(height, cols):
-            first = matrix * height + slab.start
-            stored = tensor.read(slice(first, matrix * height + slab.stop))
+        for chunk in row_chunks(height, cols):
+            first = matrix * height + chunk.start
+            stored = tensor.read(slice(first, matrix * height + chunk.stop))
             with blaming(f"tensor {tensor.name!r}" + f", counting from its row {first}" * bool(first)):
                 converted = _convert(step, stored, importance)
             yield converted

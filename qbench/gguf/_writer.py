@@ -24,17 +24,17 @@ from qbench.gguf._values import encode_string, encode_value
 from qbench.tensor import QTensor
 from qbench_kernels.cache import atomic_write
 
-_SLAB_ELEMENTS = 1 << 23
+_CHUNK_ELEMENTS = 1 << 23
 
 
 @dataclass(frozen=True)
 class Entry:
-    """A tensor to write. `slabs` is not iterated before its turn, and gives the bytes in order."""
+    """A tensor to write. `chunks` is not iterated before its turn, and gives the bytes in order."""
 
     name: str
     type: _spec.TensorType
     shape: tuple[int, ...]
-    slabs: Iterable[np.ndarray]
+    chunks: Iterable[np.ndarray]
 
     @property
     def nbytes(self) -> int:
@@ -44,7 +44,7 @@ class Entry:
 def save_gguf(
     path: str | os.PathLike[str], tensors: Mapping[str, Any], metadata: Mapping[str, Any] | None = None
 ) -> None:
-    """Write QTensors, NumPy arrays or torch tensors, a slab at a time.
+    """Write QTensors, NumPy arrays or torch tensors, a chunk at a time.
 
     The file appears only once it is complete, and may replace the one that the tensors are mapped from.
     """
@@ -56,7 +56,7 @@ def save_gguf(
     for name in tensors:
         tensor = tensors[name]
         with blaming(f"tensor {name!r}"):
-            entries.append(Entry(name, _type_of(tensor), tuple(tensor.shape), _slabs(tensors, name)))
+            entries.append(Entry(name, _type_of(tensor), tuple(tensor.shape), _chunks(tensors, name)))
     write(Path(os.fsdecode(path)), entries, dict(metadata))
 
 
@@ -68,9 +68,9 @@ def write(path: Path, entries: Sequence[Entry], metadata: dict[str, Any]) -> Non
         file.write(header)
         for entry in entries:
             start = file.seek(-file.tell() % alignment, os.SEEK_CUR)
-            for slab in entry.slabs:
-                file.write(np.ascontiguousarray(slab).reshape(-1).view(np.uint8).data)
-                release(slab)
+            for chunk in entry.chunks:
+                file.write(np.ascontiguousarray(chunk).reshape(-1).view(np.uint8).data)
+                release(chunk)
             if file.tell() - start != entry.nbytes:
                 raise ValueError(f"tensor {entry.name!r} changed its size while the file was being written")
         file.truncate(file.tell() + -file.tell() % alignment)
@@ -101,8 +101,8 @@ def blaming(subject: str) -> Iterator[None]:
         raise ValueError(f"{subject}: {error}") from None
 
 
-def row_slabs(rows: int, cols: int) -> Iterator[slice]:
-    step = max(1, _SLAB_ELEMENTS // max(1, cols))
+def row_chunks(rows: int, cols: int) -> Iterator[slice]:
+    step = max(1, _CHUNK_ELEMENTS // max(1, cols))
     return (slice(start, min(start + step, rows)) for start in range(0, rows if cols else 0, step))
 
 
@@ -147,14 +147,14 @@ def _type_of(tensor: Any) -> _spec.TensorType:
     return by_dtype[dtype]
 
 
-def _slabs(tensors: Mapping[str, Any], name: str) -> Iterator[np.ndarray]:
+def _chunks(tensors: Mapping[str, Any], name: str) -> Iterator[np.ndarray]:
     # Looked up again, so that a mapping which makes its tensors on demand never has them all alive.
     tensor = tensors[name]
     rows, cols = _spec.as_matrix(tuple(tensor.shape))
     if isinstance(tensor, QTensor):
-        yield from map(tensor._storage.raw, row_slabs(rows, cols))
+        yield from map(tensor._storage.raw, row_chunks(rows, cols))
         return
     with blaming(f"tensor {name!r}"):
         matrix = _arrays.as_numpy(tensor).reshape(rows, cols)
-    for slab in row_slabs(rows, cols):
-        yield matrix[slab] if matrix.dtype.isnative else matrix[slab].astype(matrix.dtype.newbyteorder("="))
+    for chunk in row_chunks(rows, cols):
+        yield matrix[chunk] if matrix.dtype.isnative else matrix[chunk].astype(matrix.dtype.newbyteorder("="))

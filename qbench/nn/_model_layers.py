@@ -15,7 +15,7 @@ from qbench.nn.layers import QLinear, _autocast, _PackedModule
 from qbench.tensor import QTensor
 
 # Widened at a time: few enough to stay in cache, unless many tokens make that matter less than large tiles.
-_SLAB_WEIGHTS, _BATCH_SLAB_WEIGHTS = 1 << 18, 1 << 21
+_CHUNK_WEIGHTS, _BATCH_CHUNK_WEIGHTS = 1 << 18, 1 << 21
 
 
 def _widened(x: torch.Tensor) -> torch.Tensor:
@@ -112,7 +112,7 @@ class GatedExperts(nn.Module):
 
 
 class HalfLinear(nn.Module):
-    """16-bit weights in a model of another dtype. They are widened a slab at a time, as they are used.
+    """16-bit weights in a model of another dtype. They are widened a chunk at a time, as they are used.
 
     They are a buffer, since transformers takes a model's dtype from its first parameter.
     """
@@ -154,5 +154,5 @@ def _linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     if weight.dtype is x.dtype:
         return F.linear(x, weight)
     is_small = x.is_cpu and x.shape[:-1].numel() < 16
-    rows = max(1, (_SLAB_WEIGHTS if is_small else _BATCH_SLAB_WEIGHTS) // weight.shape[1])
-    return torch.cat([F.linear(x, slab.to(x.dtype)) for slab in weight.split(rows)], -1)
+    rows = max(1, (_CHUNK_WEIGHTS if is_small else _BATCH_CHUNK_WEIGHTS) // weight.shape[1])
+    return torch.cat([F.linear(x, chunk.to(x.dtype)) for chunk in weight.split(rows)], -1)

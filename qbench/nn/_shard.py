@@ -22,7 +22,7 @@ from qbench.tensor import QTensor
 _SPLITS = ("auto", "rows", "columns")
 # transformers' models in which only steps within a head or a channel lie between a block's projections.
 _PAIRED_MODELS = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
-_SLAB_BYTES = 4 << 20
+_CHUNK_BYTES = 4 << 20
 
 
 def shard(model: nn.Module, *, split: str = "auto", group: Any = None) -> nn.Module:
@@ -162,7 +162,7 @@ def _cut_out(weight: QTensor, matrices: int, rows: slice, cols: slice) -> QTenso
     storage, fmt = weight._storage, weight._storage.format
     first, last = fmt.row_bytes(cols.start), fmt.row_bytes(cols.stop)
     raw = np.empty((matrices, rows.stop - rows.start, last - first), np.uint8)
-    step = max(1, _SLAB_BYTES // fmt.row_bytes(storage.cols))
+    step = max(1, _CHUNK_BYTES // fmt.row_bytes(storage.cols))
     for index, matrix in enumerate(raw):
         top = index * (storage.rows // matrices) + rows.start
         for start in range(0, len(matrix), step):

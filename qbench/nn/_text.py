@@ -14,7 +14,7 @@ import torch
 
 from qbench.nn._load import _checked_device, _listed, import_transformers, load_gguf
 from qbench.nn._tokenizer import load_tokenizer
-from qbench_kernels.threads import set_num_threads
+from qbench_kernels.codegen.threads import set_num_threads
 
 SHORTEST_CHUNK = 4  # whose second half has a token to predict
 _SCORED_AT_ONCE = 32  # tokens, since each has a whole vocabulary of float64

@@ -13,7 +13,7 @@ import numpy as np
 
 from qbench.peers.ggml_api import Library, Matrices
 from qbench.peers.interface import Call, CopyCount, Layout, Unavailable, Weights
-from qbench_kernels import threads as kernel_threads
+from qbench_kernels.codegen import threads as kernel_threads
 from qbench_kernels.formats import BY_NAME
 from qbench_kernels.formats.format import Format
 

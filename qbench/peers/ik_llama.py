@@ -14,7 +14,7 @@ import numpy as np
 
 from qbench.peers import ggml, ggml_api
 from qbench.peers.interface import Call, CopyCount, Layout, Unavailable, Weights
-from qbench_kernels import threads as kernel_threads
+from qbench_kernels.codegen import threads as kernel_threads
 from qbench_kernels.formats import BY_NAME
 
 LIBRARY_VARIABLE = "IK_GGML_LIB"

@@ -24,7 +24,7 @@ class Compiled:
     def explain(self) -> str:
         """Print the plan, with the memory that the example's batch size takes, and return that text."""
         program = self._program
-        text = _explain.explain(program, program.bind(program.graph.signature.assumptions.batch))
+        text = _explain.explain(program, program.bind(program.graph.signature.guards.batch))
         print(text)
         return text
 
@@ -55,5 +55,5 @@ def compile(
         raise TypeError(f"example_inputs must be a tuple, such as (x,), not {type(example_inputs).__name__}")
     graph = _capture.capture(module, example_inputs, fallback=fallback)
     program = Program(graph, fuse=fuse, optimize_memory=optimize_memory)
-    program.bind(graph.signature.assumptions.batch)  # compiles the kernels now, and not in the first call
+    program.bind(graph.signature.guards.batch)  # compiles the kernels now, and not in the first call
     return Compiled(program)

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from qbench.runtime import _assumptions
-from qbench.runtime._assumptions import Assumptions, RefusedError, RetraceError
+from qbench.runtime import _guards
 from qbench.runtime._fallback import leaves
 from qbench.runtime._graph import Given, Node, Scalar, View, apply, as_view, stored
+from qbench.runtime._guards import Guards, RefusedError, RetraceError
 from qbench.runtime._proxies import Traced, TracedNumber, TracedTensor
 from qbench.runtime._signature import Fixed, Parameter, Signature, check_dense
 from qbench.runtime._tracer import NATIVE_DTYPES, Tracer
@@ -42,15 +42,15 @@ def capture(module: Callable[..., Any], examples: Sequence[Any], *, fallback: bo
         for batched in _batched_inputs(examples):
             while True:
                 batch = len(examples[batched[0]]) if batched else 1
-                assumptions = Assumptions(examples, batch, pinned=set(pinned))
-                graph = _attempt(module, expected, batched, assumptions, fallback)
-                if assumptions.fixed_by or assumptions.pinned == pinned:
+                guards = Guards(examples, batch, pinned=set(pinned))
+                graph = _attempt(module, expected, batched, guards, fallback)
+                if guards.fixed_by or guards.pinned == pinned:
                     break
-                pinned = assumptions.pinned
-            if graph is not None and not assumptions.fixed_by:
-                assumptions.inputs, assumptions.fixed_by = (), "" if batched else fixed_by
+                pinned = guards.pinned
+            if graph is not None and not guards.fixed_by:
+                guards.inputs, guards.fixed_by = (), "" if batched else fixed_by
                 return graph
-            fixed_by = fixed_by or assumptions.fixed_by
+            fixed_by = fixed_by or guards.fixed_by
     raise AssertionError("a trace with no batch has none to fix")
 
 
@@ -117,24 +117,24 @@ def _batched_inputs(examples: tuple[Any, ...]) -> Iterator[list[int]]:
 
 
 def _attempt(
-    module: Callable[..., Any], expected: Any, batched: list[int], assumptions: Assumptions, fallback: bool
+    module: Callable[..., Any], expected: Any, batched: list[int], guards: Guards, fallback: bool
 ) -> Graph | None:
-    """None if the trace has to start again, under the assumptions that it leaves behind."""
-    token, pinned = _assumptions.current.set(assumptions), set(assumptions.pinned)
+    """None if the trace has to start again, under the guards that it leaves behind."""
+    token, pinned = _guards.current.set(guards), set(guards.pinned)
     try:
         with _no_proxies_left(module):
-            return _trace(module, expected, batched, assumptions, Tracer(fallback=fallback))
+            return _trace(module, expected, batched, guards, Tracer(fallback=fallback))
     except Exception as error:
-        if isinstance(error, RetraceError) or assumptions.fixed_by or assumptions.pinned != pinned:
+        if isinstance(error, RetraceError) or guards.fixed_by or guards.pinned != pinned:
             return None
         if isinstance(error, RefusedError):
             raise ValueError(str(error)) from error
         if not batched:
             raise ValueError(f"cannot trace the module: {error}") from error
-        assumptions.fixed_by = f"with a batch size that varies, the trace fails ({error})"
+        guards.fixed_by = f"with a batch size that varies, the trace fails ({error})"
         return None
     finally:
-        _assumptions.current.reset(token)
+        _guards.current.reset(token)
 
 
 @contextlib.contextmanager
@@ -152,17 +152,17 @@ def _no_proxies_left(module: Any) -> Iterator[None]:
 
 
 def _trace(
-    module: Callable[..., Any], expected: Any, batched: list[int], assumptions: Assumptions, tracer: Tracer
+    module: Callable[..., Any], expected: Any, batched: list[int], guards: Guards, tracer: Tracer
 ) -> Graph:
     parameters: list[Parameter] = []
     arguments: list[Any] = []
-    for index, example in enumerate(map(_copy, assumptions.inputs)):
+    for index, example in enumerate(map(_copy, guards.inputs)):
         if isinstance(example, torch.Tensor):
             shape = (BATCH, *example.shape[1:]) if index in batched else tuple(example.shape)
             parameters.append(given := Given(shape, (), example.dtype, index))
             tracer.inputs.append(TracedTensor(tracer, given.view(), example))
             arguments.append(tracer.inputs[-1])
-        elif type(example) in (int, float) and index not in assumptions.pinned:
+        elif type(example) in (int, float) and index not in guards.pinned:
             parameters.append(scalar := Scalar((), (), _input(index), example, frozenset([index]), index))
             arguments.append(TracedNumber(tracer, scalar.view(), example))
         else:
@@ -180,9 +180,7 @@ def _trace(
             "isinstance(x, torch.Tensor), or return an object of its own class?"
         )
     taken: set[Node] = set()
-    return Graph(
-        Signature(parameters, assumptions), [_output(result, taken) for result in results], structure
-    )
+    return Graph(Signature(parameters, guards), [_output(result, taken) for result in results], structure)
 
 
 def _input(index: int) -> Callable[[Sequence[Any], int], Any]:

@@ -17,8 +17,7 @@ from qbench.runtime._capture import Graph, Output
 from qbench.runtime._graph import Given, Scalar
 from qbench.runtime._program import Program
 from qbench.runtime._signature import Fixed
-from qbench_kernels import threads
-from qbench_kernels.cpu import memory
+from qbench_kernels.codegen import memory, threads
 from qbench_kernels.graph import gate
 from qbench_kernels.graph.sizes import BATCH
 
@@ -30,14 +29,14 @@ def enter(*inputs):
         [{names}] = inputs
         usual = {checks}
         if usual:
-            table, slab_bytes, batch, [{layouts}], binding = known[{key}]
+            table, arena_bytes, batch, [{layouts}], binding = known[{key}]
     except (KeyError, ValueError, RuntimeError):
         usual = False
-    slab = slabs.slab
-    if not usual or slab[0] < slab_bytes:
+    arena = arenas.arena
+    if not usual or arena[0] < arena_bytes:
         return general(inputs)
     {allocations}
-    run(pack(table, slab[1], {arguments}))
+    run(pack(table, arena[1], {arguments}))
     return {result}
 """
 _PLAIN_TENSOR = (
@@ -75,7 +74,7 @@ def entry_for(program: Program) -> Callable[..., Any]:
             known.clear()
             entries.clear()
         key = (thread_count, *(checked[tensor.index].shape for tensor in tensors))
-        known[key] = (memory.address(binding.tables[0]), binding.slab_bytes, batch, binding.layouts, binding)
+        known[key] = (memory.address(binding.tables[0]), binding.arena_bytes, batch, binding.layouts, binding)
         if has_gate:
             shapes = [
                 (program.slots.get(p, gate.UNUSED_SLOT), given.shape if isinstance(p, Given) else None)
@@ -83,7 +82,7 @@ def entry_for(program: Program) -> Callable[..., Any]:
                 if not isinstance(p, Fixed)
             ]
             allocations = [(*layout, torch.float32) for layout in binding.layouts]
-            table, size = memory.address(binding.tables[0]), binding.slab_bytes
+            table, size = memory.address(binding.tables[0]), binding.arena_bytes
             gate.add_entry(
                 entries,
                 (batch if batched >= 0 else 0, thread_count),
@@ -106,7 +105,7 @@ def entry_for(program: Program) -> Callable[..., Any]:
         "structure": graph.structure,
         "unflatten": pytree.tree_unflatten,
         "thread_count": threads.get_num_threads,
-        "slabs": _memory.slabs,
+        "arenas": _memory.arenas,
         "known": known,
         "general": general,
         "allocate": _allocate,
@@ -122,7 +121,7 @@ def entry_for(program: Program) -> Callable[..., Any]:
         entries=entries,
         tensor_type=torch.Tensor,
         allocate=_allocate,
-        slabs=_memory.slabs,
+        arenas=_memory.arenas,
         inputs=len(graph.signature.parameters),
         batched=batched,
         outputs=len(graph.outputs),

@@ -13,10 +13,10 @@ def explain(program: Program, binding: Binding) -> str:
     signature = program.graph.signature
     names = _names(program)
     lines = [f"x{index}: {_describe(parameter)}" for index, parameter in enumerate(signature.parameters)]
-    if signature.assumptions.fixed_by:
-        lines.append(f"The batch size is fixed because {signature.assumptions.fixed_by}.")
+    if signature.guards.fixed_by:
+        lines.append(f"The batch size is fixed because {signature.guards.fixed_by}.")
     lines += sorted(
-        f"Needs {left} {relation} {right}." for left, relation, right in signature.assumptions.conditions
+        f"Needs {left} {relation} {right}." for left, relation, right in signature.guards.conditions
     )
 
     rows = [("step", "runs", "writes", "at", "reads", "operators")]
@@ -29,7 +29,7 @@ def explain(program: Program, binding: Binding) -> str:
             kind = f"{node.weight.format} matmul"
             if number in binding.plans and (first := binding.plans[number][1].first) != number:
                 operators += f" (on the input that step {first} rounded)"
-        place = f"slab+{binding.blocks[node].offset}" if node in binding.blocks else "new"
+        place = f"arena+{binding.blocks[node].offset}" if node in binding.blocks else "new"
         reads = ", ".join(dict.fromkeys(names[operand] for operand, _ in step.operands[1:]))
         shape = "" if isinstance(node, InTorch) else f" {spell(node.shape)}"
         rows.append((str(number), kind, names[node] + shape, place, reads, operators))
@@ -37,7 +37,8 @@ def explain(program: Program, binding: Binding) -> str:
     lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     total = sum(block.nbytes for block in binding.blocks.values())
     lines.append(
-        f"At batch {binding.batch}, a slab of {binding.slab_bytes:,} bytes holds {total:,} bytes of values."
+        f"At batch {binding.batch}, an arena of {binding.arena_bytes:,} bytes holds "
+        f"{total:,} bytes of values."
     )
     return "\n".join(lines)
 

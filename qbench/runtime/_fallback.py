@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx.node import map_aggregate
 
-from qbench.runtime import _assumptions
+from qbench.runtime import _guards
 from qbench.runtime._graph import Given, InTorch, View, stored
 from qbench.runtime._proxies import TracedNumber, TracedTensor, evaluated, refuse_data_dependence
 from qbench_kernels.graph import sizes
@@ -65,7 +65,7 @@ def record(call: Call, examples: list[torch.Tensor]) -> list[View]:
         refuse_data_dependence(f"calls {call.name} for a result whose shape depends on values")
     for leaf in call.leaves:  # an integer argument may decide a shape
         if isinstance(leaf, TracedNumber) and isinstance(leaf.example, int):
-            _assumptions.pin(leaf.scalar.sources - {_assumptions.BATCH_SOURCE})
+            _guards.pin(leaf.scalar.sources - {_guards.BATCH_SOURCE})
     run = _runner(call, tensors)
     operands = tuple(_whole(tensor.value) for tensor in tensors)
     node = InTorch((), operands, tuple(tensor.dtype for tensor in tensors), run)
@@ -108,20 +108,20 @@ def _result_shapes(
     examples: list[torch.Tensor],
 ) -> list[Sizes]:
     """Each size as a polynomial, from runs with other batch sizes. Every real call checks them again."""
-    assumptions = _assumptions.current.get()
+    guards = _guards.current.get()
     numbers = [leaf.scalar for leaf in call.leaves if isinstance(leaf, TracedNumber)]
     is_static = all(isinstance(size, int) for tensor in tensors for size in tensor.value.shape)
-    if is_static and not any(_assumptions.BATCH_SOURCE in number.sources for number in numbers):
+    if is_static and not any(_guards.BATCH_SOURCE in number.sources for number in numbers):
         return [tuple(example.shape) for example in examples]
     reason = f"the result of {call.name} does not follow the batch size"
-    batches, results = [assumptions.batch + extra for extra in (0, 1, 6)], [examples]
+    batches, results = [guards.batch + extra for extra in (0, 1, 6)], [examples]
     for batch in batches[1:]:
         try:
-            results.append(run([_resized(tensor, batch) for tensor in tensors], assumptions.inputs, batch))
+            results.append(run([_resized(tensor, batch) for tensor in tensors], guards.inputs, batch))
         except Exception:
-            _assumptions.fix_batch(reason)
+            _guards.fix_batch(reason)
     if len({tuple(tensor.ndim for tensor in result) for result in results}) > 1:
-        _assumptions.fix_batch(reason)
+        _guards.fix_batch(reason)
 
     def fitted(found: Sequence[int]) -> Size:
         slope = found[1] - found[0]
@@ -129,7 +129,7 @@ def _result_shapes(
         for size in (slope * (sizes.BATCH - batches[0]) + found[0], square):
             if [sizes.at(size, batch) for batch in batches] == list(found):
                 return size
-        _assumptions.fix_batch(reason)
+        _guards.fix_batch(reason)
 
     versions = zip(*results, strict=True)
     return [tuple(map(fitted, zip(*(tensor.shape for tensor in same), strict=True))) for same in versions]

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from qbench.runtime import _assumptions
-from qbench.runtime._assumptions import BATCH_SOURCE, UnsupportedError
+from qbench.runtime import _guards
+from qbench.runtime._guards import BATCH_SOURCE, UnsupportedError
 from qbench.tensor import QTensor
 from qbench_kernels.graph import sizes
 from qbench_kernels.graph.dense import Matmul
@@ -134,7 +134,7 @@ class View:
         """A scalar argument that serves as an axis or a size has to keep its value."""
         if not isinstance(self.node, Scalar):
             raise UnsupportedError("a tensor in place of an integer")
-        _assumptions.pin(self.node.sources)
+        _guards.pin(self.node.sources)
         return int(self.node.example)
 
     @property
@@ -183,7 +183,7 @@ def stored(view: View) -> View:
 def same_size(a: Size, b: Size) -> Size:
     """The size of two axes that torch has found equal in the example."""
     if a != b:
-        _assumptions.fix_batch(f"{origin.get()[1]} needs {a} == {b}")
+        _guards.fix_batch(f"{origin.get()[1]} needs {a} == {b}")
     return a
 
 

@@ -1,4 +1,4 @@
-"""The memory plan: where in one slab each intermediate value lives."""
+"""The memory plan: where in one arena each intermediate value lives."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qbench_kernels.cpu import memory
-from qbench_kernels.cpu.vector import CACHE_LINE
+from qbench_kernels.codegen import memory
+from qbench_kernels.codegen.vector import CACHE_LINE
 
-Slab = tuple[int, int, np.ndarray | None]  # size, address, and the array that owns the memory
+Arena = tuple[int, int, np.ndarray | None]  # size, address, and the array that owns the memory
 
 
 @dataclass
@@ -25,7 +25,7 @@ class Block:
 
 
 def plan(blocks: Sequence[Block], *, share: bool) -> int:
-    """Set each block's offset, and return the slab's size. The largest go first, each in the lowest gap."""
+    """Set each block's offset, and return the arena's size. The largest go first, each in the lowest gap."""
     placed: list[Block] = []
     size = 0
     for block in sorted(blocks, key=lambda block: -block.nbytes):
@@ -43,19 +43,19 @@ def _end(block: Block) -> int:
     return -(-(block.offset + block.nbytes) // CACHE_LINE) * CACHE_LINE
 
 
-class _Slabs(threading.local):
-    """Each thread has one slab, for all graphs: it is then in cache, however many layers take turns."""
+class _Arenas(threading.local):
+    """Each thread has one arena, for all graphs: it is then in cache, however many layers take turns."""
 
-    slab: Slab = (0, 0, None)
-
-
-slabs = _Slabs()
+    arena: Arena = (0, 0, None)
 
 
-def take_slab(nbytes: int) -> Slab:
-    """This thread's slab, which a graph that runs in the meantime will not get. Assign it back afterwards."""
-    slab, slabs.slab = slabs.slab, _Slabs.slab
-    if slab[0] >= nbytes:
-        return slab
+arenas = _Arenas()
+
+
+def take_arena(nbytes: int) -> Arena:
+    """This thread's arena, which no graph that runs in the meantime gets. Assign it back afterwards."""
+    arena, arenas.arena = arenas.arena, _Arenas.arena
+    if arena[0] >= nbytes:
+        return arena
     block = memory.zeros(nbytes)
     return nbytes, memory.address(block), block

@@ -1,4 +1,4 @@
-"""A graph's steps, and their binding to one batch size: offsets in the slab, and tables for native code."""
+"""A graph's steps, and their binding to one batch size: offsets in the arena, and tables for native code."""
 
 from __future__ import annotations
 
@@ -18,8 +18,7 @@ from qbench.runtime._capture import Graph, Output
 from qbench.runtime._graph import Constant, Given, InTorch, Node, PackedProduct, Scalar, ancestors
 from qbench.runtime._memory import Block
 from qbench.runtime._proxies import evaluated
-from qbench_kernels import threads
-from qbench_kernels.cpu import isa, memory
+from qbench_kernels.codegen import isa, memory, threads
 from qbench_kernels.cpu.plan import Config, Plan, Problem
 from qbench_kernels.graph import sizes, steps
 from qbench_kernels.graph.sizes import Size, Sizes
@@ -30,7 +29,7 @@ _BINDINGS_KEPT = 64
 @dataclass(frozen=True)
 class Binding:
     batch: int
-    slab_bytes: int
+    arena_bytes: int
     blocks: dict[Hashable, Block]  # by node, or by what a quantized matmul's scratch holds
     # Native code runs one table, torch runs one operator, and so on, ending with a table.
     tables: list[np.ndarray]
@@ -57,7 +56,7 @@ class Program:
             op: [n for n in nodes if isinstance(n, Given) and n.operands and n.operands[0].node is op]
             for op in self.in_torch
         }
-        # What torch gets to see is in tensors of its own, and all else in the slab.
+        # What torch gets to see is in tensors of its own, and all else in the arena.
         seen = [*(view for node in self.in_torch for view in node.operands), *outputs]
         self.exported = {
             view.node: view.shape for view in seen if not isinstance(view.node, Given | Constant)
@@ -94,7 +93,7 @@ class Program:
                     blocks.setdefault(node, Block(nbytes, number, number)).last = number
             if isinstance(step.node, PackedProduct) and sizes.at(sizes.product(step.node.shape), batch):
                 plans[number] = self._plan_product(step.node, number, blocks, batch, thread_count)
-        slab_bytes = _memory.plan(list(blocks.values()), share=self._share)
+        arena_bytes = _memory.plan(list(blocks.values()), share=self._share)
 
         def address(node: Node, offset: Size) -> steps.Address:
             start = 4 * sizes.at(offset, batch)
@@ -102,7 +101,7 @@ class Program:
                 return steps.ABSOLUTE, node.floats.data_ptr() + start
             if isinstance(node, Scalar):
                 return steps.IN_SLOTS, 8 * self.slots[node]
-            return (steps.SLAB, blocks[node].offset + start) if node in blocks else (self.slots[node], start)
+            return (steps.ARENA, blocks[node].offset + start) if node in blocks else (self.slots[node], start)
 
         segments: list[list[steps.Call]] = [[]]
         for number, step in enumerate(self.steps):
@@ -124,13 +123,13 @@ class Program:
                         y,
                         x,
                         bias,
-                        (steps.SLAB, scratch.offset),
+                        (steps.ARENA, scratch.offset),
                     )
                 )
         tables = [steps.table(self.isa, calls, batch, thread_count) for calls in segments]
         shapes = [_at(shape, batch) for shape in self.exported.values()]
         layouts = [(shape, _at(sizes.dense_strides(tuple(max(s, 1) for s in shape)), 0)) for shape in shapes]
-        return Binding(batch, slab_bytes, blocks, tables, plans, layouts)
+        return Binding(batch, arena_bytes, blocks, tables, plans, layouts)
 
     def _plan_product(
         self, node: PackedProduct, number: int, blocks: dict[Hashable, Block], batch: int, thread_count: int
@@ -162,16 +161,16 @@ class Program:
             tensors[node] = torch.empty(shape, dtype=torch.float32, device="cpu")
         scalars = [scalar.evaluate(inputs, batch) for scalar in self.scalars]
         floats = {node: tensors[node] for node in self.exported}
-        slab = _memory.take_slab(binding.slab_bytes)
+        arena = _memory.take_arena(binding.arena_bytes)
         try:
             for table, operator in zip(binding.tables, [*self.in_torch, None], strict=True):
                 floats |= {n: _plain(tensors[n]) for n in self.given if n in tensors and n not in floats}
                 pointers = [floats[n].data_ptr() if n in floats else 0 for n in (*self.given, *self.exported)]
-                self.driver(self.pack(memory.address(table), slab[1], *pointers, *scalars))
+                self.driver(self.pack(memory.address(table), arena[1], *pointers, *scalars))
                 if operator:
                     self._run_in_torch(operator, tensors, inputs, batch)
         finally:
-            _memory.slabs.slab = slab
+            _memory.arenas.arena = arena
 
         def value(output: Any) -> Any:
             if not isinstance(output, Output):

@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 import torch
 from torch import fx
 
-from qbench.runtime import _assumptions
-from qbench.runtime._assumptions import BATCH_SOURCE, RefusedError
+from qbench.runtime import _guards
 from qbench.runtime._graph import Scalar, View, as_view
+from qbench.runtime._guards import BATCH_SOURCE, RefusedError
 from qbench_kernels.graph import sizes
 from qbench_kernels.graph.sizes import Polynomial, Size
 
@@ -119,7 +119,7 @@ class TracedNumber(Traced):
 
     def __bool__(self) -> bool:
         if isinstance(self.value, Polynomial):
-            return _assumptions.holds(self.value, "!=", 0)
+            return _guards.holds(self.value, "!=", 0)
         if self.scalar.sources != {BATCH_SOURCE}:
             refuse_data_dependence("branches on a scalar argument")
         return bool(self._pinned())
@@ -140,7 +140,7 @@ class TracedNumber(Traced):
         return hash(self._pinned())
 
     def _pinned(self) -> Any:
-        _assumptions.pin(self.scalar.sources)
+        _guards.pin(self.scalar.sources)
         return self.example
 
 
@@ -167,7 +167,7 @@ def call_site() -> tuple[Any, int]:
 def traced_size(tracer: Any, size: Size) -> int | TracedNumber:
     if isinstance(size, int):
         return size
-    return TracedSize(tracer, size, sizes.at(size, _assumptions.current.get().batch))
+    return TracedSize(tracer, size, sizes.at(size, _guards.current.get().batch))
 
 
 def evaluated(operand: Any, inputs: Any, batch: int) -> Any:
@@ -178,9 +178,9 @@ def python_arithmetic(tracer: Any, function: Callable[..., Any], operands: tuple
     """An operator on numbers alone. Sizes stay polynomials where they can, and the rest stays in Python."""
     values = [operand.value if isinstance(operand, Traced) else operand for operand in operands]
     if all(type(value) in (int, Polynomial) for value in values):
-        for relation, compare in _assumptions.RELATIONS.items():
+        for relation, compare in _guards.RELATIONS.items():
             if function is compare:
-                return _assumptions.holds(values[0], relation, values[1])
+                return _guards.holds(values[0], relation, values[1])
         if function in (operator.add, operator.sub, operator.mul, operator.neg):
             return traced_size(tracer, function(*values))
         if function in (operator.floordiv, operator.mod) and (whole := sizes.divide(*values)) is not None:
@@ -189,7 +189,7 @@ def python_arithmetic(tracer: Any, function: Callable[..., Any], operands: tuple
     parts = [operand.scalar if isinstance(operand, TracedNumber) else operand for operand in operands]
     sources = frozenset().union(*(part.sources for part in parts if isinstance(part, Scalar)))
     if not isinstance(example, int | float):  # such as a list times a count
-        _assumptions.pin(sources)
+        _guards.pin(sources)
         return example
 
     def evaluate(inputs: Any, batch: int) -> Any:

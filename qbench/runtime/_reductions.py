@@ -9,7 +9,6 @@ import torch
 
 from qbench.nn import _ops
 from qbench.runtime import _views
-from qbench.runtime._assumptions import holds
 from qbench.runtime._graph import (
     Constant,
     PackedProduct,
@@ -22,8 +21,9 @@ from qbench.runtime._graph import (
     common_shape,
     same_size,
 )
+from qbench.runtime._guards import holds
 from qbench.runtime._views import reshape, transpose, unsqueeze
-from qbench_kernels.cpu import isa
+from qbench_kernels.codegen import isa
 from qbench_kernels.graph import dense, sizes
 from qbench_kernels.graph.sizes import Size
 

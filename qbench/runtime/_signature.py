@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 
 import torch
 
-from qbench.runtime._assumptions import Assumptions
 from qbench.runtime._graph import Given, Scalar
+from qbench.runtime._guards import Guards
 from qbench_kernels.graph import sizes
 
 
@@ -34,7 +34,7 @@ def check_dense(index: int, tensor: torch.Tensor) -> None:
 @dataclass(frozen=True)
 class Signature:
     parameters: list[Parameter]
-    assumptions: Assumptions
+    guards: Guards
 
     def check(self, inputs: Sequence[Any]) -> tuple[list[Any], int]:
         """The inputs, with numbers as Python's own, and their batch size."""
@@ -53,8 +53,8 @@ class Signature:
                     f"input {index} must be {parameter.value!r}, as in the example, since the graph depends "
                     f"on it; compile again for {given!r}"
                 )
-        batch = self.assumptions.batch if batch is None else batch
-        if broken := self.assumptions.broken_by(batch):
+        batch = self.guards.batch if batch is None else batch
+        if broken := self.guards.broken_by(batch):
             raise ValueError(f"the graph needs {broken[0]}, where B is the batch size, but B is {batch}")
         return checked, batch
 
@@ -65,11 +65,7 @@ class Signature:
         check_dense(index, given)
         if given.dtype != parameter.dtype:
             raise TypeError(f"input {index} must have the dtype {parameter.dtype}, not {given.dtype}")
-        note = (
-            f"; the batch size is fixed because {self.assumptions.fixed_by}"
-            if self.assumptions.fixed_by
-            else ""
-        )
+        note = f"; the batch size is fixed because {self.guards.fixed_by}" if self.guards.fixed_by else ""
         if sizes.BATCH in parameter.shape:
             note = "" if batch is None else f", where B is {batch}"
             batch = len(given) if batch is None and given.ndim else batch

@@ -16,10 +16,10 @@ import torch
 from torch import fx
 from torch.fx.node import map_aggregate
 
-from qbench.runtime import _assumptions, _fallback, _graph
-from qbench.runtime._assumptions import RefusedError, UnsupportedError
+from qbench.runtime import _fallback, _graph, _guards
 from qbench.runtime._fallback import leaves
 from qbench.runtime._graph import View
+from qbench.runtime._guards import RefusedError, UnsupportedError
 from qbench.runtime._operators import MASK_OPERATORS, OPERATORS, SYNONYMS
 from qbench.runtime._proxies import (
     Traced,
@@ -53,7 +53,7 @@ class Tracer(fx.proxy.GraphAppendingTracer):
                 return module(*arguments)
         finally:
             if self.sizes_read_at:
-                _assumptions.pin(frozenset([_assumptions.BATCH_SOURCE]))
+                _guards.pin(frozenset([_guards.BATCH_SOURCE]))
 
     def create_proxy(self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any) -> Any:
         function = target if kind == "call_function" else _method(target)
@@ -190,7 +190,7 @@ def _lower(call: _fallback.Call, examples: list[torch.Tensor]) -> list[View]:
         raise UnsupportedError(f"these arguments ({error})") from None
     views = leaves(OPERATORS[name](*args, **kwargs))
 
-    batch = _assumptions.current.get().batch
+    batch = _guards.current.get().batch
     if [tuple(sizes.at(size, batch) for size in view.shape) for view in views] != [e.shape for e in examples]:
         raise UnsupportedError("these arguments")
     masks = {leaf.value.node for leaf in traced if leaf.example.dtype is torch.bool}

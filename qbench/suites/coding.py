@@ -16,7 +16,7 @@ from qbench.peers.interface import Unavailable
 from qbench.suites import workload
 from qbench.suites.models import Shape
 from qbench.suites.qmatmul_plan import check_columns
-from qbench_kernels import threads
+from qbench_kernels.codegen import threads
 from qbench_kernels.formats import BY_NAME
 
 _SHAPE = (4096, 11008)
@@ -48,7 +48,9 @@ def quantize(shape: Shape, format: str) -> dict[str, Any]:
         )
 
     def by_ggml(rows: np.ndarray) -> np.ndarray:
-        return _in_slabs(ggml.quantize, rows, format, BY_NAME[format].row_bytes(shape[1]), np.uint8, shape[1])
+        return _in_chunks(
+            ggml.quantize, rows, format, BY_NAME[format].row_bytes(shape[1]), np.uint8, shape[1]
+        )
 
     return {
         "qbench": case(lambda: qbench.quantize(weights, format)),
@@ -68,7 +70,7 @@ def dequantize(shape: Shape, format: str) -> dict[str, Any]:
         return bench.Case(decode, tolerance=0, nbytes=4 * math.prod(shape))
 
     def by_ggml(rows: np.ndarray) -> np.ndarray:
-        return _in_slabs(ggml.dequantize, rows, format, shape[1], np.float32, shape[1])
+        return _in_chunks(ggml.dequantize, rows, format, shape[1], np.float32, shape[1])
 
     return {
         "qbench": case(qbench.QTensor.from_bytes(raw, format, shape).dequantize),
@@ -107,11 +109,11 @@ def _gguf_type(format_name: str) -> Any:
         raise NotImplementedError from None
 
 
-def _in_slabs(
+def _in_chunks(
     convert: Callable[..., Any], source: np.ndarray, format_name: str, width: int, dtype: type, cols: int
 ) -> np.ndarray:
     out: np.ndarray = np.empty((len(source), width), dtype)
-    threads.for_each_slab(lambda rows: convert(source[rows], format_name, out=out[rows]), len(source), cols)
+    threads.for_each_chunk(lambda rows: convert(source[rows], format_name, out=out[rows]), len(source), cols)
     return out
 
 

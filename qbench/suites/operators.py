@@ -103,7 +103,7 @@ def softmax(shape: Sizes, device: str) -> Cases:
     import scipy.special
     import torch
 
-    from qbench_kernels.operators.softmax import softmax as fused
+    from qbench_kernels.cpu.softmax import softmax as fused
 
     check_softmax(shape)
     array = bench.random(shape, np.float32)

@@ -181,7 +181,7 @@ def _run_case(plan: Plan, case: Case, kernels: list[_Kernel], reference: workloa
     ]
     ready = {result.label: (result, call) for result, call in itertools.chain(*attempts) if call}
     if ready:
-        yardstick: list[float] = []
+        noise: list[float] = []
         timings = timing.measure(
             {label: call.run for label, (_, call) in ready.items()},
             seconds=plan.seconds,
@@ -189,14 +189,14 @@ def _run_case(plan: Plan, case: Case, kernels: list[_Kernel], reference: workloa
             warmup=0,  # the check has done that
             drop=_drop_rule([result for result, _ in ready.values()]),
             settle=timing.wait_for_idle_threads,
-            progress=lambda *_: yardstick.append(stability.yardstick(time.perf_counter)),
+            progress=lambda *_: noise.append(stability.noise_probe(time.perf_counter)),
             **timing.fixed_counts(plan.iterations),
         )
         for label, (result, call) in ready.items():
             found = timings[label]
             samples = [seconds / call.matmuls for seconds in found.samples]
             result.timing = timing.Timing(samples, found.calls * call.matmuls, found.dropped)
-            result.yardstick = yardstick[: len(samples)]
+            result.yardstick = noise[: len(samples)]
     return [
         min(
             (result for result, _ in layouts),

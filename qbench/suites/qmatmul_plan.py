@@ -20,8 +20,8 @@ from qbench.suites import workload
 from qbench.suites.models import Shape
 from qbench.tensor import QTensor
 from qbench.timing import Timing
+from qbench_kernels.codegen.threads import MAX_THREADS
 from qbench_kernels.formats import BY_NAME
-from qbench_kernels.threads import MAX_THREADS
 
 PEERS = ("ggml", "ik_llama.cpp", "onnxruntime", "torch int4")
 DENSE = ("numpy float32", "torch float32", "torch bfloat16")

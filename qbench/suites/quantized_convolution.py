@@ -7,9 +7,9 @@ import math
 import numpy as np
 
 import qbench
-from qbench_kernels.operators import patches
+from qbench_kernels.cpu import patches
 
-_SLAB_BYTES = 4 << 20  # of gathered lines: they are still in cache when the matmul reads them
+_CHUNK_BYTES = 4 << 20  # of gathered lines: they are still in cache when the matmul reads them
 
 
 def output_size(size: int, kernel: int, stride: int, padding: int) -> int:
@@ -59,8 +59,8 @@ class QuantizedConvolution:
         # The patches run on from each line into the next. The few that straddle two are thrown away.
         pitch = -(-(images.shape[3] + 2 * left) // stride)
         total = len(images) * height
-        slabs = min(total, -(-total * pitch * stride * depth * 4 // _SLAB_BYTES))
-        step = -(-total // slabs)
+        chunks = min(total, -(-total * pitch * stride * depth * 4 // _CHUNK_BYTES))
+        step = -(-total // chunks)
         lines = np.zeros((step, pitch * stride, depth), np.float32)
         products = np.empty((step, pitch, outputs), np.float32)
         windows = np.lib.stride_tricks.sliding_window_view(lines.reshape(-1), kernel_width * depth)

@@ -21,7 +21,7 @@ _SMALLEST_COLD_MATRIX = 1 << 20  # weights; it would take thousands of copies to
 _ENCODED_WEIGHTS = 1 << 19
 _CHECKED_ROWS = 64
 _CHECKED_TOKENS = 8
-_SLAB_WEIGHTS = 1 << 21
+_CHUNK_WEIGHTS = 1 << 21
 
 
 def encodable() -> list[str]:
@@ -85,9 +85,9 @@ class Reference:
         wanted = checked_batch(rows, _CHECKED_TOKENS)
         self._tokens = np.unique(np.concatenate([_evenly(size, wanted) for size in sizes]))
         self._rows = _evenly(rows, _CHECKED_ROWS)
-        few_x, step = self.x[self._tokens].astype(np.float64), max(1, _SLAB_WEIGHTS // cols)
-        slabs = (decode(weights, slice(start, start + step)) for start in range(0, rows, step))
-        self._at_tokens = np.hstack([few_x @ slab.astype(np.float64).T for slab in slabs])
+        few_x, step = self.x[self._tokens].astype(np.float64), max(1, _CHUNK_WEIGHTS // cols)
+        chunks = (decode(weights, slice(start, start + step)) for start in range(0, rows, step))
+        self._at_tokens = np.hstack([few_x @ chunk.astype(np.float64).T for chunk in chunks])
         self._at_rows = self.x.astype(np.float64) @ decode(weights, self._rows).astype(np.float64).T
 
     def nmse(self, y: np.ndarray) -> float:

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 DEFAULT = "default"
 
 _OPERATION = "cpu qmatmul"
-_MOST_TOKENS = 512  # a larger batch runs as a series of slabs, and shares this one's winner
+_MOST_TOKENS = 512  # a larger batch runs as a series of token blocks, and shares this one's winner
 _FLOAT_TOLERANCE = 1e-5
 
 

@@ -8,7 +8,8 @@ import itertools
 import numpy as np
 
 from qbench.bench import machine
-from qbench_kernels.cpu import configs, memory
+from qbench_kernels.codegen import memory
+from qbench_kernels.cpu import configs
 from qbench_kernels.cpu.panels import Panels
 from qbench_kernels.cpu.plan import Config, Plan, Problem
 from qbench_kernels.formats.sample import random_planes

@@ -12,8 +12,8 @@ from typing import Any
 from qbench.tune import _cache, _checksum, _key
 from qbench.tune._cache import Winner, log
 from qbench.tune._key import Key, Shape
+from qbench_kernels.codegen.threads import get_num_threads
 from qbench_kernels.locks import lock_of
-from qbench_kernels.threads import get_num_threads
 
 Candidate = Callable[..., Any]
 

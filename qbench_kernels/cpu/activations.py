@@ -6,11 +6,10 @@ import functools
 import operator
 from dataclasses import dataclass
 
+from qbench_kernels.codegen.isa.base import Isa
+from qbench_kernels.codegen.vector import F32, I8, I16, I32, Function, Value, Variable
 from qbench_kernels.cpu import arithmetic
-from qbench_kernels.cpu.isa.base import Isa
 from qbench_kernels.cpu.layout import Layout
-from qbench_kernels.cpu.native import takes
-from qbench_kernels.cpu.vector import F32, I8, I16, I32, Function, Value, Variable
 from qbench_kernels.planes import Scheme
 
 # Below this peak, 127 / peak would overflow and the scale would be subnormal.
@@ -20,12 +19,12 @@ _ROUNDER, _ROUNDER_BITS = 1.5 * 2.0**23, 0x4B400000
 
 
 @dataclass(frozen=True)
-class Rounding:
+class QuantizedBlock:
     """A block of one token in int8: its codes, its float32 scale, then the sums that the tile needs."""
 
     size: int
     run: int
-    lift: int  # if not zero, each run has its accumulator's first value: -lift * sum(codes)
+    zero_point: int  # if not zero, each run has its accumulator's first value: -zero_point * sum(codes)
     accumulator_bits: int
     group_size: int  # if not zero, each group has its sum as an int16, for the group mins
     has_sum: bool  # the block's sum, scaled, as a float32, for a lone block min
@@ -44,21 +43,31 @@ class Rounding:
 
     @property
     def record_bytes(self) -> int:
-        return self.starts_at + (4 * self.size // self.run if self.lift else 0)
+        return self.starts_at + (4 * self.size // self.run if self.zero_point else 0)
 
 
 @functools.cache
-def rounding(scheme: Scheme, isa: Isa) -> Rounding:
+def quantized_block(scheme: Scheme, isa: Isa) -> QuantizedBlock:
     plan = arithmetic.derive(scheme, isa)
     group_size = scheme.group_size if scheme.group_mins else 0
     has_sum = bool(scheme.min_sign) and not group_size
-    return Rounding(scheme.block_size, plan.run, plan.lift, isa.accumulator_bits, group_size, has_sum)
+    return QuantizedBlock(
+        scheme.block_size, plan.run, plan.zero_point, isa.accumulator_bits, group_size, has_sum
+    )
 
 
-@takes(5)
-def round_token(f: Function, isa: Isa, record: Rounding) -> None:
-    """(float32 row, columns, the tile's records, the token's place in the tile, tokens in the tile)"""
-    row, columns, target, token, tokens = f.arguments
+def quantize_token(
+    f: Function,
+    isa: Isa,
+    record: QuantizedBlock,
+    *,
+    row: Value,
+    columns: Value,
+    target: Value,
+    token: Value,
+    tokens: Value,
+) -> None:
+    """From a float32 `row` into place number `token` among the records of a tile of `tokens`."""
     width = min(32, record.size)
     strips = record.size // width
     with f.range(columns // record.size) as block:
@@ -83,24 +92,32 @@ def round_token(f: Function, isa: Isa, record: Rounding) -> None:
             (out + record.sums_at).store(block_sum.get().to(F32) * scale)
 
 
-def _store_sums(record: Rounding, codes: Value, out: Value, strip: Value) -> None:
+def _store_sums(record: QuantizedBlock, codes: Value, out: Value, strip: Value) -> None:
     width = codes.type.count
-    for first in range(0, width, record.run) if record.lift else ():
+    for first in range(0, width, record.run) if record.zero_point else ():
         quad = codes.pick(range(first, first + record.run)).fold(operator.add, 4)
         if record.accumulator_bits == 16:
-            start = ((quad.pick([0, 2]) + quad.pick([1, 3])) * -record.lift).to(I16)
+            start = ((quad.pick([0, 2]) + quad.pick([1, 3])) * -record.zero_point).to(I16)
         else:
-            start = quad.fold(operator.add) * -record.lift
+            start = quad.fold(operator.add) * -record.zero_point
         (out + record.starts_at + (strip * width + first) // record.run * 4).store(start)
     for first in range(0, width, record.group_size) if record.group_size else ():
         total = codes.pick(range(first, first + record.group_size)).fold(operator.add)
         (out + record.sums_at + (strip * width + first) // record.group_size * 2).store(total.to(I16))
 
 
-@takes(5)
-def copy_token(f: Function, isa: Isa, strip_size: int) -> None:
-    """`round_token` for the unpacked float tile, where a record is one strip's floats as they are."""
-    row, columns, target, token, tokens = f.arguments
+def copy_token(
+    f: Function,
+    isa: Isa,
+    strip_size: int,
+    *,
+    row: Value,
+    columns: Value,
+    target: Value,
+    token: Value,
+    tokens: Value,
+) -> None:
+    """`quantize_token` for the unpacked float tile, where a record is one strip's floats as they are."""
     strip = F32 * strip_size
     with f.range(columns // strip_size) as index:
         (target + (index * tokens + token) * strip.nbytes).store((row + index * strip.nbytes).load(strip))
@@ -134,10 +151,18 @@ def normalizing(layout: Layout) -> Normalizing:
     return Normalizing(layout.strip_size, layout.scheme.group_size)
 
 
-@takes(5)
-def normalize_token(f: Function, isa: Isa, record: Normalizing) -> None:
-    """`round_token` for `Normalizing`."""
-    row, columns, target, token, tokens = f.arguments
+def normalize_token(
+    f: Function,
+    isa: Isa,
+    record: Normalizing,
+    *,
+    row: Value,
+    columns: Value,
+    target: Value,
+    token: Value,
+    tokens: Value,
+) -> None:
+    """`quantize_token` for `Normalizing`."""
     with f.range(columns // record.size) as index:
         values = (row + index * (4 * record.size)).load(F32 * record.size)
         out = target + (index * tokens + token) * record.record_bytes

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass
 
-from qbench_kernels.cpu.isa.base import Isa
+from qbench_kernels.codegen.isa.base import Isa
 from qbench_kernels.planes import Scheme
 
 ACTIVATION_PEAK = 127
@@ -15,8 +15,8 @@ _INT16_MAX = 32767
 @dataclass(frozen=True)
 class Arithmetic:
     # Added to each code, so that it suits an unsigned operand. An accumulator starts from
-    # -lift * sum(activations) to make up for it.
-    lift: int
+    # -zero_point * sum(activations) to make up for it.
+    zero_point: int
     run: int  # columns that an accumulator takes before it is widened and scaled
     fits_int16: bool = False  # whether a run's whole sum does
     # Codes that would saturate go in as magnitudes, with their signs on the activations: `signed_dots`.
@@ -27,18 +27,18 @@ class Arithmetic:
 def derive(scheme: Scheme, isa: Isa) -> Arithmetic:
     low, high = min(scheme.codes.values), max(scheme.codes.values)
     # A signed operand takes the stored integer as it is too, where that fits: it saves a subtraction.
-    lifts = isa.unsigned_weights or (scheme.codes.table is None and scheme.codes.bits < 8)
-    lift, peak = max(0, -low) * lifts, max(-low, high)
+    has_zero_point = isa.unsigned_weights or (scheme.codes.table is None and scheme.codes.bits < 8)
+    zero_point, peak = max(0, -low) * has_zero_point, max(-low, high)
     if isa.accumulator_bits == 32:
         fits = scheme.group_size * peak * ACTIVATION_PEAK <= _INT16_MAX
-        return Arithmetic(lift, scheme.group_size, fits)
+        return Arithmetic(zero_point, scheme.group_size, fits)
 
     # Each int16 takes half of a run's products. It may wrap on the way, since only its final value
-    # counts, and that is free of the lift. But no single pair of products may saturate.
+    # counts, and that is free of the zero_point. But no single pair of products may saturate.
     def longest_run(peak: int) -> int:
         runs = (run for run in (32, 16, 8) if run // 2 * peak * ACTIVATION_PEAK <= _INT16_MAX)
         return min(next(runs, 0), scheme.group_size)
 
-    if longest_run(peak) and 2 * (high + lift) * ACTIVATION_PEAK <= _INT16_MAX:
-        return Arithmetic(lift, longest_run(peak))
+    if longest_run(peak) and 2 * (high + zero_point) * ACTIVATION_PEAK <= _INT16_MAX:
+        return Arithmetic(zero_point, longest_run(peak))
     return Arithmetic(0, scheme.group_size, moves_sign=True)

@@ -7,9 +7,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from qbench_kernels.codegen.vector import CACHE_LINE
 from qbench_kernels.cpu import operands
 from qbench_kernels.cpu.plan import Config, Problem
-from qbench_kernels.cpu.vector import CACHE_LINE
 
 _UNPACKED_BYTES = 20 << 10  # of a tile's span: leaves a 32 KB first-level cache room for the activations
 _PREFETCH_BYTES_PER_LANE = 288  # ahead, summed over a tile's panels
@@ -18,16 +18,16 @@ _ITEM_TOKENS = 128
 
 
 def default(problem: Problem) -> Config:
-    panels, tokens = _full_tile(problem)
+    panels, tokens = _gemm_tile(problem)
     if problem.tokens > (_FEW_TOKENS if problem.precision == "int8" else tokens):
         return _unpacked(problem, panels, tokens)
-    return _packed(problem, *_streaming_tile(problem))
+    return _packed(problem, *_gemv_tile(problem))
 
 
 def candidates(problem: Problem) -> list[Config]:
     """The default first. Each of the others changes its tile, blocking, prefetch or split of the work."""
     first = default(problem)
-    panels, tokens = _full_tile(problem)
+    panels, tokens = _gemm_tile(problem)
     found = [first, replace(first, item_rows=first.item_rows // 2), replace(first, item_rows=512)]
     if first.unpack:
         shapes = [(max(1, panels // 2), tokens), (panels + 1, tokens - 1), (panels, tokens + 1)]
@@ -35,7 +35,7 @@ def candidates(problem: Problem) -> list[Config]:
         found += [_unpacked(problem, *shape) for shape in shapes]
         found += [replace(first, span=span) for span in (first.span // 2, first.span * 2)]
         found += [replace(first, item_tokens=count) for count in (64, 256) if problem.tokens > count // 2]
-        found.append(replace(_packed(problem, *_streaming_tile(problem)), span=2048))
+        found.append(replace(_packed(problem, *_gemv_tile(problem)), span=2048))
     else:
         counts = {min(problem.tokens, count) for count in (4, 8)}
         found += [
@@ -49,7 +49,7 @@ def candidates(problem: Problem) -> list[Config]:
     return list(dict.fromkeys(found))
 
 
-def _full_tile(problem: Problem) -> tuple[int, int]:
+def _gemm_tile(problem: Problem) -> tuple[int, int]:
     """Panels and tokens for unpacked weights. Integer accumulators get half of the registers."""
     isa = problem.isa
     panels = 4 if isa.registers > 16 and isa.lanes == 4 else 2
@@ -57,7 +57,7 @@ def _full_tile(problem: Problem) -> tuple[int, int]:
     return max(3, panels) if problem.precision == "float" else panels, tokens
 
 
-def _streaming_tile(problem: Problem) -> tuple[int, int]:
+def _gemv_tile(problem: Problem) -> tuple[int, int]:
     """Panels and tokens for packed weights: all of a few tokens at once, so that each is unpacked once."""
     if problem.precision == "float":
         return 2, 4

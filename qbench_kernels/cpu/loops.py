@@ -1,6 +1,6 @@
 """The one loop nest around the tiles. It knows them only by address, so it is compiled once.
 
-for each slab of tokens:                  bounds the scratch memory
+for each block of tokens:                 bounds the scratch memory
     for each token, in parallel:          round or copy it into its tile's records
     for each item, in parallel:           some bands of rows by some tiles of tokens
         for each span of columns:         the item's activations for a span stay in L2
@@ -14,10 +14,9 @@ from __future__ import annotations
 import ctypes
 from types import SimpleNamespace
 
-from qbench_kernels.cpu.isa.base import Isa
-from qbench_kernels.cpu.native import takes
-from qbench_kernels.cpu.parallel import int64_fields
-from qbench_kernels.cpu.vector import CACHE_LINE, F32, Function, Type, Value
+from qbench_kernels.codegen.isa.base import Isa
+from qbench_kernels.codegen.parallel import int64_fields
+from qbench_kernels.codegen.vector import CACHE_LINE, F32, Function, Type, Value
 
 
 class Nest(ctypes.Structure):
@@ -29,13 +28,13 @@ class Nest(ctypes.Structure):
         *int64_fields("rows columns tokens panels block_size strip_size threads prepare_threads"),
         # Bytes of a block: of a packed panel, an unpacked one, and a token.
         *int64_fields("packed_bytes unpacked_bytes token_bytes"),
-        *int64_fields("tile_panels tile_tokens span_blocks item_bands item_tokens slab_tokens"),
+        *int64_fields("tile_panels tile_tokens span_blocks item_bands item_tokens block_tokens"),
         # Scratch holds the activations, then for each thread its unpacked weights and its totals.
         *int64_fields("slots_at slot_bytes totals_at"),
     )
 
 
-class _Slab(ctypes.Structure):
+class _TokenBlock(ctypes.Structure):
     _fields_ = int64_fields("nest weights x x_stride y bias scratch tokens")
 
 
@@ -47,15 +46,24 @@ def _row_items(nest: SimpleNamespace) -> Value:
     return _ceil_div(nest.panels, nest.item_bands * nest.tile_panels)
 
 
-@takes(7)
-def multiply(f: Function, isa: Isa) -> None:
-    """(nest, panels, float32 x, bytes between its rows, contiguous float32 y, bias or zero, scratch)"""
-    nest_at, weights, x, x_stride, y, bias, scratch = f.arguments
+def multiply(
+    f: Function,
+    isa: Isa,
+    *,
+    nest_at: Value,
+    weights: Value,
+    x: Value,
+    x_stride: Value,
+    y: Value,
+    bias: Value,
+    scratch: Value,
+) -> None:
+    """`x` and `y` are float32, and `y` is contiguous. `x_stride` is in bytes, and `bias` may be zero."""
     nest = nest_at.fields(Nest)
-    with f.range(nest.tokens, step=nest.slab_tokens) as first:
-        tokens = (nest.tokens - first).min(nest.slab_tokens)
-        slab = f.record(
-            _Slab,
+    with f.range(nest.tokens, step=nest.block_tokens) as first:
+        tokens = (nest.tokens - first).min(nest.block_tokens)
+        job = f.record(
+            _TokenBlock,
             nest=nest_at,
             weights=weights,
             x=x + first * x_stride,
@@ -70,37 +78,33 @@ def multiply(f: Function, isa: Isa) -> None:
             _row_items(nest) * _ceil_div(tokens, nest.item_tokens),
         )
         with f.when(nest.prepare.differs(0)):
-            nest.parallel_for.call(nest.prepare_task, slab, tiles, nest.prepare_threads, nest.team, nest.work)
-        nest.parallel_for.call(nest.multiply_task, slab, items, nest.threads, nest.team, nest.work)
+            nest.parallel_for.call(nest.prepare_task, job, tiles, nest.prepare_threads, nest.team, nest.work)
+        nest.parallel_for.call(nest.multiply_task, job, items, nest.threads, nest.team, nest.work)
 
 
-@takes(3)
-def prepare_task(f: Function, isa: Isa) -> None:
-    slab_at, tile, _ = f.arguments
-    slab = slab_at.fields(_Slab)
-    nest = slab.nest.fields(Nest)
+def prepare_task(f: Function, isa: Isa, *, job_at: Value, tile: Value, slot: Value) -> None:
+    job = job_at.fields(_TokenBlock)
+    nest = job.nest.fields(Nest)
     first = tile * nest.tile_tokens
-    count = (slab.tokens - first).min(nest.tile_tokens)
-    records = slab.scratch + first * (nest.columns // nest.block_size) * nest.token_bytes
+    count = (job.tokens - first).min(nest.tile_tokens)
+    records = job.scratch + first * (nest.columns // nest.block_size) * nest.token_bytes
     with f.range(count) as token:
-        nest.prepare.call(slab.x + (first + token) * slab.x_stride, nest.columns, records, token, count)
+        nest.prepare.call(job.x + (first + token) * job.x_stride, nest.columns, records, token, count)
 
 
-@takes(3)
-def multiply_task(f: Function, isa: Isa) -> None:
-    slab_at, item, slot = f.arguments
-    slab = slab_at.fields(_Slab)
-    nest = slab.nest.fields(Nest)
+def multiply_task(f: Function, isa: Isa, *, job_at: Value, item: Value, slot: Value) -> None:
+    job = job_at.fields(_TokenBlock)
+    nest = job.nest.fields(Nest)
     blocks = nest.columns // nest.block_size
     panel_stride = blocks * nest.packed_bytes
     first_panel = item % _row_items(nest) * nest.item_bands * nest.tile_panels
     first_token = item // _row_items(nest) * nest.item_tokens
     panels = (nest.panels - first_panel).min(nest.item_bands * nest.tile_panels)
-    tokens = (slab.tokens - first_token).min(nest.item_tokens)
+    tokens = (job.tokens - first_token).min(nest.item_tokens)
     bands, band_bytes = _ceil_div(panels, nest.tile_panels), nest.tile_panels * isa.vector_bytes
-    buffer = slab.scratch + nest.slots_at + slot * nest.slot_bytes
+    buffer = job.scratch + nest.slots_at + slot * nest.slot_bytes
     totals = buffer + nest.totals_at  # [band][token][panel][lane]
-    weights = slab.weights + first_panel * panel_stride
+    weights = job.weights + first_panel * panel_stride
     unpacks = nest.unpack.differs(0)
 
     with f.range(bands * tokens * band_bytes, step=isa.vector_bytes) as offset:
@@ -126,7 +130,7 @@ def multiply_task(f: Function, isa: Isa) -> None:
             with f.range(_ceil_div(tokens, nest.tile_tokens)) as index:
                 token = index * nest.tile_tokens
                 count = (tokens - token).min(nest.tile_tokens)
-                x = slab.scratch + ((first_token + token) * blocks + first_block * count) * nest.token_bytes
+                x = job.scratch + ((first_token + token) * blocks + first_block * count) * nest.token_bytes
                 # The tiles take turns to fetch the weights that are unpacked next.
                 done = index // nest.tile_panels * share
                 upcoming = following + index % nest.tile_panels * panel_stride + done
@@ -138,8 +142,8 @@ def multiply_task(f: Function, isa: Isa) -> None:
 
     with f.range(tokens) as token, f.range(bands) as band:
         row = (first_panel + band * nest.tile_panels) * isa.lanes
-        y = slab.y + ((first_token + token) * nest.rows + row) * 4
-        bias = slab.bias.differs(0).select(slab.bias + row * 4, 0)
+        y = job.y + ((first_token + token) * nest.rows + row) * 4
+        bias = job.bias.differs(0).select(job.bias + row * 4, 0)
         count = (nest.rows - row).min(nest.tile_panels * isa.lanes)
         whole = count - count % isa.lanes
         source = totals + (band * tokens + token) * band_bytes

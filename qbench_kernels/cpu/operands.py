@@ -5,12 +5,11 @@ With many tokens it pays to make them once, into a buffer that stays in the firs
 
 from __future__ import annotations
 
+from qbench_kernels.codegen.isa.base import Isa
+from qbench_kernels.codegen.vector import F32, Function, Value
 from qbench_kernels.cpu import arithmetic
-from qbench_kernels.cpu.isa.base import Isa
 from qbench_kernels.cpu.layout import Layout
-from qbench_kernels.cpu.native import takes
 from qbench_kernels.cpu.records import PackedRecord, byte_of
-from qbench_kernels.cpu.vector import F32, Function, Value
 
 
 class _Slots:
@@ -89,7 +88,7 @@ class IntOperands(UnpackedInts):
 
     def quad(self, strip: Value, step: int) -> Value:
         return self._record.values(
-            self._record.stored_codes(strip, step), self._scheme.codes, self._plan.lift
+            self._record.stored_codes(strip, step), self._scheme.codes, self._plan.zero_point
         )
 
     def scale(self) -> Value:
@@ -99,10 +98,10 @@ class IntOperands(UnpackedInts):
         return self._record.min()
 
 
-@takes(3)
-def unpack_ints(f: Function, isa: Isa, layout: Layout) -> None:
-    """(one panel's records, columns, buffer)"""
-    stream, columns, buffer = f.arguments
+def unpack_ints(
+    f: Function, isa: Isa, layout: Layout, *, stream: Value, columns: Value, buffer: Value
+) -> None:
+    """From one panel's records into the slots that `UnpackedInts` reads."""
     slots = _Slots(isa, layout)
     with f.range(columns // layout.scheme.block_size) as block:
         record = PackedRecord(isa, layout, stream + block * layout.record_bytes)
@@ -141,10 +140,11 @@ class FloatOperands:
         return (self._tables[plane] + group * self._isa.vector_bytes).load(self._isa.floats)
 
 
-@takes(3)
-def unpack_floats(f: Function, isa: Isa, layout: Layout) -> None:
-    """(one panel's records, columns, buffer): a vector for each column, exactly as the decoder gives it."""
-    (stream, columns, buffer), scheme = f.arguments, layout.scheme
+def unpack_floats(
+    f: Function, isa: Isa, layout: Layout, *, stream: Value, columns: Value, buffer: Value
+) -> None:
+    """From one panel's records to a vector for each column, exactly as the decoder gives it."""
+    scheme = layout.scheme
     with f.range(columns // scheme.block_size) as block:
         operands = FloatOperands(isa, layout, PackedRecord(isa, layout, stream + block * layout.record_bytes))
         with f.range(layout.strips) as strip:

@@ -7,9 +7,8 @@ from collections.abc import Callable, Hashable
 
 import numpy as np
 
-from qbench_kernels import threads
-from qbench_kernels.cpu import memory
-from qbench_kernels.cpu.isa.base import Isa
+from qbench_kernels.codegen import memory, threads
+from qbench_kernels.codegen.isa.base import Isa
 from qbench_kernels.cpu.layout import Layout
 from qbench_kernels.cpu.plan import Plan
 from qbench_kernels.planes import Planes, Scheme
@@ -28,21 +27,21 @@ class Panels:
 
     @classmethod
     def build(cls, isa: Isa, scheme: Scheme, rows: int, cols: int, read: Callable[[slice], Planes]) -> Panels:
-        """From `read`, which gives a slab of rows at a time."""
+        """From `read`, which gives a chunk of rows at a time."""
         layout, lanes = layout_for(scheme, isa.lanes), isa.lanes
         shape = (-(-rows // lanes), cols // scheme.block_size, layout.record_bytes)
         data = memory.zeros(shape[0] * shape[1] * shape[2]).reshape(shape)
 
-        def pack(slab: slice) -> None:
-            planes = read(slab)
-            if missing := -slab.stop % lanes:
+        def pack(chunk: slice) -> None:
+            planes = read(chunk)
+            if missing := -chunk.stop % lanes:
                 padding = ((0, missing), (0, 0), (0, 0))
                 planes = Planes(
                     scheme, {name: np.pad(array, padding) for name, array in planes.arrays.items()}
                 )
-            layout.pack(planes, data[slab.start // lanes : -(-slab.stop // lanes)])
+            layout.pack(planes, data[chunk.start // lanes : -(-chunk.stop // lanes)])
 
-        threads.for_each_slab(pack, rows, cols, multiple=lanes)
+        threads.for_each_chunk(pack, rows, cols, multiple=lanes)
         return cls(isa, scheme, rows, data)
 
     def planes(self, rows: slice | np.ndarray) -> Planes:

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from qbench_kernels import threads
-from qbench_kernels.cpu import isa as instruction_sets
-from qbench_kernels.cpu import memory, native, parallel
-from qbench_kernels.cpu.isa.base import Isa
-from qbench_kernels.cpu.native import takes
-from qbench_kernels.cpu.vector import CACHE_LINE, Function, Variable
+from qbench_kernels.codegen import isa as instruction_sets
+from qbench_kernels.codegen import memory, native, parallel, threads
+from qbench_kernels.codegen.isa.base import Isa
+from qbench_kernels.codegen.vector import CACHE_LINE, Function, Value, Variable
 
 _ITEM_BYTES = 1 << 20
 _STREAMS = 4
@@ -56,17 +53,14 @@ def _arithmetic_probe(emit: native.Emitter, products: int) -> Probe:
 
 def _probe(emit: native.Emitter, data: np.ndarray, items: int, work_per_item: int) -> Probe:
     isa = instruction_sets.current()
-    launch = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 6)(parallel.parallel_for(isa))
-    task, launcher = native.address(emit, isa), parallel.launcher(isa)
+    task = native.address(emit, isa)
     return Probe(
-        lambda: launch(task, memory.address(data), items, threads.get_num_threads(), *launcher),
+        lambda: parallel.run(isa, task, memory.address(data), items, threads.get_num_threads()),
         items * work_per_item,
     )
 
 
-@takes(3)
-def _read(f: Function, isa: Isa) -> None:
-    data, item, _ = f.arguments
+def _read(f: Function, isa: Isa, *, data: Value, item: Value, slot: Value) -> None:
     total, share = Variable(f.constant(isa.ints, 0)), _ITEM_BYTES // _STREAMS
     with f.range(share, step=CACHE_LINE) as offset:
         for stream in range(_STREAMS):
@@ -77,9 +71,7 @@ def _read(f: Function, isa: Isa) -> None:
         data.store(total.get())
 
 
-@takes(3)
-def _int8(f: Function, isa: Isa) -> None:
-    data = f.arguments[0]
+def _int8(f: Function, isa: Isa, *, data: Value, item: Value, slot: Value) -> None:
     sums = [Variable((data + CACHE_LINE * (1 + chain)).load(isa.ints)) for chain in range(_CHAINS)]
     with f.range(_ITERATIONS):
         x = data.load(isa.ints)
@@ -91,9 +83,7 @@ def _int8(f: Function, isa: Isa) -> None:
     (data + CACHE_LINE).store(functools.reduce(lambda a, b: a | b, (total.get() for total in sums)))
 
 
-@takes(3)
-def _float(f: Function, isa: Isa) -> None:
-    data = f.arguments[0]
+def _float(f: Function, isa: Isa, *, data: Value, item: Value, slot: Value) -> None:
     sums = [Variable((data + CACHE_LINE * (1 + chain)).load(isa.floats)) for chain in range(_CHAINS)]
     x = data.load(isa.floats)
     with f.range(_ITERATIONS):

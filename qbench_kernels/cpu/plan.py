@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import ctypes
-import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 
-from qbench_kernels.cpu import activations, loops, memory, native, operands, parallel, tile
-from qbench_kernels.cpu.float_tile import float_tile
-from qbench_kernels.cpu.isa.base import Isa
+from qbench_kernels.codegen import memory, native, parallel
+from qbench_kernels.codegen.isa.base import Isa
+from qbench_kernels.codegen.vector import CACHE_LINE
+from qbench_kernels.cpu import activations, loops, microkernel, operands
+from qbench_kernels.cpu.float_microkernel import float_microkernel
 from qbench_kernels.cpu.layout import Layout
-from qbench_kernels.cpu.vector import CACHE_LINE
 
-# Prepared activations beyond this wait for the next slab, so that scratch stays small and in cache.
-_SLAB_BYTES = 8 << 20
+# Prepared activations beyond this wait for the next token block, so that scratch stays small and in cache.
+_TOKEN_BLOCK_BYTES = 8 << 20
 # Below these sizes, waking other threads costs more than they save.
 _PARALLEL_PRODUCTS = 1 << 19
 _PARALLEL_ACTIVATIONS = 1 << 15
@@ -53,11 +52,6 @@ def _even_share(total: int, most: int, multiple: int = 1) -> int:
     return _ceil_div(_ceil_div(total, _ceil_div(total, max(1, most))), multiple) * multiple
 
 
-@functools.cache
-def _entry(isa: Isa) -> Callable[..., None]:
-    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 7)(native.address(loops.multiply, isa))
-
-
 class Plan:
     """Generated code can run one too: `loops.multiply` takes `address`, and `scratch_bytes` of scratch.
 
@@ -81,11 +75,11 @@ class Plan:
         _choose_kernels(nest, problem, config)
         _split_work(nest, problem, config)
         self.scratch_bytes = _lay_out_scratch(nest, problem)
-        is_whole = nest.slab_tokens >= nest.tokens
+        is_whole = nest.block_tokens >= nest.tokens
         self.activations = (nest.prepare, nest.columns, nest.tokens, nest.tile_tokens) if is_whole else None
         if prepared:
             nest.prepare = 0
-        self.address, self._entry = ctypes.addressof(nest), _entry(problem.isa)
+        self.address, self._entry = ctypes.addressof(nest), native.function(loops.multiply, problem.isa)
 
     def run(self, weights: int, x: int, x_stride: int, y: int, bias: int) -> None:
         """Multiply, without the GIL. The addresses are of panels and of float32; `bias` may be zero."""
@@ -95,12 +89,12 @@ class Plan:
 def _choose_kernels(nest: loops.Nest, problem: Problem, config: Config) -> None:
     isa, layout = problem.isa, problem.layout
     if problem.precision == "int8":
-        rounding = activations.rounding(layout.scheme, isa)
-        emit_tile, emit_unpack = tile.int8_tile, operands.unpack_ints
-        nest.prepare = native.address(activations.round_token, isa, rounding)
-        nest.token_bytes, unpacked_bytes = rounding.record_bytes, operands.unpacked_int_bytes(isa, layout)
+        block = activations.quantized_block(layout.scheme, isa)
+        emit_tile, emit_unpack = microkernel.int8_microkernel, operands.unpack_ints
+        nest.prepare = native.address(activations.quantize_token, isa, block)
+        nest.token_bytes, unpacked_bytes = block.record_bytes, operands.unpacked_int_bytes(isa, layout)
     else:
-        emit_tile, emit_unpack = float_tile, operands.unpack_floats
+        emit_tile, emit_unpack = float_microkernel, operands.unpack_floats
         unpacked_bytes = nest.block_size * isa.vector_bytes
         if config.unpack:
             nest.prepare = native.address(activations.copy_token, isa, layout.strip_size)
@@ -113,7 +107,9 @@ def _choose_kernels(nest: loops.Nest, problem: Problem, config: Config) -> None:
         nest.unpack, nest.unpacked_bytes = native.address(emit_unpack, isa, layout), unpacked_bytes
 
     def tile_for(tokens: int) -> int:
-        shape = tile.Tile(config.panels, tokens, config.unpack, 0 if config.unpack else config.prefetch)
+        shape = microkernel.Tile(
+            config.panels, tokens, config.unpack, 0 if config.unpack else config.prefetch
+        )
         return native.address(emit_tile, isa, layout, shape)
 
     nest.tile = tile_for(nest.tile_tokens)
@@ -130,14 +126,14 @@ def _split_work(nest: loops.Nest, problem: Problem, config: Config) -> None:
     nest.prepare_threads = nest.threads if activations >= _PARALLEL_ACTIVATIONS else 1
     nest.span_blocks = _even_share(blocks, (config.span or problem.cols) // nest.block_size)
 
-    fitting = max(1, _SLAB_BYTES // (blocks * nest.token_bytes))
+    fitting = max(1, _TOKEN_BLOCK_BYTES // (blocks * nest.token_bytes))
     # With fewer bands than threads, the tokens are what can be shared out.
     tokens_each = _ceil_div(problem.tokens, _ceil_div(nest.threads, bands))
     nest.item_tokens = _even_share(
         problem.tokens, min(config.item_tokens, fitting, tokens_each), nest.tile_tokens
     )
     token_items = min(max(1, fitting // nest.item_tokens), _ceil_div(problem.tokens, nest.item_tokens))
-    nest.slab_tokens = token_items * nest.item_tokens
+    nest.block_tokens = token_items * nest.item_tokens
     # As many items for each thread, so that none is left to finish alone.
     row_items = _ceil_div(bands, max(1, config.item_rows // (config.panels * problem.isa.lanes)))
     items = _ceil_div(row_items * token_items, nest.threads) * nest.threads
@@ -149,7 +145,7 @@ def _lay_out_scratch(nest: loops.Nest, problem: Problem) -> int:
         return _ceil_div(nbytes, 2 * CACHE_LINE) * 2 * CACHE_LINE  # lines are fetched in pairs
 
     totals = nest.item_bands * nest.item_tokens * nest.tile_panels * problem.isa.vector_bytes
-    nest.slots_at = in_lines(nest.slab_tokens * problem.cols // nest.block_size * nest.token_bytes)
+    nest.slots_at = in_lines(nest.block_tokens * problem.cols // nest.block_size * nest.token_bytes)
     nest.totals_at = in_lines(nest.tile_panels * nest.span_blocks * nest.unpacked_bytes)
     nest.slot_bytes = nest.totals_at + in_lines(totals)
     return int(nest.slots_at + nest.threads * nest.slot_bytes)

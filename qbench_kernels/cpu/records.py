@@ -6,9 +6,9 @@ import functools
 import operator
 from collections.abc import Sequence
 
-from qbench_kernels.cpu.isa.base import Isa
+from qbench_kernels.codegen.isa.base import Isa
+from qbench_kernels.codegen.vector import CACHE_LINE, F32, I8, I16, I32, Value
 from qbench_kernels.cpu.layout import Layout, Piece
-from qbench_kernels.cpu.vector import CACHE_LINE, F32, I8, I16, I32, Value
 from qbench_kernels.planes import Levels, ScaleType
 
 EVERY_BYTE = 0x01010101
@@ -43,11 +43,11 @@ class PackedRecord:
             self._address + layout.codes_at + strip * layout.strip_bytes, layout.code_pieces[step]
         )
 
-    def values(self, stored: Value, levels: Levels, lift: int = 0) -> Value:
-        """The bytes that a quad of stored integers stands for, plus `lift`."""
+    def values(self, stored: Value, levels: Levels, zero_point: int = 0) -> Value:
+        """The bytes that a quad of stored integers stands for, plus `zero_point`."""
         if levels.table:
-            return self._isa.lookup([value + lift for value in levels.table], stored)
-        return (stored.view(I8) + (lift - levels.offset)).view(I32)
+            return self._isa.lookup([value + zero_point for value in levels.table], stored)
+        return (stored.view(I8) + (zero_point - levels.offset)).view(I32)
 
     def group_factors(self, plane: str) -> list[Value]:
         """Each group's scale or min, as an int32."""

@@ -14,7 +14,7 @@ import torch
 from qbench_kernels.cuda.layout import PANEL_ROWS, UNIT, Factor, Layout, code_bits, layout_of
 from qbench_kernels.planes import Planes, Scheme, scale_values
 
-_SLAB_WEIGHTS = 1 << 24  # plain torch needs up to about 14 bytes for each
+_CHUNK_WEIGHTS = 1 << 24  # plain torch needs up to about 14 bytes for each
 # Between these, the largest weight leaves float16 room for itself and for its group's step.
 _FLOAT16_PEAKS = (2.0**-8, 2.0**14)
 
@@ -34,13 +34,13 @@ class Packed:
     def build(
         cls, scheme: Scheme, rows: int, cols: int, planes: Callable[[slice], Planes], device: torch.device
     ) -> Packed:
-        """Planes go to the device a slab at a time, and are packed there."""
+        """Planes go to the device a chunk at a time, and are packed there."""
         layout = layout_of(scheme, cols)
         data = torch.zeros((-(-rows // PANEL_ROWS), layout.panel_bytes), dtype=torch.uint8, device=device)
         packed, peak = cls(scheme, layout, data, 0, rows, True), 0.0
-        for slab in packed.slabs():
-            source = planes(slab)
-            packed._pack(source, slab.start // PANEL_ROWS)
+        for chunk in packed.chunks():
+            source = planes(chunk)
+            packed._pack(source, chunk.start // PANEL_ROWS)
             peak = max(peak, _peak(source))
         low, high = _FLOAT16_PEAKS
         return dataclasses.replace(packed, fits_float16=not peak or low <= peak <= high).to(device)
@@ -56,12 +56,12 @@ class Packed:
         return dataclasses.replace(self, data=data, first=start % PANEL_ROWS, rows=stop - start)
 
     @property
-    def slab_rows(self) -> int:
-        return max(1, _SLAB_WEIGHTS // self.layout.cols)
+    def chunk_rows(self) -> int:
+        return max(1, _CHUNK_WEIGHTS // self.layout.cols)
 
-    def slabs(self, weights: int | None = None) -> Iterator[slice]:
+    def chunks(self, weights: int | None = None) -> Iterator[slice]:
         """Ranges of rows of like size, in whole panels, each with at most about this many weights."""
-        count = -(-self.rows * self.layout.cols // (weights or _SLAB_WEIGHTS))
+        count = -(-self.rows * self.layout.cols // (weights or _CHUNK_WEIGHTS))
         step = -(-self.rows // max(1, count))
         # cuBLAS is fastest on aligned columns of the result.
         step += -step % (64 if step > 512 else PANEL_ROWS)

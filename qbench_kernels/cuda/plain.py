@@ -1,4 +1,4 @@
-"""Matmul by decoding a slab of rows at a time. It needs only torch, and runs on any device.
+"""Matmul by decoding a chunk of rows at a time. It needs only torch, and runs on any device.
 
 The fused backend has the same functions. In both, tensors are contiguous and on the matrix's device,
 results are not empty, and nothing waits for the device.
@@ -18,15 +18,15 @@ Decoder = Callable[[Packed, torch.dtype], torch.Tensor]
 
 def decode(matrix: Packed, dtype: torch.dtype) -> torch.Tensor:
     out = matrix.data.new_empty((matrix.rows, matrix.layout.cols), dtype=dtype)
-    for slab in matrix.slabs():
-        out[slab] = matrix.decode(slab)
+    for chunk in matrix.chunks():
+        out[chunk] = matrix.decode(chunk)
     return out
 
 
 def gather(matrix: Packed, ids: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """The rows that int64 `ids` name, with NaN for one that does not exist."""
     out = matrix.data.new_empty((len(ids), matrix.layout.cols), dtype=dtype)
-    for some, part in zip(ids.split(matrix.slab_rows), out.split(matrix.slab_rows), strict=True):
+    for some, part in zip(ids.split(matrix.chunk_rows), out.split(matrix.chunk_rows), strict=True):
         existing = some.clamp(0, matrix.rows - 1)
         part.copy_(matrix.decode(existing).masked_fill_((existing != some).unsqueeze(1), math.nan))
     return out
@@ -38,33 +38,33 @@ def multiply(
     bias: torch.Tensor | None,
     y: torch.Tensor,
     decoder: Decoder = decode,
-    slab_weights: int | None = None,
+    chunk_weights: int | None = None,
 ) -> None:
     """y = x @ W.T + bias."""
     dtype = _working_type(x)
     result = y if dtype is y.dtype else torch.empty_like(y, dtype=dtype)
     inputs, offsets = x.detach().to(dtype), None if bias is None else bias.detach().to(dtype)
-    for slab in matrix.slabs(slab_weights):
-        weights = decoder(matrix.view(slab), x.dtype).to(dtype)
+    for chunk in matrix.chunks(chunk_weights):
+        weights = decoder(matrix.view(chunk), x.dtype).to(dtype)
         # With `out`, autocast leaves these alone.
         if offsets is None:
-            torch.mm(inputs, weights.T, out=result[:, slab])
+            torch.mm(inputs, weights.T, out=result[:, chunk])
         else:
-            torch.addmm(offsets[slab], inputs, weights.T, out=result[:, slab])
-        del weights  # so that the next slab takes its memory
+            torch.addmm(offsets[chunk], inputs, weights.T, out=result[:, chunk])
+        del weights  # so that the next chunk takes its memory
     if result is not y:
         y.copy_(result)
 
 
 def multiply_transposed(
-    grad: torch.Tensor, matrix: Packed, decoder: Decoder = decode, slab_weights: int | None = None
+    grad: torch.Tensor, matrix: Packed, decoder: Decoder = decode, chunk_weights: int | None = None
 ) -> torch.Tensor:
     """grad @ W, in float32."""
     dtype, shape = _working_type(grad), (len(grad), matrix.layout.cols)
     inputs, part = grad.detach().to(dtype), grad.new_empty(shape, dtype=dtype)
     total = grad.new_zeros(shape, dtype=torch.float32)
-    for slab in matrix.slabs(slab_weights):
-        total += torch.mm(inputs[:, slab], decoder(matrix.view(slab), grad.dtype).to(dtype), out=part)
+    for chunk in matrix.chunks(chunk_weights):
+        total += torch.mm(inputs[:, chunk], decoder(matrix.view(chunk), grad.dtype).to(dtype), out=part)
     return total
 
 

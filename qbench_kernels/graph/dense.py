@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from qbench_kernels.cpu import native
-from qbench_kernels.cpu.isa.base import Isa
-from qbench_kernels.cpu.native import takes
-from qbench_kernels.cpu.vector import F32, Function, Value, Variable
+from qbench_kernels.codegen import native
+from qbench_kernels.codegen.isa.base import Isa
+from qbench_kernels.codegen.vector import F32, Function, Value, Variable
 from qbench_kernels.graph import sizes, steps
 from qbench_kernels.graph.sizes import Size, Sizes
 
@@ -53,9 +52,8 @@ class Matmul:
         return steps.shared_out(function, operands, sizes.at(axis, batch), unit, work, threads)
 
 
-@takes(3)
-def _matmul(f: Function, isa: Isa, matmul: Matmul) -> None:
-    frame = steps.Frame(f)
+def _matmul(f: Function, isa: Isa, matmul: Matmul, *, context: Value, item: Value, slot: Value) -> None:
+    frame = steps.Frame(context, item)
     _each_matrix(frame, isa, matmul, 0, frame.operands(3))
 
 
@@ -95,8 +93,7 @@ def _tile(
         for a_row, row_totals in zip(a_rows, totals, strict=True):
             element = frame.advance(a_row, index, matmul.a_strides[1]).load(F32)
             for total, vector in zip(row_totals, b_row, strict=True):
-                spread = element.splat(vector.type.count) if vector.type.count > 1 else element
-                total.set(isa.fma(spread, vector, total.get()))
+                total.set(isa.fma(element.splat(vector.type.count), vector, total.get()))
     for row, row_totals in enumerate(totals):
         for total, (at, _) in zip(row_totals, parts, strict=True):
             (frame.advance(result, row, matmul.columns) + at).store(total.get())

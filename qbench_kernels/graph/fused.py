@@ -6,12 +6,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from qbench_kernels.cpu import native
-from qbench_kernels.cpu.isa.base import Isa
-from qbench_kernels.cpu.native import takes
-from qbench_kernels.cpu.vector import F32, I32, Function, Value, Variable
+from qbench_kernels.codegen import native
+from qbench_kernels.codegen.functions import FUNCTIONS, IN_LIBRARY, call_library, from_lanes, library_address
+from qbench_kernels.codegen.isa.base import Isa
+from qbench_kernels.codegen.vector import F32, I32, Function, Value, Variable
 from qbench_kernels.graph import sizes, steps
-from qbench_kernels.graph.functions import FUNCTIONS, IN_LIBRARY, call_library, from_lanes, library_address
 from qbench_kernels.graph.sizes import Size, Sizes
 
 _IDENTITIES = {"add": 0.0, "max": -math.inf, "min": math.inf}
@@ -46,9 +45,8 @@ class Loop:
         return steps.shared_out(native.address(_fused_loop, isa, self), operands, axis, unit, work, threads)
 
 
-@takes(3)
-def _fused_loop(f: Function, isa: Isa, loop: Loop) -> None:
-    frame = steps.Frame(f)
+def _fused_loop(f: Function, isa: Isa, loop: Loop, *, context: Value, item: Value, slot: Value) -> None:
+    frame = steps.Frame(context, item)
     count = len(loop.strides)
     operands = frame.operands(count + len(loop.library))
     _Nest(frame, isa, loop, dict(zip(loop.library, operands[count:], strict=True))).fill(

@@ -16,12 +16,10 @@ from typing import Any
 
 from llvmlite import ir
 
-from qbench_kernels import threads
-from qbench_kernels.cpu import native
-from qbench_kernels.cpu.isa.base import Isa
-from qbench_kernels.cpu.native import takes
-from qbench_kernels.cpu.parallel import int64_fields
-from qbench_kernels.cpu.vector import F32, I32, I64, Function, Value, Variable
+from qbench_kernels.codegen import native, threads
+from qbench_kernels.codegen.isa.base import Isa
+from qbench_kernels.codegen.parallel import int64_fields
+from qbench_kernels.codegen.vector import F32, I32, I64, Function, Value, Variable
 from qbench_kernels.graph import steps
 
 MOST_SLOTS = 64
@@ -36,7 +34,7 @@ _PYTHON_API = (
     "PyLong_FromSsize_t PyLong_AsSsize_t PyObject_Call PyObject_CallNoArgs PyObject_GetAttr "
     "PyObject_Vectorcall"
 )
-_OBJECTS = "otherwise entries tensor_type is_negated allocate slabs slab_name thread_count float_type false"
+_OBJECTS = "otherwise entries tensor_type is_negated allocate arenas arena_name thread_count float_type false"
 
 # From dlpack.h, version 1: the exchange API's `dltensor_from_py_object_no_sync`, and a DLTensor's fields.
 _DESCRIBE_AT = 40
@@ -93,14 +91,14 @@ def make(
     entries: Entries,
     tensor_type: Any,
     allocate: Callable[..., Any],
-    slabs: Any,
+    arenas: Any,
     **numbers: int,
 ) -> Callable[..., Any]:
-    """`slabs.slab` is the thread's (size, address, ...). `numbers` are `_Setup`'s fields from `inputs` on.
+    """`arenas.arena` is the thread's (size, address, ...). `numbers` are `_Setup`'s fields from `inputs` on.
 
     `batched` is the input whose first axis is the batch, or -1.
     """
-    values = (otherwise, entries, tensor_type, tensor_type.is_neg, allocate, slabs, sys.intern("slab"))
+    values = (otherwise, entries, tensor_type, tensor_type.is_neg, allocate, arenas, sys.intern("arena"))
     objects = dict(zip(_OBJECTS.split(), (*values, threads.get_num_threads, float, False), strict=True))
     functions = {name: getattr(ctypes.pythonapi, name) for name in _PYTHON_API.split()} | {
         "run": steps.driver(isa)
@@ -119,13 +117,13 @@ def add_entry(
     entries: Entries,
     key: tuple[int, int],
     table: int,
-    slab_bytes: int,
+    arena_bytes: int,
     inputs: Sequence[tuple[int, Sequence[int] | None]],
     allocations: Sequence[tuple[Any, ...]],
     owner: object,
 ) -> None:
     """For a (batch, thread count). An input is a slot and a shape, which is None for a float."""
-    words = [table, slab_bytes]
+    words = [table, arena_bytes]
     for slot, shape in inputs:
         words += [slot, _NUMBER] if shape is None else [slot, len(shape), *reversed(shape)]
     entries[_key(*key)] = (array.array("q", words).tobytes(), owner, *allocations)
@@ -141,7 +139,7 @@ def _item(sequence: Value, index: Value | int) -> Value:
 
 class _Call:
     def __init__(self, f: Function) -> None:
-        self.f, (own, self.arguments, self.count) = f, f.arguments
+        self.f, (own, self.arguments, self.count) = f, f.arguments.values()
         self.setup = (_item(own, 0).load(I64) + _BYTES_AT).fields(_Setup)
         self.tensor = f.stack(_TENSOR_BYTES)
         self.held: list[Value] = []  # references, which every way out gives back
@@ -217,8 +215,7 @@ class _Call:
         self.hand_over_if(negated.differs(setup.false))
 
 
-@takes(3)
-def _enter(f: Function, isa: Isa) -> None:
+def _enter(f: Function, isa: Isa, *, own: Value, arguments: Value, count: Value) -> None:
     call, slots = _Call(f), f.stack(8 * (MOST_SLOTS + 1))
     setup, entry = call.setup, call.find_entry()
     words = _item(entry, 0).load(I64) + _BYTES_AT
@@ -232,12 +229,12 @@ def _enter(f: Function, isa: Isa) -> None:
             call.take_tensor(argument_at, slot, rank, here + 16)
         position.set(here + 16 + rank.max(0) * 8)
 
-    slab = setup.PyObject_GetAttr.call(setup.slabs, setup.slab_name)
-    call.fail_if(slab.equals(0))
-    call.held.append(slab)
-    size, address = (setup.PyLong_AsSsize_t.call(_item(slab, place).load(I64)) for place in range(2))
+    arena = setup.PyObject_GetAttr.call(setup.arenas, setup.arena_name)
+    call.fail_if(arena.equals(0))
+    call.held.append(arena)
+    size, address = (setup.PyLong_AsSsize_t.call(_item(arena, place).load(I64)) for place in range(2))
     call.hand_over_if(size < (words + 8).load(I64))
-    for number, value in {steps.IN_SLOTS: words.load(I64), steps.ABSOLUTE: 0, steps.SLAB: address}.items():
+    for number, value in {steps.IN_SLOTS: words.load(I64), steps.ABSOLUTE: 0, steps.ARENA: address}.items():
         (slots + 8 * number).store(slots.like(value))
 
     results = setup.PyTuple_New.call(setup.outputs)

@@ -1,6 +1,6 @@
 """A graph as native code sees it: a table of steps, and the one function that runs them in order.
 
-A call passes an array of 64-bit slots: the table's address, a zero, the slab's address, and then the
+A call passes an array of 64-bit slots: the table's address, a zero, the arena's address, and then the
 caller's tensors and scalars. An operand is a slot and a byte offset from the address in that slot.
 """
 
@@ -13,17 +13,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qbench_kernels.cpu import loops, native, parallel
-from qbench_kernels.cpu.isa.base import Isa
-from qbench_kernels.cpu.native import takes
-from qbench_kernels.cpu.parallel import int64_fields
+from qbench_kernels.codegen import native, parallel
+from qbench_kernels.codegen.isa.base import Isa
+from qbench_kernels.codegen.parallel import int64_fields
+from qbench_kernels.codegen.vector import I64, Function, Value, Variable
+from qbench_kernels.cpu import loops
 from qbench_kernels.cpu.plan import Plan
-from qbench_kernels.cpu.vector import I64, Function, Value, Variable
 from qbench_kernels.graph import sizes
 from qbench_kernels.graph.sizes import Size
 
 # An operand in IN_SLOTS is at an offset into the slots themselves, where a scalar's value is.
-IN_SLOTS, ABSOLUTE, SLAB, FIRST_FREE_SLOT = range(4)
+IN_SLOTS, ABSOLUTE, ARENA, FIRST_FREE_SLOT = range(4)
 # A thread's least share of a step, in simple operations on one element: less would not pay for waking it.
 _WORK_PER_THREAD = 1 << 18
 
@@ -87,9 +87,7 @@ def driver(isa: Isa) -> Any:
     return run
 
 
-@takes(1)
-def _run_table(f: Function, isa: Isa) -> None:
-    (slots,) = f.arguments
+def _run_table(f: Function, isa: Isa, *, slots: Value) -> None:
     header = slots.load(I64).fields(_Header)
     position = Variable(slots.load(I64) + ctypes.sizeof(_Header))
     with f.range(header.steps):
@@ -104,18 +102,16 @@ def _run_table(f: Function, isa: Isa) -> None:
         position.set(position.get() + step.nbytes)
 
 
-@takes(3)
-def _forward(f: Function, isa: Isa) -> None:
-    function, *arguments = Frame(f).operands(8)
+def _forward(f: Function, isa: Isa, *, context: Value, item: Value, slot: Value) -> None:
+    function, *arguments = Frame(context, item).operands(8)
     function.call(*arguments)
 
 
 class Frame:
-    """What the kernel that `f` is becoming knows of its step."""
+    """What a kernel knows of its step."""
 
-    def __init__(self, f: Function) -> None:
-        context, self._item, _ = f.arguments
-        self.f, self._context = f, context.fields(_Context)
+    def __init__(self, context: Value, item: Value) -> None:
+        self.f, self._context, self._item = context.f, context.fields(_Context), item
 
     def operands(self, count: int) -> list[Value]:
         slots, addresses = self._context.slots, []

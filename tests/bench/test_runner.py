@@ -184,7 +184,7 @@ def test_a_run_waits_a_while_for_a_disturbance_to_pass(clock, monkeypatch, tmp_p
 
     def run_while_slow_for(seconds):
         end = clock.now + seconds
-        monkeypatch.setattr(stability, "yardstick", lambda _: 2.0 if clock.now < end else 1.0)
+        monkeypatch.setattr(stability, "noise_probe", lambda _: 2.0 if clock.now < end else 1.0)
         found = measure(lambda: clock.taking(1 / 64), clock)["f"]
         return len(found.timing.samples), found.warnings
 

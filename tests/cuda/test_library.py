@@ -101,7 +101,7 @@ def test_indexing_and_the_way_back(path):
 
 @each_path
 def test_gradients(path, monkeypatch):
-    monkeypatch.setattr(packed, "_SLAB_WEIGHTS", 256)
+    monkeypatch.setattr(packed, "_CHUNK_WEIGHTS", 256)
     x, bias, upstream = inputs(2, 64).requires_grad_(), inputs(6).requires_grad_(), inputs(2, 6, seed=2)
     qbench.qmatmul(x, place(W, path), bias).backward(upstream)
     assert oracle.nmse(doubles(x.grad), doubles(upstream) @ oracle.weights_of(W)) <= 1e-10

@@ -49,7 +49,7 @@ def multiply(x, w, config, bias=None, skip=0, capability=None):
 def test_plain_torch(name, rows, cols, tokens, seed):
     w = random_weights(name, rows, columns(name, cols), seed)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(packed, "_SLAB_WEIGHTS", 4096)
+        patch.setattr(packed, "_CHUNK_WEIGHTS", 4096)
         moved = place(w, "plain")
         assert moved.to_bytes() == w.to_bytes()
         assert np.array_equal(moved.dequantize().cpu(), oracle.weights_of(w))

@@ -53,7 +53,7 @@ def folder(saved, tmp_path):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_every_parameter_is_where_the_gguf_package_expects_it(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(_writer, "_SLAB_ELEMENTS", 64 * 27)  # slabs that cut through heads
+    monkeypatch.setattr(_writer, "_CHUNK_ELEMENTS", 64 * 27)  # chunks that cut through heads
     family, settings = MODELS[name]
     model = save_model(tmp_path, family, **settings)
     found = {name: values for name, (_, values) in read_with_gguf_package(convert(tmp_path)).items()}

@@ -69,7 +69,7 @@ def test_every_format_is_read_from_and_written_for_the_gguf_package(path, tmp_pa
 
 @pytest.mark.parametrize("alignment", [1, 8, 24, 4096])
 def test_arrays_of_any_type_rank_layout_and_alignment(path, alignment, monkeypatch):
-    monkeypatch.setattr(_writer, "_SLAB_ELEMENTS", 8)
+    monkeypatch.setattr(_writer, "_CHUNK_ELEMENTS", 8)
     values = np.arange(48).reshape(2, 1, 2, 4, 3)
     kinds = (np.int8, np.float64, np.float16, ml_dtypes.bfloat16, np.int16, np.int32, np.int64, np.float32)
     arrays = {"odd": np.ones(3, np.int8)} | {np.dtype(kind).name: values.astype(kind) for kind in kinds}

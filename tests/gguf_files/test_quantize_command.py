@@ -29,7 +29,7 @@ TENSORS = {
 
 @pytest.fixture
 def source(tmp_path, monkeypatch):
-    monkeypatch.setattr(_writer, "_SLAB_ELEMENTS", 1024)
+    monkeypatch.setattr(_writer, "_CHUNK_ELEMENTS", 1024)
     return write_with_gguf_package(tmp_path / "source.gguf", TENSORS, lambda file: file.add_int16("kept", 7))
 
 

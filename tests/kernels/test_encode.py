@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from qbench_kernels import threads
+from qbench_kernels.codegen import threads
 from qbench_kernels.encode import encode
 from qbench_kernels.formats import BY_NAME
 
@@ -83,7 +83,7 @@ def test_bytes_depend_on_the_row_alone(name, monkeypatch):
     whole = encode(fmt, weights, importance)
     np.testing.assert_array_equal(weights, gaussian(23, 768))
     np.testing.assert_array_equal(encode(fmt, weights[7:8], importance), whole[7:8])
-    monkeypatch.setattr(threads, "_SLAB_WEIGHTS", 3 * 768)
+    monkeypatch.setattr(threads, "_CHUNK_WEIGHTS", 3 * 768)
     monkeypatch.setattr(threads, "_count", 3)
     np.testing.assert_array_equal(encode(fmt, weights, importance), whole)
 
@@ -135,7 +135,7 @@ def test_unimportant_columns_stay_sensible(name):
     ("value", "cause"), [(np.nan, "NaN"), (np.inf, "infinity"), (-np.inf, "infinity"), (1e300, "float32")]
 )
 def test_non_finite_weight_is_named(value, cause, monkeypatch):
-    monkeypatch.setattr(threads, "_SLAB_WEIGHTS", 1024)
+    monkeypatch.setattr(threads, "_CHUNK_WEIGHTS", 1024)
     weights = gaussian().astype(np.float64)
     weights[5, 300] = value
     with pytest.raises(ValueError, match=f"row 5, column 300 .*{cause}"):
@@ -145,7 +145,7 @@ def test_non_finite_weight_is_named(value, cause, monkeypatch):
 @fp16_formats
 @any_importance
 def test_large_weights_are_right_or_refused(name, importance, monkeypatch):
-    monkeypatch.setattr(threads, "_SLAB_WEIGHTS", 1024)
+    monkeypatch.setattr(threads, "_CHUNK_WEIGHTS", 1024)
     for value in (1e10, -1e10, 1e25, FLOAT32_MAX, -FLOAT32_MAX):
         weights = gaussian()
         weights[5, 300] = value

@@ -17,13 +17,13 @@ from torch.testing import assert_close
 import qbench
 from qbench.runtime import _memory, compile
 from qbench.suites import runtime_models
-from qbench_kernels.cpu import native
+from qbench_kernels.codegen import native
 from qbench_kernels.graph import gate
 
 
-def assert_apart(blocks, slab_bytes):
+def assert_apart(blocks, arena_bytes):
     for block in blocks:
-        assert block.offset % 64 == 0 and 0 <= block.offset <= slab_bytes - block.nbytes
+        assert block.offset % 64 == 0 and 0 <= block.offset <= arena_bytes - block.nbytes
     for a, b in itertools.combinations(blocks, 2):
         together = set(range(a.first, a.last + 1)) & set(range(b.first, b.last + 1))
         overlap = min(a.offset + a.nbytes, b.offset + b.nbytes) - max(a.offset, b.offset)
@@ -75,10 +75,10 @@ def test_no_step_reads_a_value_that_another_has_overwritten(steps, fuse, batch):
         assert all(owner[at] is node for node, _ in step.operands[1:] for at in floats(node))
 
 
-def test_the_plan_shrinks_the_slab():
+def test_the_plan_shrinks_the_arena():
     inputs = (torch.randn(8, 8),) * 3
     sizes = [
-        compile(runtime_models.Long(), inputs, fuse=fuse, optimize_memory=plan)._program.bind(8).slab_bytes
+        compile(runtime_models.Long(), inputs, fuse=fuse, optimize_memory=plan)._program.bind(8).arena_bytes
         for fuse, plan in [(True, True), (False, True), (False, False)]
     ]
     assert sizes == [0, 3 * 256, 9 * 256]
@@ -143,7 +143,7 @@ def test_code_comes_from_the_disk_and_serves_every_batch(monkeypatch, tmp_path):
 def test_calls_leak_no_references():
     x = torch.randn(4, 8)
     fast = compile(lambda x, k: (x.softmax(1) * k, x + 1), (x, 0.5))
-    watched = [x, fast(x, 0.5) and _memory.slabs.slab, fast._program.bind(4)]
+    watched = [x, fast(x, 0.5) and _memory.arenas.arena, fast._program.bind(4)]
     before = list(map(sys.getrefcount, watched))
     for inputs in [(x, 0.5), (x, 2), (torch._neg_view(x), 0.5), (torch.randn(8, 4).t(), 0.5)] * 10:
         results = fast(*inputs)

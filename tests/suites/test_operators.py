@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from qbench.suites import quantized_convolution
 from qbench.suites.quantized_convolution import QuantizedConvolution
-from qbench_kernels.operators.softmax import softmax
+from qbench_kernels.cpu.softmax import softmax
 
 
 @given(st.integers(1, 40), st.sampled_from([1, 7, 33, 1500, 40_000]), st.sampled_from([1e-3, 1, 30, 1e30]))
@@ -41,7 +41,7 @@ def test_softmax_takes_any_strides_and_no_rows():
     ],
 )
 def test_convolution_matches_float64(monkeypatch, x_shape, weight_shape, stride, padding):
-    monkeypatch.setattr(quantized_convolution, "_SLAB_BYTES", 30_000)
+    monkeypatch.setattr(quantized_convolution, "_CHUNK_BYTES", 30_000)
     random = np.random.default_rng(0)
     weights = random.standard_normal(weight_shape, np.float32)
     x = random.choice(np.float32([-1, 0, 1]), x_shape)  # which int8 holds exactly

@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 from oracle import assert_product, gaussian, multiply, random_payload
 
 import qbench
-from qbench_kernels.cpu import configs, isa, native, plan, tile
-from qbench_kernels.cpu.isa.base import Isa
-from qbench_kernels.cpu.isa.x86 import Vnni
+from qbench_kernels.codegen import isa, native
+from qbench_kernels.codegen.isa.base import Isa
+from qbench_kernels.codegen.isa.x86 import Vnni
+from qbench_kernels.cpu import configs, microkernel, plan
 from qbench_kernels.cpu.layout import Layout
 from qbench_kernels.cpu.plan import Config, Problem
 from qbench_kernels.formats import BY_NAME
@@ -149,8 +150,8 @@ def test_the_default_tiles_of_other_instruction_sets(target, tokens):
 
 
 @pytest.mark.parametrize("precision", ["int8", "float"])
-def test_a_batch_that_takes_several_slabs(precision, monkeypatch):
-    monkeypatch.setattr(plan, "_SLAB_BYTES", 3000)
+def test_a_batch_that_takes_several_token_blocks(precision, monkeypatch):
+    monkeypatch.setattr(plan, "_TOKEN_BLOCK_BYTES", 3000)
     raw, x = random_payload("q4_0", 33, 544), gaussian(23, 544)
     assert_product(multiply(BEST, "q4_0", raw, x, precision, UNPACKED), x, raw, "q4_0", precision)
 
@@ -168,7 +169,7 @@ def test_a_batch_that_takes_several_slabs(precision, monkeypatch):
 def test_the_assembly_holds_one_dot_instruction_for_each_quad(isa_name, instruction, name):
     target = isa.known()[isa_name]
     layout = Layout(BY_NAME[name].scheme, target.lanes)
-    text = native.assembly(tile.int8_tile, target, layout, tile.Tile(2, 2, False, 512))
+    text = native.assembly(microkernel.int8_microkernel, target, layout, microkernel.Tile(2, 2, False, 512))
     assert len(re.findall(instruction, text)) == 2 * 2 * layout.strip_size // 4
 
 
@@ -188,7 +189,7 @@ def test_vnni_scales_its_sums_rightly_in_16_bits_and_in_32(name):
 def test_vnni_plans_compile_with_nothing_left_to_link(isa_name, name, precision, monkeypatch):
     objects = []
     monkeypatch.setattr(native, "address", lambda *key: objects.append(native.object_file("k", *key)) or 1)
-    monkeypatch.setattr(plan, "_entry", lambda target: None)
+    monkeypatch.setattr(native, "function", lambda *key: None)
     target = isa.known()[isa_name]
     plan.Plan(Problem(target, Layout(BY_NAME[name].scheme, target.lanes), precision, 64, 256, 2, 1), UNPACKED)
     tables = [ELFFile(io.BytesIO(code)).get_section_by_name(".symtab") for code in objects]

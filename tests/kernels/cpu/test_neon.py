@@ -4,7 +4,8 @@ import pytest
 from arm_emulator import ArmMachine
 from oracle import assert_product, gaussian, random_payload
 
-from qbench_kernels.cpu import configs, isa
+from qbench_kernels.codegen import isa
+from qbench_kernels.cpu import configs
 from qbench_kernels.cpu.panels import Panels
 from qbench_kernels.cpu.plan import Config, Problem
 from qbench_kernels.formats import BY_NAME
@@ -21,7 +22,7 @@ def machine():
 def check(machine, name, tokens, precision, config=None):
     fmt, rows, cols = BY_NAME[name], 21, 512
     raw, x = random_payload(name, rows, cols), gaussian(tokens, cols)
-    panels = Panels.build(NEON, fmt.scheme, rows, cols, lambda slab: fmt.to_planes(raw[slab]))
+    panels = Panels.build(NEON, fmt.scheme, rows, cols, lambda chunk: fmt.to_planes(raw[chunk]))
     problem = Problem(NEON, panels.layout, precision, rows, cols, tokens, 1)
     y = machine.multiply(problem, config or configs.default(problem), panels, x)
     assert_product(y, x, raw, name, precision)

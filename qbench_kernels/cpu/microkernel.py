@@ -16,13 +16,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from qbench_kernels.codegen.isa.base import Isa
+from qbench_kernels.codegen.vector import CACHE_LINE, F32, I32, Function, Value, Variable
 from qbench_kernels.cpu import activations, arithmetic
-from qbench_kernels.cpu.isa.base import Isa
 from qbench_kernels.cpu.layout import Layout
-from qbench_kernels.cpu.native import takes
 from qbench_kernels.cpu.operands import IntOperands, UnpackedInts, unpacked_int_bytes
 from qbench_kernels.cpu.records import PackedRecord
-from qbench_kernels.cpu.vector import CACHE_LINE, F32, I32, Function, Value, Variable
 
 Cell = tuple[int, int]  # token, panel
 
@@ -61,17 +60,27 @@ class Running:
             self._places[cell].store(variable.get())
 
 
-def panel_streams(f: Function, tile: Tile) -> list[Value]:
-    weights, panel_stride, live = f.arguments[:3]
+def panel_streams(tile: Tile, weights: Value, panel_stride: Value, live: Value) -> list[Value]:
     return [weights] + [weights + (live - 1).min(panel) * panel_stride for panel in range(1, tile.panels)]
 
 
-@takes(7)
-def int8_tile(f: Function, isa: Isa, layout: Layout, tile: Tile) -> None:
+def int8_microkernel(
+    f: Function,
+    isa: Isa,
+    layout: Layout,
+    tile: Tile,
+    *,
+    weights: Value,
+    panel_stride: Value,
+    live: Value,
+    x: Value,
+    columns: Value,
+    totals_at: Value,
+    upcoming: Value,
+) -> None:
     """Integer sums are exact and become floats once a block, so every tile gives the same bits."""
-    x, columns, totals_at, upcoming = f.arguments[3:]
-    scheme, streams = layout.scheme, panel_streams(f, tile)
-    plan, record = arithmetic.derive(scheme, isa), activations.rounding(scheme, isa)
+    scheme, streams = layout.scheme, panel_streams(tile, weights, panel_stride, live)
+    plan, record = arithmetic.derive(scheme, isa), activations.quantized_block(scheme, isa)
     # Beside the accumulators, a step needs its weights, two broadcasts or products, and a mask.
     spare = isa.registers - len(tile.cells) - tile.panels - 4
     sums_apart = layout.strips > 1 and not plan.moves_sign  # or else they are the accumulators
@@ -151,9 +160,11 @@ class _Run:
             sums[t, p] += self.panels[p].scaled(acc, group)
 
     def _start(self, token: Value) -> Value | None:
-        record = activations.rounding(self.layout.scheme, self.isa)
+        record = activations.quantized_block(self.layout.scheme, self.isa)
         index = self.strip * (self.layout.strip_size // record.run) + self.first // record.run
-        return self.isa.broadcast_one(token + record.starts_at + index * 4, I32) if record.lift else None
+        return (
+            self.isa.broadcast_one(token + record.starts_at + index * 4, I32) if record.zero_point else None
+        )
 
     def _steps(self) -> Iterator[tuple[list[Value], Callable[[int], Value]]]:
         """Each quad's weights by panel, and its activations by token, loaded late to spare registers."""

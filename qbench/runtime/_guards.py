@@ -35,7 +35,7 @@ class RetraceError(Exception):
 
 
 @dataclass
-class Assumptions:
+class Guards:
     inputs: tuple[Any, ...]  # the example
     batch: int  # its batch size
     conditions: set[tuple[Size, str, Size]] = field(default_factory=set)
@@ -50,18 +50,18 @@ class Assumptions:
         )
 
 
-current: contextvars.ContextVar[Assumptions] = contextvars.ContextVar("assumptions")
+current: contextvars.ContextVar[Guards] = contextvars.ContextVar("guards")
 
 
 def holds(left: Size, relation: str, right: Size) -> bool:
     """Compare sizes as in the example, and from now on accept only batches that compare alike."""
-    assumptions = current.get()
-    outcome = bool(RELATIONS[relation](sizes.at(left - right, assumptions.batch), 0))
+    guards = current.get()
+    outcome = bool(RELATIONS[relation](sizes.at(left - right, guards.batch), 0))
     if not isinstance(left - right, int):
         relation = relation if outcome else _OPPOSITES[relation]
         if relation == "==":
             fix_batch(f"the module needs {left} == {right}")
-        assumptions.conditions.add((left, relation, right))
+        guards.conditions.add((left, relation, right))
     return outcome
 
 

@@ -9,7 +9,7 @@ import threading
 
 import numpy as np
 
-from qbench_kernels.cpu.vector import CACHE_LINE
+from qbench_kernels.codegen.vector import CACHE_LINE
 
 _HUGE_PAGE = 2 << 20
 # An array's data pointer follows its object header. That is part of NumPy's stable binary interface.

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from qbench_kernels import host
-from qbench_kernels.cpu.isa.fused import FusedIsa
-from qbench_kernels.cpu.vector import I8, I32, Type, Value
+from qbench_kernels.codegen.isa.fused import FusedIsa
+from qbench_kernels.codegen.vector import I8, I32, Type, Value
 
 
 class Neon(FusedIsa):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from qbench_kernels.cpu.isa.fused import FusedIsa
-from qbench_kernels.cpu.vector import I8, I16, I32, Value
+from qbench_kernels.codegen.isa.fused import FusedIsa
+from qbench_kernels.codegen.vector import I8, I16, I32, Value
 
 
 class X86(FusedIsa):

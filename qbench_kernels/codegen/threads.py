@@ -17,8 +17,8 @@ from typing import Any
 from qbench_kernels.locks import once
 
 MAX_THREADS = 1024
-# Weights in a slab: enough to hide Python's cost per call, and few enough to stay in cache.
-_SLAB_WEIGHTS = 1 << 20
+# Weights in a chunk: enough to hide Python's cost per call, and few enough to stay in cache.
+_CHUNK_WEIGHTS = 1 << 20
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
 
 _count = 0
@@ -57,19 +57,19 @@ def _default_count() -> int:
     return min(limits)
 
 
-def for_each_slab(work: Callable[[slice], None], rows: int, cols: int, *, multiple: int = 1) -> None:
-    """Call `work`, which releases the GIL, on slabs that cover the rows and start at `multiple`s."""
-    step = max(1, _SLAB_WEIGHTS // max(1, cols * multiple)) * multiple
-    slabs = [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
-    workers = min(len(slabs), get_num_threads())
+def for_each_chunk(work: Callable[[slice], None], rows: int, cols: int, *, multiple: int = 1) -> None:
+    """Call `work`, which releases the GIL, on chunks that cover the rows and start at `multiple`s."""
+    step = max(1, _CHUNK_WEIGHTS // max(1, cols * multiple)) * multiple
+    chunks = [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
+    workers = min(len(chunks), get_num_threads())
     if workers <= 1:
-        for slab in slabs:
-            work(slab)
+        for chunk in chunks:
+            work(chunk)
         return
     # A pool that lives for one call leaves nothing behind for a fork to break.
     pool = ThreadPoolExecutor(workers)
     try:
-        list(pool.map(work, slabs))
+        list(pool.map(work, chunks))
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -7,7 +7,7 @@ import importlib
 import os
 import pkgutil
 
-from qbench_kernels.cpu.isa.base import Isa
+from qbench_kernels.codegen.isa.base import Isa
 
 
 @functools.cache

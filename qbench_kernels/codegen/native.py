@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import hashlib
 import inspect
@@ -12,25 +13,16 @@ from pathlib import Path
 from llvmlite import binding
 
 from qbench_kernels import cache, host, locks
-from qbench_kernels.cpu.isa.base import Isa
-from qbench_kernels.cpu.vector import Function
+from qbench_kernels.codegen.isa.base import Isa
+from qbench_kernels.codegen.vector import Function
 
-# Writes a function's body: emit(f, isa, *parameters). The parameters' reprs must identify them fully.
+# Writes a function's body: emit(f, isa, *parameters, **arguments). The parameters' reprs must identify them
+# fully. Its keyword-only arguments are those of the function that it writes, in their order.
 Emitter = Callable[..., None]
 
 _lock = threading.RLock()
 locks.held_across_fork(_lock)
 _addresses: dict[tuple[Hashable, ...], int] = {}
-
-
-def takes(arguments: int) -> Callable[[Emitter], Emitter]:
-    """Mark an emitter with the number of run-time arguments of the function that it writes."""
-
-    def mark(emit: Emitter) -> Emitter:
-        emit.arguments = arguments  # type: ignore[attr-defined]
-        return emit
-
-    return mark
 
 
 def address(emit: Emitter, isa: Isa, *parameters: Hashable) -> int:
@@ -43,6 +35,13 @@ def address(emit: Emitter, isa: Isa, *parameters: Hashable) -> int:
     return _addresses[key]
 
 
+@functools.cache
+def function(emit: Emitter, isa: Isa, *parameters: Hashable) -> Callable[..., int]:
+    """The function as Python calls it: with integers, and without the GIL."""
+    count = len(inspect.getfullargspec(emit).kwonlyargs)
+    return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * count)(address(emit, isa, *parameters))
+
+
 def assembly(emit: Emitter, isa: Isa, *parameters: Hashable) -> str:
     """The function as text. This works for instruction sets that the host cannot run."""
     return str(_machine(isa).emit_assembly(_module("kernel", emit, isa, parameters)))
@@ -53,7 +52,8 @@ def object_file(name: str, emit: Emitter, isa: Isa, *parameters: Hashable) -> by
 
 
 def _load(emit: Emitter, isa: Isa, parameters: tuple[Hashable, ...]) -> int:
-    sources = [cache.source_digest(Path(file).parent) for file in (__file__, inspect.getfile(emit))]
+    folders = {Path(inspect.getfile(each)).parent for each in (Function, emit)}
+    sources = sorted(map(cache.source_digest, folders))
     key = repr((emit.__module__, emit.__qualname__, isa, parameters, sources))
     name = f"{emit.__name__}_{hashlib.sha256(key.encode()).hexdigest()[:24]}"
     code = cache.load(key)
@@ -67,8 +67,8 @@ def _load(emit: Emitter, isa: Isa, parameters: tuple[Hashable, ...]) -> int:
 
 
 def _module(name: str, emit: Emitter, isa: Isa, parameters: tuple[Hashable, ...]) -> binding.ModuleRef:
-    f = Function(name, emit.arguments)  # type: ignore[attr-defined]
-    emit(f, isa, *parameters)
+    f = Function(name, inspect.getfullargspec(emit).kwonlyargs)
+    emit(f, isa, *parameters, **f.arguments)
     machine = _machine(isa)
     module = binding.parse_assembly(f.finish())
     module.triple, module.data_layout = machine.triple, str(machine.target_data)

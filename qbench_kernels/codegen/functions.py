@@ -1,4 +1,4 @@
-"""The float32 functions that a fused loop can apply, on scalars and vectors alike.
+"""The float32 functions that kernels can apply, on scalars and vectors alike.
 
 `a.max(b)` and `a.min(b)` give `b` if either is NaN, so a bound goes first and a NaN passes through.
 """
@@ -15,8 +15,8 @@ import numpy as np
 from llvmlite import ir
 from numpy.polynomial import Chebyshev, Polynomial
 
-from qbench_kernels.cpu.isa.base import Isa
-from qbench_kernels.cpu.vector import F32, I32, Value
+from qbench_kernels.codegen.isa.base import Isa
+from qbench_kernels.codegen.vector import F32, I32, Value
 
 # Adding this rounds to the nearest integer, and leaves that integer in the low bits.
 _ROUNDER = 1.5 * 2.0**23
@@ -37,7 +37,7 @@ def _polynomial(isa: Isa, x: Value, coefficients: Sequence[float]) -> Value:
     return total
 
 
-def _exponential(isa: Isa, x: Value) -> tuple[Value, Value]:
+def exponential(isa: Isa, x: Value) -> tuple[Value, Value]:
     """exp(x), and exp(x) - 1."""
     x = x.like(89).min(x.like(-104).max(x))
     rounded = isa.fma(x, x.like(1 / math.log(2)), x.like(_ROUNDER))
@@ -68,7 +68,7 @@ def _log1p(isa: Isa, x: Value) -> Value:
 
 
 def _tanh(isa: Isa, x: Value) -> Value:
-    _, excess = _exponential(isa, x.like(10).min(_intrinsic("fabs", x)) * 2)
+    _, excess = exponential(isa, x.like(10).min(_intrinsic("fabs", x)) * 2)
     return _intrinsic("copysign", excess / (excess + 2), x)
 
 
@@ -83,7 +83,7 @@ def _erf(isa: Isa, x: Value) -> Value:
     size = x.like(4).min(_intrinsic("fabs", x))
     taylor = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(10)]
     near = size * _polynomial(isa, size * size, taylor)
-    far = x.like(1) - _exponential(isa, _polynomial(isa, size - 2.5, _log_erfc_series()))[0]
+    far = x.like(1) - exponential(isa, _polynomial(isa, size - 2.5, _log_erfc_series()))[0]
     return _intrinsic("copysign", (size < 1).select(near, far), x)
 
 
@@ -137,8 +137,8 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "less": lambda isa, a, b: (a < b).select(a.like(1), 0),
     "equal": lambda isa, a, b: a.equals(b).select(a.like(1), 0),
     "where": lambda isa, truth, a, b: truth.equals(0).select(b, a),
-    "exp": lambda isa, x: _exponential(isa, x)[0],
-    "expm1": lambda isa, x: _exponential(isa, x)[1],
+    "exp": lambda isa, x: exponential(isa, x)[0],
+    "expm1": lambda isa, x: exponential(isa, x)[1],
     "log": lambda isa, x: _logarithm(isa, x, x.like(0)),
     "log1p": _log1p,
     "tanh": _tanh,

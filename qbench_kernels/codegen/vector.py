@@ -1,4 +1,4 @@
-"""A small language of scalars and vectors over LLVM IR. The matmul kernels use nothing else.
+"""A small language of scalars and vectors over LLVM IR. The generated kernels use nothing else.
 
 Addresses are plain 64-bit integers. Python numbers turn into constants of the other operand's type.
 """
@@ -118,6 +118,8 @@ class Value:
         return Value(self.f, getattr(self.f.builder, how)(self.raw, target.llvm), target)
 
     def splat(self, count: int) -> Value:
+        if count == 1:
+            return self
         vector = self.type * count
         first = self.f.builder.insert_element(ir.Constant(vector.llvm, None), self.raw, I32.llvm(0))
         return Value(self.f, first, vector).pick([0] * count)
@@ -199,12 +201,14 @@ class Variable:
 class Function:
     """A function of 64-bit integers that is being written, alone in its module."""
 
-    def __init__(self, name: str, arguments: int) -> None:
+    def __init__(self, name: str, arguments: Sequence[str]) -> None:
         self.module = ir.Module(name)
-        function = ir.Function(self.module, ir.FunctionType(I64.llvm, [I64.llvm] * arguments), name)
+        function = ir.Function(self.module, ir.FunctionType(I64.llvm, [I64.llvm] * len(arguments)), name)
         function.attributes.add("nounwind")
         self.builder = ir.IRBuilder(function.append_basic_block())
-        self.arguments = [Value(self, argument, I64) for argument in function.args]
+        self.arguments = {
+            name: Value(self, raw, I64) for name, raw in zip(arguments, function.args, strict=True)
+        }
 
     def finish(self) -> str:
         self.builder.ret(I64.llvm(0))

@@ -1,4 +1,4 @@
-"""The tile for float precision. It takes what `tile` describes, and never rounds the activations."""
+"""The microkernel for float precision: it takes the same arguments, but activations that are not quantized."""
 
 from __future__ import annotations
 
@@ -6,29 +6,53 @@ import operator
 from collections.abc import Iterable, Sequence
 from functools import reduce
 
+from qbench_kernels.codegen.isa.base import Isa
+from qbench_kernels.codegen.vector import CACHE_LINE, F32, Function, Value, Variable
 from qbench_kernels.cpu import activations
-from qbench_kernels.cpu.isa.base import Isa
 from qbench_kernels.cpu.layout import Layout
-from qbench_kernels.cpu.native import takes
+from qbench_kernels.cpu.microkernel import Cell, Running, Tile, panel_streams
 from qbench_kernels.cpu.operands import FloatOperands
 from qbench_kernels.cpu.records import PackedRecord, top_byte
-from qbench_kernels.cpu.tile import Cell, Running, Tile, panel_streams
-from qbench_kernels.cpu.vector import CACHE_LINE, F32, Function, Value, Variable
 
 # Independent sums that hide a multiply-add's latency, while decoding keeps the other pipes busy.
 _CHAINS = 4
 
 
-@takes(7)
-def float_tile(f: Function, isa: Isa, layout: Layout, tile: Tile) -> None:
+def float_microkernel(
+    f: Function,
+    isa: Isa,
+    layout: Layout,
+    tile: Tile,
+    *,
+    weights: Value,
+    panel_stride: Value,
+    live: Value,
+    x: Value,
+    columns: Value,
+    totals_at: Value,
+    upcoming: Value,
+) -> None:
     """Short stretches of columns are summed on their own first, which keeps rounding errors small."""
-    totals = Running(isa, tile, f.arguments[5], f.constant(isa.floats, 0), in_registers=False)
-    (_add_unpacked if tile.unpacked else _add_packed)(f, isa, layout, tile, totals)
+    totals = Running(isa, tile, totals_at, f.constant(isa.floats, 0), in_registers=False)
+    streams = panel_streams(tile, weights, panel_stride, live)
+    if tile.unpacked:
+        _add_unpacked(f, isa, layout, tile, totals, streams, x, columns, upcoming)
+    else:
+        _add_packed(f, isa, layout, tile, totals, streams, x, columns)
 
 
-def _add_unpacked(f: Function, isa: Isa, layout: Layout, tile: Tile, totals: Running) -> None:
-    x, columns, _, upcoming = f.arguments[3:]
-    streams, size = panel_streams(f, tile), layout.strip_size
+def _add_unpacked(
+    f: Function,
+    isa: Isa,
+    layout: Layout,
+    tile: Tile,
+    totals: Running,
+    streams: list[Value],
+    x: Value,
+    columns: Value,
+    upcoming: Value,
+) -> None:
+    size = layout.strip_size
     sums = {cell: Variable(f.constant(isa.floats, 0)) for cell in tile.cells}
     with f.range(columns // size) as strip:
         (upcoming + strip * CACHE_LINE).prefetch(level=2)
@@ -43,9 +67,17 @@ def _add_unpacked(f: Function, isa: Isa, layout: Layout, tile: Tile, totals: Run
         totals[cell] += variable.get()
 
 
-def _add_packed(f: Function, isa: Isa, layout: Layout, tile: Tile, totals: Running) -> None:
+def _add_packed(
+    f: Function,
+    isa: Isa,
+    layout: Layout,
+    tile: Tile,
+    totals: Running,
+    streams: list[Value],
+    x: Value,
+    columns: Value,
+) -> None:
     """With few tokens it is cheaper to multiply by the codes, and to scale each group's sum."""
-    (x, columns), streams = f.arguments[3:5], panel_streams(f, tile)
     scheme, record = layout.scheme, activations.normalizing(layout)
     with f.range(columns // scheme.block_size) as block:
         packed = [PackedRecord(isa, layout, stream + block * layout.record_bytes) for stream in streams]

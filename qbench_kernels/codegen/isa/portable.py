@@ -1,5 +1,5 @@
 """Plain 128-bit vectors, which LLVM lowers to whatever the CPU has."""
 
-from qbench_kernels.cpu.isa.base import Isa
+from qbench_kernels.codegen.isa.base import Isa
 
 ISA = Isa("portable", rank=0, lanes=4, registers=16)

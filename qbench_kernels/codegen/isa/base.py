@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from qbench_kernels import host
-from qbench_kernels.cpu.vector import F32, I8, I16, I32, Type, Value
+from qbench_kernels.codegen.vector import F32, I8, I16, I32, Type, Value
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
-from qbench_kernels.cpu.isa.x86 import X86
-from qbench_kernels.cpu.vector import BOOL, I8, I16, I32, Value
+from qbench_kernels.codegen.isa.x86 import X86
+from qbench_kernels.codegen.vector import BOOL, I8, I16, I32, Value
 
 FEATURES = ("avx2", "fma", "f16c")
 _Term = TypeVar("_Term")

@@ -1,7 +1,7 @@
 """AVX-512 VNNI: the 32-bit byte dot product at 512 bits, as in Zen 4 and in Xeons since Cascade Lake."""
 
-from qbench_kernels.cpu.isa import avx2
-from qbench_kernels.cpu.isa.x86 import Vnni
+from qbench_kernels.codegen.isa import avx2
+from qbench_kernels.codegen.isa.x86 import Vnni
 
 ISA = Vnni(
     "avx512vnni",

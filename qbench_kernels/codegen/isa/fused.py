@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from qbench_kernels.cpu.isa.base import Isa
-from qbench_kernels.cpu.vector import F16, F32, Value
+from qbench_kernels.codegen.isa.base import Isa
+from qbench_kernels.codegen.vector import F16, F32, Value
 
 
 class FusedIsa(Isa):

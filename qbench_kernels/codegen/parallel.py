@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import ctypes
 
-from qbench_kernels import threads
-from qbench_kernels.cpu import native
-from qbench_kernels.cpu.isa.base import Isa
-from qbench_kernels.cpu.native import takes
-from qbench_kernels.cpu.vector import I32, I64, Function, Variable
+from qbench_kernels.codegen import native, threads
+from qbench_kernels.codegen.isa.base import Isa
+from qbench_kernels.codegen.vector import I32, I64, Function, Value, Variable
+
+_PARALLEL_ELEMENTS = 1 << 15  # below this, waking other threads costs more than they save
 
 
 def int64_fields(names: str) -> list[tuple[str, type[ctypes.c_int64]]]:
@@ -27,14 +27,23 @@ def parallel_for(isa: Isa) -> int:
     return native.address(_launch, isa)
 
 
+def run(isa: Isa, task: int, context: int, items: int, count: int) -> None:
+    """`parallel_for` from Python, on `count` threads."""
+    native.function(_launch, isa)(task, context, items, count, *launcher(isa))
+
+
+def run_task(emit: native.Emitter, isa: Isa, job: ctypes.Structure, items: int, elements: int) -> None:
+    """Call a generated task for each item of a job that goes through this many elements in all."""
+    count = threads.get_num_threads() if elements >= _PARALLEL_ELEMENTS else 1
+    run(isa, native.address(emit, isa), ctypes.addressof(job), items, count)
+
+
 def launcher(isa: Isa) -> tuple[int, int]:
     """The two further arguments that `parallel_for` takes, which differ from process to process."""
     return ctypes.addressof(threads.team()), native.address(_work, isa)
 
 
-@takes(1)
-def _work(f: Function, isa: Isa) -> None:
-    (address,) = f.arguments
+def _work(f: Function, isa: Isa, *, address: Value) -> None:
     job, next_item = address.fields(_Job), address + _Job.next_item.offset
     slot = (address + _Job.next_slot.offset).fetch_and_increment()
     item = Variable(next_item.fetch_and_increment())
@@ -43,9 +52,17 @@ def _work(f: Function, isa: Isa) -> None:
         item.set(next_item.fetch_and_increment())
 
 
-@takes(6)
-def _launch(f: Function, isa: Isa) -> None:
-    task, context, items, count, team_at, work = f.arguments
+def _launch(
+    f: Function,
+    isa: Isa,
+    *,
+    task: Value,
+    context: Value,
+    items: Value,
+    count: Value,
+    team_at: Value,
+    work: Value,
+) -> None:
     job = f.record(_Job, task=task, context=context, items=items, next_item=0, next_slot=0)
     team, handles = team_at.fields(threads.Team), f.stack(8 * threads.MAX_THREADS)
     # OpenMP always gets the full count: a smaller team would end threads that the next one starts again.

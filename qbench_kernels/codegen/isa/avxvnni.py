@@ -1,7 +1,7 @@
 """AVX-VNNI: the 32-bit byte dot product at 256 bits, as in Intel's client cores since Alder Lake."""
 
-from qbench_kernels.cpu.isa import avx2
-from qbench_kernels.cpu.isa.x86 import Vnni
+from qbench_kernels.codegen.isa import avx2
+from qbench_kernels.codegen.isa.x86 import Vnni
 
 ISA = Vnni(
     "avxvnni",

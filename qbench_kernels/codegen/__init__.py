@@ -1,0 +1,1 @@
+"""What all generated code is made with: a vector language, a compiler, threads and instruction sets."""

@@ -1,1 +1,0 @@
-"""Numba kernels for the operators that the workbench measures beside matmul."""
