@@ -14,7 +14,7 @@ from pathlib import Path
 import ml_dtypes  # noqa: F401  (lets NumPy read bfloat16 tensors)
 import numpy as np
 
-from qbench import timing
+from qbench._measure import timing
 from qbench.peers import ggml
 from qbench.peers.interface import Unavailable
 from qbench_kernels import host

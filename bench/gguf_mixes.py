@@ -16,13 +16,13 @@ from pathlib import Path
 import numpy as np
 
 import qbench
-from qbench.gguf import _mixes, _quantize
-from qbench.gguf._imatrix import read_imatrix
+from qbench._quantizer import mixes, pipeline
+from qbench._quantizer.imatrix import read_imatrix
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from gguf_skeletons import SKELETONS, skeleton, summary
 
-MIXES = [name for name in _mixes.MIXES if name != "mxfp4"]  # llama-quantize has only mxfp4_moe
+MIXES = [name for name in mixes.MIXES if name != "mxfp4"]  # llama-quantize has only mxfp4_moe
 
 
 def save_imatrix(path: Path, tensors: dict[str, np.ndarray]) -> None:
@@ -55,11 +55,9 @@ def main() -> None:
                 subprocess.run(command, capture_output=True, check=True)
                 with qbench.open_gguf(out) as file:
                     theirs = {name: info.type.name for name, info in file.tensors.infos.items() if info.type}
-                    assert file.metadata["general.file_type"] == _mixes.MIXES[mix].file_type
+                    assert file.metadata["general.file_type"] == mixes.MIXES[mix].file_type
                 importance = read_imatrix(imatrix) if guided else None
-                steps = _quantize.plan(
-                    _quantize.open_source(str(source)), _mixes.MIXES[mix], imatrix=importance
-                )
+                steps = pipeline.plan(pipeline.open_source(str(source)), mixes.MIXES[mix], imatrix=importance)
                 wrong = [step for step in steps if step.type.name != theirs[step.source.name]]
                 for step in wrong[:3]:
                     name = step.source.name

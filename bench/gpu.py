@@ -13,7 +13,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import qbench
-from qbench.bench import cuda_clock, machine, record
+from qbench._backends import missing_device
+from qbench._measure import cuda_clock
+from qbench.bench import record
 from qbench.cli import options
 from qbench.suites import qmatmul
 from qbench.suites.qmatmul_plan import Case, Plan, Result
@@ -44,7 +46,7 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, default=0.2, help="for the average kernel on each case")
     parser.add_argument("--save", metavar="NAME", help="write the samples to bench/results/NAME.json")
     arguments = parser.parse_args()
-    if reason := machine.missing_device(arguments.device):
+    if reason := missing_device(arguments.device):
         print(f"Skipped: {reason}")
         return 0
     if path := arguments.save and RESULTS / f"{arguments.save}.json":

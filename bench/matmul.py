@@ -17,7 +17,8 @@ from pathlib import Path
 from typing import Any
 
 import qbench
-from qbench.bench import machine, record
+from qbench._measure import machine
+from qbench.bench import record
 from qbench.cli import options, output
 from qbench.suites import qmatmul
 from qbench.suites.qmatmul_plan import DENSE, PEERS, Plan, Result, fastest

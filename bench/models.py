@@ -26,7 +26,7 @@ import torch
 import transformers
 
 import qbench
-from qbench import timing
+from qbench._measure import timing
 from qbench.cli import output
 from qbench.nn import QEmbedding, QLinear, load_gguf, load_tokenizer
 from qbench_kernels.cpu.plan import Plan

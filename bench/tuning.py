@@ -23,11 +23,12 @@ from typing import NamedTuple
 import numpy as np
 
 import qbench
-from qbench import timing
+from qbench._backends.cpu.tuning import client
+from qbench._measure import timing
 from qbench.cli import options, output
 from qbench.formats import _resolve
 from qbench.suites import workload
-from qbench.tune import Winner, _matmul
+from qbench.tune import Winner
 from qbench_kernels.codegen import isa, memory
 from qbench_kernels.cpu import configs
 from qbench_kernels.cpu.panels import layout_for
@@ -49,9 +50,9 @@ def tune_and_compare(name: str, shape: tuple[int, int], batch: int, precision: s
     layout = layout_for(_resolve(name, shape[1]).scheme, isa.current().lanes)
     problem = Problem(isa.current(), layout, precision, *shape, batch, qbench.get_num_threads())
     start = time.perf_counter()
-    winner = _matmul.tune(problem)
+    winner = client.tune(problem)
     elapsed = time.perf_counter() - start
-    default, tuned = configs.default(problem), _matmul.config_of(problem, winner)
+    default, tuned = configs.default(problem), client.config_of(problem, winner)
     seconds = medians(name, problem, {repr(config): config for config in (default, tuned)})
     return Outcome(winner, elapsed, seconds[0], seconds[-1])  # one figure, if the default won
 

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 
 import qbench
-from qbench import bench
+from qbench import bench, suites
 from qbench.bench import export, sources
 from qbench.cli import output
 
@@ -23,7 +23,7 @@ def empty_call() -> Callable[[], None]:
 def main(names: list[str]) -> int:
     benchmarks = []
     for name in names or ["overhead", "softmax", "conv1d", "conv2d", "load"]:
-        found = [empty_call] if name == "overhead" else sources.load(name)
+        found = [empty_call] if name == "overhead" else sources.load(name, suites.built_in)
         formats = {"format": ["q4_0", "q4_k", "q8_0"]} if name.startswith("conv") else {}
         benchmarks += sources.with_parameters(found, formats)
     print(output.machine_line([qbench.get_num_threads()]).replace("\n", "    "), end="\n\n", flush=True)

@@ -7,7 +7,7 @@ import importlib
 from typing import Any
 
 from qbench.formats import FORMATS
-from qbench.ops import qmatmul
+from qbench.ops import qmatmul, qmatmul_experts
 from qbench.tensor import QTensor, quantize
 from qbench_kernels.codegen.threads import get_num_threads, set_num_threads
 
@@ -24,7 +24,7 @@ __all__ = [
 ]
 
 _LOADED_ON_USE = ("bench", "nn", "runtime", "tune")
-_DEFINED_IN = {"open_gguf": "gguf", "save_gguf": "gguf", "qmatmul_experts": "_experts"}
+_DEFINED_IN = {"open_gguf": "gguf", "save_gguf": "gguf"}
 
 
 def __getattr__(name: str) -> Any:

@@ -9,6 +9,15 @@ from dataclasses import dataclass
 from qbench_kernels.formats import BY_NAME
 from qbench_kernels.formats.format import Format
 
+_SHORTER_BLOCKS = {
+    "q2_k": "q4_0",
+    "q3_k": "q4_0",
+    "q4_k": "q5_0",
+    "q5_k": "q5_1",
+    "q6_k": "q8_0",
+    "iq4_xs": "iq4_nl",
+}
+
 
 class _UnknownFormatError(KeyError, ValueError):
     def __str__(self) -> str:
@@ -52,6 +61,12 @@ def _find(name: object) -> Format:
         return BY_NAME[wanted]
     hint = "".join(f" (did you mean {near}?)" for near in difflib.get_close_matches(wanted, BY_NAME, 1, 0.75))
     raise _UnknownFormatError(f"unknown format {name!r}{hint}; the formats are {', '.join(BY_NAME)}")
+
+
+def _fitting(wanted: str, cols: int) -> str | None:
+    """The format itself if its blocks fill the rows, or else the one that llama.cpp falls back to, if any."""
+    candidates = (wanted, _SHORTER_BLOCKS.get(wanted, wanted))
+    return next((name for name in candidates if cols and cols % BY_NAME[name].block_size == 0), None)
 
 
 def _resolve(name: str | FormatInfo, cols: int) -> Format:

@@ -5,22 +5,19 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from qbench import _arrays, formats
-from qbench._storage import CpuStorage, Rows
+from qbench import _arrays, _backends, formats
+from qbench._backends.cpu import CpuStorage
+from qbench._backends.meta import MetaStorage
+from qbench._backends.storage import Rows, Storage
+from qbench._errors import BadIndexError
 from qbench_kernels.encode import encode
-
-if TYPE_CHECKING:
-    from qbench._cuda import DeviceStorage
+from qbench_kernels.formats.format import Format
 
 _PICKLE_VERSION = 1
-
-
-class _BadIndexError(IndexError, ValueError):
-    """An IndexError, so that iteration ends, and a ValueError like every other mistake."""
 
 
 class QTensor:
@@ -28,16 +25,22 @@ class QTensor:
 
     __slots__ = ("__weakref__", "_shape", "_storage")
     _shape: tuple[int, ...]
-    _storage: Any  # a CpuStorage, or if its `on_device` says so, a DeviceStorage
+    _storage: Storage
 
     def __init__(self) -> None:
         raise TypeError("make a QTensor with qbench.quantize or QTensor.from_bytes")
 
     @classmethod
-    def _wrap(cls, storage: CpuStorage | DeviceStorage, shape: tuple[int, ...]) -> QTensor:
+    def _wrap(cls, storage: Storage, shape: tuple[int, ...]) -> QTensor:
         tensor = object.__new__(cls)
         tensor._storage, tensor._shape = storage, shape
         return tensor
+
+    @classmethod
+    def _adopt(cls, raw: np.ndarray, fmt: Format, shape: tuple[int, ...]) -> QTensor:
+        """Around GGUF bytes that nobody else will write to."""
+        rows, cols = math.prod(shape[:-1]), shape[-1]
+        return cls._wrap(CpuStorage(fmt, rows, cols, raw.reshape(rows, fmt.row_bytes(cols))), shape)
 
     @classmethod
     def from_bytes(cls, raw: Any, format: str, shape: Sequence[int]) -> QTensor:
@@ -47,7 +50,7 @@ class QTensor:
         data, needed = _as_bytes(raw), rows * fmt.row_bytes(cols)
         if data.size != needed:
             raise ValueError(f"{fmt.name} weights of shape {shape} take {needed} bytes, not {data.size}")
-        return cls._wrap(CpuStorage(fmt, rows, cols, data.copy().reshape(rows, fmt.row_bytes(cols))), shape)
+        return cls._adopt(data.copy(), fmt, shape)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -76,11 +79,8 @@ class QTensor:
 
     def to(self, device: Any) -> QTensor:
         """These weights, still packed, on "cpu", "cuda" or "cuda:N", given by name or as a torch.device."""
-        if str(device).partition(":")[0] == "cpu":
-            return self._wrap(self._storage.to_cpu(), self._shape) if self._storage.on_device else self
-        from qbench import _cuda
-
-        return _cuda.move(self, device)
+        moved = _backends.move(self._storage, device)
+        return self if moved is self._storage else self._wrap(moved, self._shape)
 
     def __len__(self) -> int:
         return self._shape[0]
@@ -135,14 +135,19 @@ def quantize(weights: Any, format: str, *, importance: Any = None) -> QTensor:
     fmt, rows, cols = formats._resolve(format, shape[-1]), math.prod(shape[:-1]), shape[-1]
     if importance is not None:
         importance = _checked_importance(importance, cols)
-    raw = encode(fmt, _arrays.as_numpy(weights).reshape(rows, cols), importance)
-    packed = QTensor._wrap(CpuStorage(fmt, rows, cols, raw), shape)
+    raw = encode(fmt, _arrays.as_numpy(weights, "weights").reshape(rows, cols), importance)
+    packed = QTensor._adopt(raw, fmt, shape)
     return packed.to(weights.device) if getattr(weights, "is_cuda", False) else packed
+
+
+def placeholder(format: str, rows: int, cols: int) -> QTensor:
+    """Weights on the meta device."""
+    return QTensor._wrap(MetaStorage(formats._resolve(format, cols), rows, cols), (rows, cols))
 
 
 def _checked_importance(importance: Any, cols: int) -> np.ndarray:
     try:
-        values = _arrays.as_numpy(importance).astype(np.float64, casting="same_kind")
+        values = _arrays.as_numpy(importance, "importance").astype(np.float64, casting="same_kind")
     except TypeError as error:
         raise TypeError("importance must be an array of real numbers") from error
     if values.shape != (cols,):
@@ -167,7 +172,7 @@ def _checked_shape(shape: Sequence[int]) -> tuple[int, ...]:
 
 def _as_bytes(raw: Any) -> np.ndarray:
     if isinstance(raw, np.ndarray) or _arrays.is_torch(raw):
-        data = _arrays.as_numpy(raw)
+        data = _arrays.as_numpy(raw, "raw")
     else:
         try:
             data = np.asarray(memoryview(raw))
@@ -187,12 +192,12 @@ def _chosen_rows(shape: tuple[int, ...], index: Any) -> np.ndarray:
     try:
         chosen = numbers[parts]
     except (IndexError, ValueError) as error:
-        raise _BadIndexError(f"cannot index a QTensor of shape {shape}: {error}") from None
+        raise BadIndexError(f"cannot index a QTensor of shape {shape}: {error}") from None
     spans = [np.ndim(part) if np.asarray(part).dtype == bool else 1 for part in parts if part is not None]
     reaches_columns = sum(spans) >= len(shape) or any(part is Ellipsis for part in parts)
     keeps_columns = bool(parts) and (
         parts[-1] is Ellipsis or (isinstance(parts[-1], slice) and parts[-1] == slice(None))
     )
     if reaches_columns and not keeps_columns:
-        raise _BadIndexError(f"only the leading dimensions of a QTensor can be indexed; its shape is {shape}")
+        raise BadIndexError(f"only the leading dimensions of a QTensor can be indexed; its shape is {shape}")
     return chosen[..., 0]

@@ -8,15 +8,13 @@ import hashlib
 import os
 import platform
 import sys
-import uuid
-from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
 
 import llvmlite
 import platformdirs
 
 from qbench_kernels import host
+from qbench_kernels.files import atomic_write
 
 _FORMAT_VERSION = 1
 _PACKAGE = Path(__file__).parent
@@ -25,21 +23,6 @@ _CHECKSUM_BYTES = 32
 
 def cache_dir() -> Path:
     return Path(os.environ.get("QBENCH_CACHE_DIR") or platformdirs.user_cache_dir("qbench")).expanduser()
-
-
-@contextlib.contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes `path`'s place only once it is complete."""
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
 
 
 @functools.cache

@@ -8,7 +8,8 @@ import oracle
 import pytest
 import torch
 
-from qbench import QTensor, _cuda
+from qbench import QTensor
+from qbench._backends import cuda
 from qbench_kernels.cuda.configs import Gpu
 from qbench_kernels.formats import BY_NAME
 
@@ -31,13 +32,15 @@ _ROUNDING = {torch.float32: 1e-5, torch.float64: 1e-5, torch.float16: 2e-3, torc
 
 
 def gpu():
-    found = _cuda._fused_gpu(DEVICE) if ON_GPU else H100
+    found = cuda._fused_gpu(DEVICE) if ON_GPU else H100
     assert found, "the fused kernels cannot run here"
     return found
 
 
 def place(w, path):
-    return _cuda.place(w, DEVICE, gpu() if path == "fused" else None)
+    return QTensor._wrap(
+        cuda.CudaStorage.build(w._storage, DEVICE, gpu() if path == "fused" else None), w.shape
+    )
 
 
 def random_weights(name, rows, cols, seed=0):

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from qbench import timing
+from qbench._measure import timing
 
 
 class FakeMachine:

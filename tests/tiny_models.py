@@ -1,11 +1,18 @@
 """Tiny random models: a GGUF file that the gguf package wrote, and a float model with the same weights."""
 
+import os
 import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
 
 import gguf
 import numpy as np
 import torch
 import transformers
+
+import qbench
 
 WIDTH, HIDDEN, VOCABULARY, HEADS, KV_HEADS, EXPERTS = 128, 96, 262, 4, 2, 4
 IDS = torch.tensor([[5, 261, 17, 0, 99, 130, 131, 7]])
@@ -143,3 +150,33 @@ def _add_vocabulary(writer):
 
 def nmse(found, exact):
     return float((found.detach().double() - exact).square().sum() / exact.double().square().sum())
+
+
+def rewritten(source, target, changes):
+    """With some tensors and metadata values replaced, or for None, left out."""
+    with qbench.open_gguf(source) as file:
+        tensors, metadata = dict(file.tensors), file.metadata
+    for key, value in changes.items():
+        holder = tensors if key.endswith((".weight", "scale")) and "llama." not in key else metadata
+        holder.pop(key) if value is None else holder.update({key: value})
+    qbench.save_gguf(target, tensors, metadata)
+    return target
+
+
+def two_ranks(script, argument):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launcher = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
+    paths = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = {
+        "PYTHONPATH": os.pathsep.join(paths),
+        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+    }
+    done = subprocess.run(
+        [sys.executable, *launcher.split(), script, argument],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stderr

@@ -10,8 +10,8 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from qbench import _arrays, timing
-from qbench.bench import checking, machine
+from qbench import _arrays
+from qbench._measure import comparison, machine, timing
 from qbench.bench.definition import Case, Skip
 
 
@@ -40,7 +40,7 @@ def backward(case: Case, leaves: dict[int, Any]) -> Case:
         result = call(case)
     if case.output:
         case.output(result)  # it may refuse the result
-    outputs = [part for _, part in checking.parts(result) if _arrays.is_torch(part) and part.requires_grad]
+    outputs = [part for _, part in comparison.parts(result) if _arrays.is_torch(part) and part.requires_grad]
     if not outputs:
         raise ValueError("nothing in the result requires a gradient, so there is no backward pass to time")
     own = _leaves(outputs)
@@ -80,7 +80,7 @@ def cache_flusher(device: str) -> Callable[[], object]:
     if device.startswith("cuda"):
         import torch
 
-        from qbench.bench import cuda_clock
+        from qbench._measure import cuda_clock
 
         sweep = torch.empty(cuda_clock.cold_bytes(device), dtype=torch.uint8, device=device).zero_
         settle = functools.partial(torch.cuda.synchronize, device)
@@ -112,7 +112,7 @@ def sampler(case: Case, flush: Callable[[], object] | None, clock: timing.Clock)
 
 
 def graph_sampler(case: Case, device: str) -> timing.Sampler:
-    from qbench.bench import cuda_clock
+    from qbench._measure import cuda_clock
 
     if case.prepare:
         raise Skip("a CUDA graph has no room for a prepare step")

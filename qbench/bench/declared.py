@@ -7,17 +7,19 @@ import functools
 import importlib
 import re
 import tomllib
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-import qbench
+from qbench._backends import checked_name
+from qbench._errors import blaming
 from qbench.bench import grid
 from qbench.bench import inputs as random_inputs
 from qbench.bench.definition import Benchmark, Case, benchmark
 from qbench.bench.suggest import unknown
+from qbench.formats import FORMATS
 
 FILE_VERSION = 1
 # Where a name without a library is looked up, in this order.
@@ -46,22 +48,22 @@ def operator(
     An input is a shape, or a dict: of `shape` and any of `dtype`, `low`, `high` and `requires_grad`; of a
     plain `value`; or of a `list` of inputs. `arguments` go by keyword. `outputs` are the shapes to expect.
     """
-    with _field("operator"):
+    with blaming("operator"):
         functions = {each: _resolve(each) for each in _strings(operator, "a name or a list of names")}
-    with _field("dtype"):
+    with blaming("dtype"):
         dtype = _dtype_name(dtype)
     made = _inputs(inputs, dtype, "inputs")
-    with _field("outputs"):
+    with blaming("outputs"):
         expected = None if outputs is None else [_shape(shape) for shape in _list(outputs, "shapes")]
-    with _field("arguments"):
+    with blaming("arguments"):
         keywords = dict(sorted(_expect({} if arguments is None else arguments, Mapping, "a table").items()))
-    with _field("device"):
+    with blaming("device"):
         devices = [check_device(each) for each in _strings(device, "a device or a list of devices")]
-    with _field("tags"):
+    with blaming("tags"):
         tags = _strings(tags, "a list of strings") if tags else ()
-    with _field("backward"):
+    with blaming("backward"):
         _expect(backward, bool, "true or false")
-    with _field("name"):
+    with blaming("name"):
         title = re.split(r"\.|::", next(iter(functions)))[-1] if name is None else _expect(name, str, "text")
 
     def cases(**_: Any) -> Any:
@@ -97,7 +99,7 @@ def load_toml(path: Path) -> list[Benchmark]:
         if version != FILE_VERSION:
             raise ValueError(f"version: this qbench reads version {FILE_VERSION}, not {version!r}")
         tables = document.get("benchmark", [])
-        with _field("benchmark"):
+        with blaming("benchmark"):
             tables = [tables] if isinstance(tables, dict) else _list(tables, "tables")
         return [_from_table(table, number) for number, table in enumerate(tables, 1)]
     except UnicodeDecodeError:
@@ -107,13 +109,11 @@ def load_toml(path: Path) -> list[Benchmark]:
 
 
 def check_device(device: str) -> str:
-    if not re.fullmatch(r"cpu|cuda(:[0-9]+)?", device.lower()):
-        raise ValueError(f"unknown device {device!r}; choose from cpu, cuda")
-    return device.lower()
+    return checked_name(device.lower())
 
 
 def _from_table(table: Any, number: int) -> Benchmark:
-    with _field(f"benchmark {number}"):
+    with blaming(f"benchmark {number}"):
         _check_keys(_expect(table, dict, "a table"), _FIELDS)
         for required in _FIELDS[:2]:
             if required not in table:
@@ -123,11 +123,11 @@ def _from_table(table: Any, number: int) -> Benchmark:
 
 def _inputs(listed: Any, dtype: str, where: str) -> list[tuple[str, Maker]]:
     """For each, its part of the case's name and a function that makes it."""
-    with _field(where):
+    with blaming(where):
         listed = _list(listed, "shapes or tables")
     found = []
     for index, spec in enumerate(listed):
-        with _field(f"{where}[{index}]"):
+        with blaming(f"{where}[{index}]"):
             found.append(_input(spec if isinstance(spec, Mapping) else {"shape": spec}, dtype))
     return found
 
@@ -138,18 +138,18 @@ def _input(spec: Mapping[str, Any], dtype: str) -> tuple[str, Maker]:
         raise ValueError("an input has exactly one of shape, value and list")
     if "value" in spec:
         return grid.spell(spec["value"]), lambda _: spec["value"]
-    with _field("dtype"):
+    with blaming("dtype"):
         dtype = _dtype_name(spec.get("dtype", dtype))
     if "list" in spec:
         items = _inputs(spec["list"], dtype, "list")
         return "+".join(text for text, _ in items), lambda for_numpy: [make(for_numpy) for _, make in items]
     shape, options = _shape(spec["shape"]), {}
     for key in sorted({"low", "high"} & spec.keys()):
-        with _field(key):
+        with blaming(key):
             options[key] = _expect(spec[key], int | float, "a number")
 
     if "requires_grad" in spec:
-        with _field("requires_grad"):
+        with blaming("requires_grad"):
             options["requires_grad"] = _expect(spec["requires_grad"], bool, "true or false")
 
     def make(for_numpy: bool) -> Any:
@@ -180,11 +180,13 @@ def _resolve(name: str) -> Callable[..., Any]:
 def _torch_op(name: str) -> Callable[..., Any]:
     import torch
 
+    from qbench._torch import private
+
     path = name.removeprefix("torch.ops.").replace("::", ".").split(".")
     with contextlib.suppress(AttributeError, RuntimeError):
         if callable(found := functools.reduce(getattr, path, torch.ops)):
             return found
-    raise ValueError(unknown("operator", name, torch._C._dispatch_get_all_op_names()))
+    raise ValueError(unknown("operator", name, private.operator_names()))
 
 
 def _checked_outputs(expected: list[tuple[int, ...]] | None, result: Any) -> Any:
@@ -197,7 +199,7 @@ def _checked_outputs(expected: list[tuple[int, ...]] | None, result: Any) -> Any
 
 def _dtype_name(dtype: Any) -> str:
     name = np.dtype(dtype).name if isinstance(dtype, np.dtype | type) else str(dtype).lower()
-    return name if name in qbench.FORMATS else grid.spell(random_inputs.torch_dtype(name))
+    return name if name in FORMATS else grid.spell(random_inputs.torch_dtype(name))
 
 
 def _shape(shape: Any) -> tuple[int, ...]:
@@ -225,11 +227,3 @@ def _check_keys(table: Mapping[str, Any], allowed: Collection[str]) -> None:
     for key in table:
         if key not in allowed:
             raise ValueError(unknown("field", key, allowed))
-
-
-@contextlib.contextmanager
-def _field(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, TypeError) as error:
-        raise (TypeError if isinstance(error, TypeError) else ValueError)(f"{name}: {error}") from None

@@ -7,6 +7,7 @@ import io
 import re
 from collections.abc import Iterable, Sequence
 
+from qbench._terminal import printable
 from qbench.bench.record import Entry, Record
 
 _TIME_UNITS = ((1.0, "s"), (1e-3, "ms"), (1e-6, "us"), (1e-9, "ns"))
@@ -25,11 +26,6 @@ def _in_units(value: float, units: Sequence[tuple[float, str]]) -> str:
 
 def digits(value: float) -> str:
     return f"{value:.{0 if value >= 99.95 else 1 if value >= 9.995 else 2}f}"
-
-
-def printable(text: object) -> str:
-    """Without line breaks or a terminal's control codes."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
 
 
 def status(entry: Entry) -> str:

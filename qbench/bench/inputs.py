@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import qbench
 from qbench.bench.suggest import unknown
+from qbench.formats import FORMATS
+from qbench.tensor import quantize
 
 
 class _Scope(NamedTuple):
@@ -61,8 +62,8 @@ def random(
     if isinstance(dtype, np.dtype | type):
         dtype = np.dtype(dtype)
         return _values(generator, shape, dtype.name, low, high).astype(dtype, copy=False)
-    if isinstance(dtype, str) and dtype.lower() in qbench.FORMATS:
-        return qbench.quantize(_values(generator, shape, "float32", low, high), dtype).to(device)
+    if isinstance(dtype, str) and dtype.lower() in FORMATS:
+        return quantize(_values(generator, shape, "float32", low, high), dtype).to(device)
 
     import torch
 
@@ -88,7 +89,7 @@ def torch_dtype(dtype: Any) -> Any:
     known = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
     name = str(dtype).lower().removeprefix("torch.")
     if name not in known:
-        raise ValueError(unknown("dtype", str(dtype), [*known, *qbench.FORMATS]))
+        raise ValueError(unknown("dtype", str(dtype), [*known, *FORMATS]))
     return known[name]
 
 

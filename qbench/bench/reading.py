@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from qbench._measure.timing import Timing
 from qbench.bench.record import RECORD_VERSION, Entry, Record
-from qbench.timing import Timing
 
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0}
 _NOT_COUNTERS = {

@@ -17,9 +17,9 @@ from typing import Any
 
 import psutil
 
-from qbench.bench import machine
-from qbench.timing import Timing
-from qbench_kernels.cache import atomic_write
+from qbench._measure import machine
+from qbench._measure.timing import Timing
+from qbench_kernels.files import atomic_write
 
 RECORD_VERSION = 1
 _INPUT_SUFFIXES = (".py", ".toml", ".gguf")

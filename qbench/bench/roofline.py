@@ -6,8 +6,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from qbench import timing
-from qbench.bench import machine
+from qbench._measure import machine, timing
 
 
 class Share(NamedTuple):

@@ -13,17 +13,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import qbench
-from qbench import timing
-from qbench.bench import checking, conditions, grid, inputs, machine, memory, roofline, stability
+from qbench._backends import missing_device
+from qbench._measure import comparison, machine, timing
+from qbench.bench import conditions, grid, inputs, memory, roofline, stability
 from qbench.bench.definition import Benchmark, Case, Instance, OwnTiming, Skip
 from qbench.bench.record import Entry
 from qbench.bench.suggest import unknown
+from qbench_kernels.codegen.threads import get_num_threads
 
 _MIN_SAMPLES = 10
 _MAX_CALLERS = 256
 _PATIENCE = 10  # times `seconds`, and once more for each case
-_PACKAGE = Path(qbench.__file__).parent
+_PACKAGE = Path(__file__).parents[1]
 
 
 @dataclass(frozen=True)
@@ -114,14 +115,14 @@ class _Trial:
     ) -> None:
         self._instance, self._settings, self._limits, self._patience = instance, settings, limits, patience
         asked = instance.config.parameters.get("threads")
-        self._threads = asked if type(asked) is int else settings.threads or qbench.get_num_threads()
+        self._threads = asked if type(asked) is int else settings.threads or get_num_threads()
         self._in_graph = settings.cuda_graph and instance.device.startswith("cuda")
         self._entries: dict[str, Entry] = {}
 
     def entries(self) -> list[Entry]:
         instance = self._instance
         with self._blaming(""), contextlib.ExitStack() as stack:
-            if reason := machine.missing_device(instance.device):
+            if reason := missing_device(instance.device):
                 raise Skip(reason)
             stack.enter_context(self._thread_counts())
             made = [self._make() for _ in range(self._settings.callers)]
@@ -190,22 +191,22 @@ class _Trial:
         return not only or any(part.lower() in name.lower() for part in only)
 
     def _check(self, cases: Mapping[str, Case]) -> None:
-        reference: tuple[str, checking.Snapshot] | None = None
+        reference: tuple[str, comparison.Snapshot] | None = None
         for name, case in cases.items():
             with self._blaming(name):
                 result = conditions.call(case)
                 result = case.output(result) if case.output else result
                 if len(cases) == 1:
                     continue
-                if not (found := checking.snapshot(result, copy=not reference)):
+                if not (found := comparison.snapshot(result, copy=not reference)):
                     self._entry(name).warnings.append("not checked: there is no result to compare")
                 elif not reference:
                     reference = name, found
                 else:
                     try:
-                        error = checking.check(found, reference[1], case.tolerance)
-                    except checking.Mismatch as mismatch:
-                        raise checking.Mismatch(f"disagrees with {reference[0]}: {mismatch}") from None
+                        error = comparison.check(found, reference[1], case.tolerance)
+                    except comparison.Mismatch as mismatch:
+                        raise comparison.Mismatch(f"disagrees with {reference[0]}: {mismatch}") from None
                     self._entry(name).counters = {"nmse": error}
 
     def _time(self, callers: Sequence[Mapping[str, Case]], stack: contextlib.ExitStack) -> None:
@@ -282,7 +283,7 @@ class _Trial:
 def explain(error: BaseException) -> str:
     """An exception in one line, with the last place in the user's own code that it passed through."""
     text = " ".join(str(error).split())
-    if isinstance(error, Skip | checking.Mismatch):
+    if isinstance(error, Skip | comparison.Mismatch):
         return text or "skipped"
     libraries = (str(_PACKAGE), sys.prefix, sys.base_prefix, "<")
     frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(libraries)]

@@ -8,23 +8,22 @@ import importlib.util
 import os
 import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import qbench
-from qbench import suites
 from qbench.bench import declared, definition, grid
 from qbench.bench.definition import Benchmark, Instance
 from qbench.bench.runner import explain
 from qbench.bench.suggest import unknown
+from qbench.formats import FORMATS
 
 
-def load(source: str) -> list[Benchmark]:
-    """The benchmarks of a Python file, a TOML file, or a built-in suite."""
+def load(source: str, suites: Callable[[], Mapping[str, Sequence[Benchmark]]] = dict) -> list[Benchmark]:
+    """The benchmarks of a Python file, a TOML file, or one of the `suites`."""
     path = Path(source)
     if path.suffix.lower() not in (".py", ".toml"):
-        built_in = suites.built_in()
+        built_in = suites()
         if source.lower() in built_in:
             return list(built_in[source.lower()])
         if os.path.exists(source):  # noqa: PTH110  (Path.exists raises on a name that is too long)
@@ -85,7 +84,7 @@ def _parse(key: str, text: str, present: Sequence[Any]) -> Any:
     try:
         if key == "device":
             return declared.check_device(text)
-        if key == "format" and text in qbench.FORMATS and isinstance(like, str) and like.islower():
+        if key == "format" and text in FORMATS and isinstance(like, str) and like.islower():
             return text.lower()
         if isinstance(like, bool):
             return {"0": False, "false": False, "1": True, "true": True}[text.lower()]

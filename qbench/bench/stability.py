@@ -10,8 +10,8 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from qbench._measure.timing import Clock, Timing
 from qbench.bench.record import Entry, write_text
-from qbench.timing import Clock, Timing
 from qbench_kernels import cache, host
 
 _WIDE_SPREAD = 0.1

@@ -13,7 +13,8 @@ from typing import Any
 
 import platformdirs
 
-from qbench.bench import machine, reading, record
+from qbench._measure import machine
+from qbench.bench import reading, record
 from qbench.bench.record import Entry, Record
 from qbench.bench.suggest import unknown
 

@@ -11,6 +11,8 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from qbench._terminal import without_controls
+
 _app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
@@ -57,5 +59,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _fail(message: str, status: int) -> NoReturn:
-    print(f"Error: {message}", file=sys.stderr)
+    print(f"Error: {without_controls(message)}", file=sys.stderr)
     sys.exit(status)

@@ -10,6 +10,7 @@ from typing import Annotated
 
 import typer
 
+from qbench._terminal import without_controls
 from qbench.cli import options, output
 
 Model = Annotated[
@@ -75,6 +76,7 @@ def generate(
             max_new_tokens=min(max_tokens, room),
             do_sample=bool(sampling),
             streamer=stream,
+            logits_processor=[lambda _, logits: _text.check_finite(logits)],
             **sampling,
         )
     if is_sharded:
@@ -86,7 +88,7 @@ def generate(
 
 def _write(text: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
+    print(without_controls(text).encode(encoding, "replace").decode(encoding), end="", flush=True)
 
 
 def _summary(loading: float, prompt_tokens: int, times: list[float]) -> str:

@@ -6,7 +6,7 @@ from __future__ import annotations
 def info() -> None:
     """Describe this machine, and what qbench will use on it."""
     import qbench
-    from qbench.bench import machine
+    from qbench._measure import machine
     from qbench_kernels.cache import cache_dir
     from qbench_kernels.codegen import isa
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from qbench.bench import export
+from qbench import _terminal
 from qbench.cli import output
 
 if TYPE_CHECKING:
@@ -36,10 +36,7 @@ def inspect(
         return
     print(f"{printable(str(file))}: GGUF version {version}, {len(metadata)} keys, {len(tensors)} tensors\n")
     rows = [(printable(key), _type_text(value), _value_text(value, full)) for key, value in metadata.items()]
-    rows.insert(0, ("key", "type", "value"))
-    key_width, type_width = (max(len(row[column]) for row in rows) for column in (0, 1))
-    for key, kind, value in rows:
-        print(f"{key:{key_width}}  {kind:{type_width}}  {value}")
+    print(output.columns([("key", "type", "value"), *rows]))
     if tensors:
         listed = [(printable(t.name), _type_name(t), shape_text(t.shape), _size([t])) for t in tensors]
         print("", output.table(("tensor", "type", "shape", "size"), listed), "", _totals(tensors), sep="\n")
@@ -48,7 +45,7 @@ def inspect(
 def printable(text: str) -> str:
     """With escapes for what would steer a terminal, and for what its encoding lacks."""
     encoding = sys.stdout.encoding or "utf-8"
-    return export.printable(text).encode(encoding, "backslashreplace").decode(encoding)
+    return _terminal.printable(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def shape_text(shape: tuple[int, ...]) -> str:

@@ -9,7 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from qbench import bench
-from qbench.bench import declared, machine
+from qbench._backends import missing_device
+from qbench.bench import declared
 from qbench.bench.definition import Benchmark
 from qbench.cli import options, recording, run
 from qbench.suites import operators
@@ -98,7 +99,7 @@ def _measure(
     suite: Benchmark, timing: run.Timing, outputs: recording.Outputs, device: str, **axes: Any
 ) -> None:
     device = declared.check_device(device)
-    if reason := machine.missing_device(device):
+    if reason := missing_device(device):
         raise ValueError(reason)
     configured = dataclasses.replace(suite, configs=tuple(bench.product(**axes, device=device)))
     run.measure(suite.name, configured.instances(), timing, outputs)

@@ -5,20 +5,21 @@ from __future__ import annotations
 import contextlib
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 # A row is a line of its own (a string), all the cells, or two cells: a label and a note.
 Row = str | Sequence[str]
 
 _GAP = "  "
+_WIDEST = 100  # a longer cell sticks out, lest every row be padded to its length
 
 
 def table(header: Sequence[str], rows: Sequence[Row]) -> str:
     """Labels to the left and figures to the right, in ASCII, the same on a terminal and in a pipe."""
     cells = [header, *(row for row in rows if not isinstance(row, str))]
     full = [row for row in cells if len(row) == len(header)]
-    label_width = max(len(row[0]) for row in cells)
-    widths = [max(map(len, column)) for column in zip(*full, strict=True)][1:]
+    label_width = _width(row[0] for row in cells)
+    widths = [_width(column) for column in zip(*full, strict=True)][1:]
 
     def line(row: Row) -> str:
         if isinstance(row, str):
@@ -32,8 +33,12 @@ def table(header: Sequence[str], rows: Sequence[Row]) -> str:
 
 def columns(rows: Sequence[Sequence[str]]) -> str:
     """A table of text, all of it to the left."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    widths = [_width(column) for column in zip(*rows, strict=True)]
     return "\n".join(_GAP.join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _width(column: Iterable[str]) -> int:
+    return max((len(cell) for cell in column if len(cell) <= _WIDEST), default=0)
 
 
 def figure(value: float) -> str:
@@ -47,7 +52,7 @@ def machine_line(threads: Sequence[int], device: str = "cpu") -> str:
     from qbench_kernels.codegen import isa
 
     if device != "cpu":
-        from qbench.bench import cuda_clock
+        from qbench._measure import cuda_clock
 
         return f"GPU: {cuda_clock.describe(device)}"
     counts = ", ".join(map(str, threads))

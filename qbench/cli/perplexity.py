@@ -29,7 +29,7 @@ def perplexity(
     """Report a model's perplexity on a text, as llama.cpp does, and its KL divergence from a base model."""
     precision = options.parse_choices(precision, "--precision", ("int8", "float"))[0]
     content = _read(text)
-    from qbench.nn import _text
+    from qbench.nn import _scoring, _text
 
     _text.use_threads(threads)
     model, tokenizer = _text.open_model(source, precision, device)
@@ -38,7 +38,11 @@ def perplexity(
     longest = min(map(_text.context_length, models))
     if (length := context or int(min(512, longest))) > longest:
         raise ValueError(f"--context {length} is longer than the model's context of {longest}")
-    rows = _text.chunks_of(tokenizer, content, length, chunks)
+    if length < _scoring.SHORTEST_CHUNK:
+        raise ValueError(
+            f"the model's context of {length} is too short to score; it takes {_scoring.SHORTEST_CHUNK}"
+        )
+    rows = _scoring.chunks_of(tokenizer, content, length, chunks)
     if rows.max() >= min(each.config.vocab_size for each in models):
         raise ValueError(f"the text has the token {int(rows.max())}, which a model's embedding lacks")
     if base_tokenizer is not None:
@@ -46,7 +50,9 @@ def perplexity(
         if tokenizer.convert_ids_to_tokens(used) != base_tokenizer.convert_ids_to_tokens(used):
             raise ValueError(f"{base} has another vocabulary than {source}, so they cannot be compared")
     with output.progress() as show:
-        scores = _text.score(model, base_model, rows, lambda done: show(f"chunk {done + 1} of {len(rows)}"))
+        scores = _scoring.score(
+            model, base_model, rows, lambda done: show(f"chunk {done + 1} of {len(rows)}")
+        )
 
     lines = [_exponential("perplexity", scores.losses)]
     if scores.base_losses is not None:

@@ -62,12 +62,13 @@ def qmatmul(
     --shape, --format, --batch, --threads and --precision take lists, as in --format q4_0,q4_k.
     """
     import qbench
+    from qbench._backends import checked_device
     from qbench.cli import qmatmul_table
     from qbench.suites import gguf_matrices
     from qbench.suites import qmatmul as suite
     from qbench.suites.qmatmul_plan import CONTRACT, DENSE, PEERS, Plan, Result
 
-    device = _checked_device(device)
+    checked_device(device := device.lower())
     on_cpu = device == "cpu"
     if not on_cpu and (threads or precision or ik_lib):
         raise ValueError("--threads, --precision and --ik-lib are for --device cpu")
@@ -119,15 +120,6 @@ def qmatmul(
         print(f"Error: {result.kernel} breaks the numerical contract on {result.case}", file=sys.stderr)
     if broken:
         raise typer.Exit(1)
-
-
-def _checked_device(device: str) -> str:
-    from qbench.bench import declared, machine
-
-    device = declared.check_device(device)
-    if reason := machine.missing_device(device):
-        raise ValueError(f"--device {device}: {reason}")
-    return device
 
 
 COMMANDS = (qmatmul,)

@@ -18,7 +18,7 @@ from qbench.cli import output
 from qbench.cli.inspect import printable, shape_text, size_text
 
 if TYPE_CHECKING:
-    from qbench.gguf._quantize import Step
+    from qbench._quantizer.pipeline import Step
 
 
 def quantize(
@@ -52,22 +52,22 @@ def quantize(
 ) -> None:
     """Quantize a model into a GGUF file, and print each tensor's error."""
     import qbench
-    from qbench.gguf import _quantize
-    from qbench.gguf._folder import expanded
-    from qbench.gguf._imatrix import read_imatrix
-    from qbench.gguf._mixes import find_mix
+    from qbench._quantizer import pipeline
+    from qbench._quantizer.folder import expanded
+    from qbench._quantizer.imatrix import read_imatrix
+    from qbench._quantizer.mixes import find_mix
     from qbench.gguf._writer import checked_target
 
-    mix, overrides = find_mix(format), list(map(_quantize.Override.parse, tensor_type or ()))
+    mix, overrides = find_mix(format), list(map(pipeline.Override.parse, tensor_type or ()))
     if threads is not None:
         qbench.set_num_threads(threads)
     out, imatrix = expanded(out), imatrix and expanded(imatrix)
     target = checked_target(out)
     importance = read_imatrix(imatrix) if imatrix else None
-    model = _quantize.open_source(source, pre_tokenizer)
+    model = pipeline.open_source(source, pre_tokenizer)
     if target.exists() and any(map(target.samefile, filter(None, [*model.files, imatrix]))):
         raise ValueError(f"{out} is one of the inputs; write to another file")
-    steps = _quantize.plan(
+    steps = pipeline.plan(
         model, mix, overrides=overrides, imatrix=importance, pure=pure, requantize=allow_requantize
     )
     if not dry_run:
@@ -78,7 +78,7 @@ def quantize(
                 name, kind = printable(steps[index].source.name), steps[index].type.name
                 show(f"[{index + 1}/{len(steps)}] {done[index] / done[-1]:4.0%} {name} to {kind}")
 
-            _quantize.carry_out(out, steps, _quantize.output_metadata(model, mix, imatrix), announce)
+            pipeline.carry_out(out, steps, pipeline.output_metadata(model, mix, imatrix), announce)
     _report(steps, measured=not dry_run, guided=bool(imatrix))
     print("Nothing was written." if dry_run else f"Wrote {printable(str(out))} as {mix.name}.")
 

@@ -12,7 +12,7 @@ from qbench.bench import record, store
 from qbench.bench import report as reporting
 from qbench.cli import options, recording
 from qbench.cli.history import RUN_HELP
-from qbench_kernels.cache import atomic_write
+from qbench_kernels.files import atomic_write
 
 _NO_MATPLOTLIB = 'plots need matplotlib: pip install ".[plot]" in qbench\'s folder'
 

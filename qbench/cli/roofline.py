@@ -16,7 +16,7 @@ def roofline(
 ) -> None:
     """Measure the read bandwidth, and the int8 and float32 peaks."""
     import qbench
-    from qbench.bench import machine
+    from qbench._measure import machine
     from qbench.bench.roofline import measure
 
     counts = options.parse_counts(threads, "--threads") if threads else [qbench.get_num_threads()]

@@ -12,7 +12,8 @@ import typer
 
 import qbench
 from qbench import suites
-from qbench.bench import export, machine, runner, sources
+from qbench._backends import missing_device
+from qbench.bench import export, runner, sources
 from qbench.bench.definition import Benchmark, Instance
 from qbench.bench.record import Entry
 from qbench.cli import options, output, recording
@@ -82,8 +83,8 @@ def run(
     """Run the benchmarks in your files, or built-in suites."""
     code = next((Path(each).resolve().parent for each in source if Path(each).suffix), None)
     instances = choice.instances(_load(source))
-    if (choice.device or choice.changes) and all(machine.missing_device(each.device) for each in instances):
-        raise ValueError(machine.missing_device(instances[0].device))
+    if (choice.device or choice.changes) and all(missing_device(each.device) for each in instances):
+        raise ValueError(missing_device(instances[0].device))
     measure(" ".join(source), instances, timing, outputs, code=code, cuda_graph=cuda_graph)
 
 
@@ -163,7 +164,7 @@ def render(entries: Sequence[Entry]) -> str:
 
 
 def _load(names: Sequence[str]) -> list[Benchmark]:
-    return [benchmark for name in dict.fromkeys(names) for benchmark in sources.load(name)]
+    return [benchmark for name in dict.fromkeys(names) for benchmark in sources.load(name, suites.built_in)]
 
 
 COMMANDS = (run, list_)

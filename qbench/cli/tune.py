@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from qbench.bench.export import printable
+from qbench._terminal import printable
 from qbench.cli import options, output
 from qbench.suites import models
 
@@ -39,8 +39,8 @@ def tune(
     Later calls of qmatmul use the winners. Options take lists, as in --batch 1,8.
     """
     import qbench
+    from qbench._backends.cpu.tuning import client
     from qbench.formats import _resolve
-    from qbench.tune import _matmul
     from qbench_kernels.codegen import isa
     from qbench_kernels.codegen.threads import MAX_THREADS
     from qbench_kernels.cpu.panels import layout_for
@@ -79,15 +79,16 @@ def tune(
         with output.progress() as say:
             for index, (label, problem) in enumerate(problems, 1):
                 say(f"[{index}/{len(problems)}] tuning {label}")
-                if (bucket := _matmul.largest(problem)) not in found:
-                    found[bucket] = _matmul.tune(problem, force=force)
+                if (bucket := client.largest(problem)) not in found:
+                    found[bucket] = client.tune(problem, force=force)
     finally:  # an interrupted run has saved its finished keys
         if found:
             print(_render(list(found.values())))
 
 
 def _render(winners: Sequence[Winner]) -> str:
-    from qbench.tune import _key, _matmul
+    from qbench._backends.cpu.tuning import is_outdated
+    from qbench.tune import _key
 
     def lines(winner: Winner) -> list[output.Row]:
         best, default = winner.seconds[winner.name], next(iter(winner.seconds.values()))
@@ -98,7 +99,7 @@ def _render(winners: Sequence[Winner]) -> str:
             str(len(winner.seconds)),
             f"{default / best:.2f}x" if best else "-",
         )
-        outdated = " (not used: the kernels have changed)" if _matmul.is_outdated(winner) else ""
+        outdated = " (not used: the kernels have changed)" if is_outdated(winner) else ""
         notes = [f"winner: {winner.name}{outdated}"]
         notes += [f"skipped {name}, {reason}" for name, reason in winner.skipped.items()]
         return [cells, *(f"  {printable(note)}" for note in notes)]

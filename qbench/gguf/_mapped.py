@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from qbench._storage import CpuStorage, Rows
+from qbench._backends.cpu import CpuStorage
+from qbench._backends.storage import Rows
 from qbench_kernels.planes import Planes
 
 # On a fault the kernel maps the neighbouring pages too, up to a huge page of them.

@@ -18,11 +18,12 @@ from typing import Any
 import numpy as np
 
 from qbench import _arrays
+from qbench._errors import blaming
 from qbench.gguf import _spec
 from qbench.gguf._mapped import release
 from qbench.gguf._values import encode_string, encode_value
 from qbench.tensor import QTensor
-from qbench_kernels.cache import atomic_write
+from qbench_kernels.files import atomic_write, remove_abandoned
 
 _CHUNK_ELEMENTS = 1 << 23
 
@@ -64,6 +65,7 @@ def write(path: Path, entries: Sequence[Entry], metadata: dict[str, Any]) -> Non
     alignment = _spec.alignment_of(metadata)
     header = _header(entries, metadata, alignment)
     target = checked_target(path)
+    remove_abandoned(target)
     with atomic_write(target) as file:
         file.write(header)
         for entry in entries:
@@ -88,17 +90,6 @@ def checked_target(path: Path) -> Path:
     if not os.access(target.parent, os.W_OK):
         raise PermissionError(errno.EACCES, "Cannot write in the folder", str(target.parent))
     return target
-
-
-@contextlib.contextmanager
-def blaming(subject: str) -> Iterator[None]:
-    """Put the subject in front of a mistake's message."""
-    try:
-        yield
-    except TypeError as error:
-        raise TypeError(f"{subject}: {error}") from None
-    except (ValueError, OverflowError) as error:
-        raise ValueError(f"{subject}: {error}") from None
 
 
 def row_chunks(rows: int, cols: int) -> Iterator[slice]:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
-from qbench.tensor import _BadIndexError
+from qbench._errors import BadIndexError
 
 Step = Callable[[torch.Tensor], torch.Tensor]
 
@@ -109,7 +109,7 @@ class EmbeddingShard(nn.Module):
     def forward(self, indices: torch.Tensor) -> torch.Tensor:
         own, rows = self.split.own, self.split.edges[-1]
         if (outside := indices[(indices < 0) | (indices >= rows)]).numel():
-            raise _BadIndexError(f"index {int(outside[0])} is out of range for an embedding of {rows} rows")
+            raise BadIndexError(f"index {int(outside[0])} is out of range for an embedding of {rows} rows")
         is_own = (indices >= own.start) & (indices < own.stop)
         found = self.share(indices[is_own] - own.start)
         y = found.new_zeros((*indices.shape, found.shape[-1]))

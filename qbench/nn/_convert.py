@@ -11,22 +11,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from qbench.formats import FORMATS
-from qbench.gguf._mixes import fitting_type
-from qbench.nn import _state
+from qbench._checks import check_precision
+from qbench._torch import private
+from qbench.formats import FORMATS, _fitting
 from qbench.nn._model_layers import HalfEmbedding, HalfLinear
 from qbench.nn.layers import QEmbedding, QLinear
-from qbench.ops import check_precision
-from qbench.tensor import QTensor, quantize
+from qbench.tensor import QTensor, placeholder, quantize
 
 _LAYERS = (nn.Linear, nn.Embedding, HalfLinear, HalfEmbedding)
-_FORWARD_HOOKS = (
-    "_forward_pre_hooks",
-    "_forward_pre_hooks_with_kwargs",
-    "_forward_hooks",
-    "_forward_hooks_with_kwargs",
-    "_forward_hooks_always_called",
-)
 
 
 def quantize_module(
@@ -78,8 +70,7 @@ def replace(model: nn.Module, name: str, layer: nn.Module) -> None:
     """Put `layer` in the place of the submodule of this name, with its mode and its forward hooks."""
     parent, _, child = name.rpartition(".")
     old = model.get_submodule(name)
-    for hooks in _FORWARD_HOOKS:
-        setattr(layer, hooks, getattr(old, hooks))
+    private.share_hooks(old, layer)
     setattr(model.get_submodule(parent), child, layer.train(old.training))
 
 
@@ -97,7 +88,11 @@ def _sharing_weights(layers: dict[str, nn.Module]) -> list[list[str]]:
     """For each parameter, the names of the modules that hold it; a layer counts for its weight alone."""
     holders = defaultdict(list)
     for name, layer in layers.items():
-        held = [_stored(layer).get("weight", layer)] if _is_layer(layer) else layer._parameters.values()
+        held = (
+            [_stored(layer).get("weight", layer)]
+            if _is_layer(layer)
+            else private.own_parameters(layer).values()
+        )
         for parameter in held:
             if parameter is not None:
                 holders[id(parameter)].append(name)
@@ -105,7 +100,7 @@ def _sharing_weights(layers: dict[str, nn.Module]) -> list[list[str]]:
 
 
 def _stored(layer: nn.Module) -> dict[str, Any]:
-    return {**layer._parameters, **layer._buffers}
+    return {**private.own_parameters(layer), **private.own_buffers(layer)}
 
 
 def _is_conv1d(layer: nn.Module) -> bool:
@@ -137,15 +132,10 @@ def _matrix(layer: Any) -> torch.Tensor:
     return layer.weight.detach().T if _is_conv1d(layer) else layer.weight.detach()
 
 
-def _fitting(format: str, cols: int) -> str | None:
-    name = fitting_type(format, cols)
-    return name if cols and name in FORMATS else None
-
-
 def _quantized(layer: nn.Module, format: str, name: str) -> QTensor:
     matrix = _matrix(layer)
     if matrix.is_meta:
-        return _state.placeholder(format, *matrix.shape)
+        return placeholder(format, *matrix.shape)
     try:
         return quantize(matrix, format).to(matrix.device)
     except ValueError as error:

@@ -14,23 +14,24 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch._C import _is_any_autocast_enabled
-from torch.autograd import forward_ad
-from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from qbench import runtime
-from qbench._torch_ops import is_traced
-from qbench.nn._load import import_transformers
+from qbench._errors import import_for_models
+from qbench._torch import private
+from qbench._torch.private import is_traced
 from qbench.nn._model_layers import ScaledQLinear
 from qbench.nn.layers import QLinear
 
 _MOST_TOKENS = 512  # in one call, since the runtime keeps the memory of its largest
 _OWN_PACKAGES = ("transformers.", "kernels.")  # transformers decorates its attention with the latter
-_sdpa, _DynamicCache = import_transformers().AttentionInterface()["sdpa"], import_transformers().DynamicCache
+_sdpa, _DynamicCache = (
+    import_for_models("transformers").AttentionInterface()["sdpa"],
+    import_for_models("transformers").DynamicCache,
+)
 
 
 def fuse(layer: Any) -> None:
-    """Give a Llama-like decoder layer the quick way, if all its projections are packed."""
+    """Give a Llama-like decoder layer the fused forward, if all its projections are packed."""
     if _has_plain_parts(layer):
         layer.__class__ = _fused_class(layer.__class__)
 
@@ -39,7 +40,7 @@ def fuse(layer: Any) -> None:
 def _fused_class(base: Any) -> Any:
     def forward(self: Any, hidden_states: torch.Tensor, *more: Any, **options: Any) -> torch.Tensor:
         if not more and not is_traced(hidden_states):
-            result = _try_quick_way(self, hidden_states, options)
+            result = _try_fused_forward(self, hidden_states, options)
             if result is not None:
                 return result
         return base.forward(self, hidden_states, *more, **options)
@@ -82,7 +83,7 @@ def _is_unpatched(forward: Any) -> bool:
     return is_own and (not hasattr(forward, "__wrapped__") or _is_unpatched(forward.__wrapped__))
 
 
-def _try_quick_way(layer: Any, x: torch.Tensor, options: dict[str, Any]) -> torch.Tensor | None:
+def _try_fused_forward(layer: Any, x: torch.Tensor, options: dict[str, Any]) -> torch.Tensor | None:
     halves = layer._halves
     if halves is not None and not halves.are_current():
         halves = layer._halves = None  # they would keep old weights alive
@@ -94,10 +95,9 @@ def _try_quick_way(layer: Any, x: torch.Tensor, options: dict[str, Any]) -> torc
         or x.dtype is not torch.float32
         or not x.is_cpu
         or not x.numel()
-        or _is_any_autocast_enabled()
-        or forward_ad._current_level >= 0
-        or _global_forward_hooks
-        or _global_forward_pre_hooks
+        or private.is_autocast_enabled()
+        or private.has_dual_tensors()
+        or private.has_global_hooks()
         or not (cache is None or type(cache) is _DynamicCache)
         or options.get("position_embeddings") is None
         or options.get("is_causal") is not None
@@ -154,16 +154,16 @@ class _Halves:
         except RuntimeError:  # a tensor was replaced, and two tensors do not compare as one truth value
             return False
 
-    def run(self, x: torch.Tensor, angles: Any, mask: Any, cache: Any) -> torch.Tensor | None:
+    def run(self, x: torch.Tensor, cos_sin: Any, mask: Any, cache: Any) -> torch.Tensor | None:
         attention = self._attention
         if not self._is_compiled or attention.config._attn_implementation != "sdpa":
             return None
         batch, length, width = x.shape
         if batch * length == 1:  # the shapes are the example's, and each further operator would show
-            q, k, v = self._before(x, *angles)
+            q, k, v = self._before(x, *cos_sin)
         else:
             x, cos, sin = (
-                each.expand(batch, length, -1).reshape(batch * length, 1, -1) for each in (x, *angles)
+                each.expand(batch, length, -1).reshape(batch * length, 1, -1) for each in (x, *cos_sin)
             )
             q, k, v = (
                 each.view(batch, length, -1, attention.head_dim).transpose(1, 2)

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from qbench._experts import qmatmul_experts
-from qbench._torch_ops import is_traced
-from qbench.nn import _experts, _ops
-from qbench.nn.layers import QLinear, _autocast, _PackedModule
+from qbench._torch import operators
+from qbench._torch.private import is_traced
+from qbench.nn.layers import QLinear, _autocast, _PackedModule, converted
+from qbench.ops import qmatmul_experts
 from qbench.tensor import QTensor
 
 # Widened at a time: few enough to stay in cache, unless many tokens make that matter less than large tiles.
@@ -19,7 +19,7 @@ _CHUNK_WEIGHTS, _BATCH_CHUNK_WEIGHTS = 1 << 18, 1 << 21
 
 
 def _widened(x: torch.Tensor) -> torch.Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+    return converted(x, torch.promote_types(x.dtype, torch.float32))
 
 
 class ScaledQLinear(QLinear):
@@ -62,7 +62,7 @@ class QExperts(_PackedModule):
         if name == "weight":
             rows, cols = value.shape
             self.stacked = QTensor._wrap(value._storage, (self.experts, rows // self.experts, cols))
-            self._handle, self._rows = _ops.handle_for(self.stacked), rows // self.experts
+            self._handle, self._rows = operators.handle_for(self.stacked), rows // self.experts
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in super().__getstate__().items() if key != "stacked"}
@@ -74,8 +74,8 @@ class QExperts(_PackedModule):
 
     def _product(self, x: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
         if is_traced(x):
-            return _experts.experts(x, self._handle, ids, self._rows, self.precision)
-        return qmatmul_experts(x, _ops.check_loaded(self.stacked), ids, precision=self.precision)
+            return operators.experts(x, self._handle, ids, self._rows, self.precision)
+        return qmatmul_experts(x, self.stacked, ids, precision=self.precision)
 
     def extra_repr(self) -> str:
         return f"{self.stacked.shape}, format={self.weight.format}, precision={self.precision}"

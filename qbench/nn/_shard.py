@@ -12,7 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from qbench._storage import CpuStorage
+from qbench import _families
+from qbench._families.family import Pairing
+from qbench._torch import private
 from qbench.nn._collectives import ColumnShard, EmbeddingShard, RowShard, Split
 from qbench.nn._convert import replace
 from qbench.nn._model_layers import QExperts
@@ -20,8 +22,6 @@ from qbench.nn.layers import QEmbedding, QLinear, _PackedModule
 from qbench.tensor import QTensor
 
 _SPLITS = ("auto", "rows", "columns")
-# transformers' models in which only steps within a head or a channel lie between a block's projections.
-_PAIRED_MODELS = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
 _CHUNK_BYTES = 4 << 20
 
 
@@ -47,7 +47,9 @@ def shard(model: nn.Module, *, split: str = "auto", group: Any = None) -> nn.Mod
     cutter = _Cutter(group, {id(layer.weight) for layer in layers.values() if isinstance(layer, QEmbedding)})
     if split == "auto":
         for module in model.modules():
-            cutter.pair(module)
+            family = _families.of_module(module)
+            for pairing in family.pairings if family else ():
+                cutter.pair(module, pairing)
     for layer in layers.values():
         cutter.cut(layer, by_columns=split == "columns")
     for name, layer in layers.items():
@@ -83,23 +85,18 @@ class _Cutter:
         self.shards: dict[nn.Module, nn.Module] = {}
         self._shares: dict[tuple[Any, ...], QTensor] = {}  # so that tied weights stay tied
 
-    def pair(self, block: Any) -> None:
+    def pair(self, block: Any, pairing: Pairing) -> None:
         """Split an attention or an MLP by heads or channels, if its last layer's blocks allow it."""
-        package = type(block).__module__.removeprefix("transformers.models.").partition(".")[0]
-        if package not in _PAIRED_MODELS:
-            return
-        is_attention = hasattr(block, "o_proj")
-        names = (
-            ("q_proj", "k_proj", "v_proj", "o_proj")
-            if is_attention
-            else ("gate_proj", "up_proj", "down_proj")
-        )
-        layers: list[Any] = [getattr(block, name, None) for name in names]
+        layers: list[Any] = [getattr(block, name, None) for name in (*pairing.first, pairing.last)]
         if not all(isinstance(layer, QLinear) for layer in layers) or layers[0] in self.shards:
             return
         *first, last = layers
         # What cannot be divided: a key-value head with its query heads, or a channel.
-        units = block.k_proj.out_features // block.head_dim if is_attention else last.in_features
+        units = (
+            getattr(block, pairing.heads_of).out_features // block.head_dim
+            if pairing.heads_of
+            else last.in_features
+        )
         unit_cols = last.in_features // units
         step = math.lcm(unit_cols, _block_size(last)) // unit_cols
         if units // step < self.ranks:
@@ -108,7 +105,7 @@ class _Cutter:
         for layer in first:
             self.shards[layer] = self._rows(layer, split.times(layer.out_features // units), gathers=False)
         self.shards[last] = self._columns(last, split.times(unit_cols), selects=False)
-        for norm in (getattr(block, name) for name in ("q_norm", "k_norm") if hasattr(block, name)):
+        for norm in (getattr(block, name) for name in pairing.norms if hasattr(block, name)):
             if norm.weight.requires_grad:  # each rank sees the gradient of its own heads
                 norm.weight.register_hook(split.add_up)
 
@@ -148,7 +145,8 @@ class _Cutter:
             self._shares[key] = _cut_out(layer.weight, getattr(layer, "experts", 1), rows, cols)
         share = copy.copy(layer)
         nn.Module.__init__(share)
-        share._parameters, share._buffers = dict(layer._parameters), dict(layer._buffers)
+        for table in (private.own_parameters, private.own_buffers):
+            table(share).update(table(layer))
         share.weight = self._shares[key]
         return share
 
@@ -169,5 +167,4 @@ def _cut_out(weight: QTensor, matrices: int, rows: slice, cols: slice) -> QTenso
             stop = min(start + step, len(matrix))
             matrix[start:stop] = storage.raw(slice(top + start, top + stop))[:, first:last]
     shape = (matrices * raw.shape[1], cols.stop - cols.start)
-    share = CpuStorage(fmt, *shape, raw.reshape(shape[0], last - first))
-    return QTensor._wrap(share, shape).to(weight.device)
+    return QTensor._adopt(raw, fmt, shape).to(weight.device)

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping, MutableMapping
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
 
-from qbench import formats
-from qbench._storage import CpuStorage
-from qbench.tensor import QTensor
+from qbench._arrays import as_numpy
+from qbench.tensor import QTensor, placeholder
 from qbench_kernels.formats import BY_NAME
 from qbench_kernels.formats.format import Format
 
@@ -26,26 +25,6 @@ _saved_as: weakref.WeakKeyDictionary[QTensor, tuple[str, weakref.ref[torch.Tenso
 _replaced_by: weakref.WeakKeyDictionary[QTensor, weakref.ref[QTensor]]
 _moved_to: weakref.WeakKeyDictionary[QTensor, weakref.ref[QTensor]]
 _saved_as, _replaced_by, _moved_to = (weakref.WeakKeyDictionary() for _ in range(3))
-
-
-class _NoStorage:
-    """What a QTensor on the meta device has for storage."""
-
-    device, on_device = "meta", False
-
-    def __init__(self, fmt: Format, rows: int, cols: int) -> None:
-        self.format, self.rows, self.cols = fmt, rows, cols
-
-    def _refuse(self, *_: Any) -> NoReturn:
-        raise ValueError("weights on the meta device have no values; load some with load_state_dict")
-
-    raw = dequantize = select = panels = planes = _refuse
-
-
-def placeholder(format: str, rows: int, cols: int) -> QTensor:
-    """Weights with a shape and a format, but no values."""
-    storage: Any = _NoStorage(formats._resolve(format, cols), rows, cols)
-    return QTensor._wrap(storage, (rows, cols))
 
 
 def moved(weight: QTensor, device: torch.device) -> QTensor:
@@ -85,7 +64,7 @@ def load(old: QTensor, source: Mapping[str, Any], prefix: str) -> QTensor:
         if raw.is_meta:
             new = placeholder(fmt.name, rows, cols)
         else:
-            new = QTensor._wrap(CpuStorage(fmt, rows, cols, raw.numpy(force=True).copy()), old.shape)
+            new = QTensor._adopt(as_numpy(raw).copy(), fmt, old.shape)
         _replaced_by[old] = weakref.ref(new)
     return new
 
@@ -93,11 +72,11 @@ def load(old: QTensor, source: Mapping[str, Any], prefix: str) -> QTensor:
 def _holds(weight: QTensor, raw: torch.Tensor) -> bool:
     if raw.is_meta or weight.device == "meta":
         return raw.is_meta and weight.device == "meta"
-    return np.array_equal(_bytes_of(weight), raw.numpy(force=True))
+    return np.array_equal(_bytes_of(weight), as_numpy(raw))
 
 
 def _saved_format(header: Any) -> Format:
-    numbers = header.tolist() if isinstance(header, torch.Tensor) and header.ndim == 1 else []
+    numbers = as_numpy(header).tolist() if isinstance(header, torch.Tensor) and header.ndim == 1 else []
     if numbers and numbers[0] > _VERSION:
         raise ValueError(f"it was saved in version {numbers[0]}, which needs a newer qbench")
     if len(numbers) != 2:

@@ -1,4 +1,4 @@
-"""What `qbench generate` and `qbench perplexity` do with a model."""
+"""Opening a model for a command, and the text that goes into `generate` and comes out of it."""
 
 from __future__ import annotations
 
@@ -6,18 +6,16 @@ import math
 import os
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from qbench.nn._load import _checked_device, _listed, import_transformers, load_gguf
+from qbench._backends import checked_device
+from qbench._errors import import_for_models, listed_tensors
+from qbench.nn._load import load_gguf
 from qbench.nn._tokenizer import load_tokenizer
 from qbench_kernels.codegen.threads import set_num_threads
-
-SHORTEST_CHUNK = 4  # whose second half has a token to predict
-_SCORED_AT_ONCE = 32  # tokens, since each has a whole vocabulary of float64
 
 
 def use_threads(count: int | None) -> None:
@@ -31,11 +29,7 @@ def open_model(source: str, precision: str, device: str, *, stay_on_cpu: bool = 
 
     With `stay_on_cpu` it only has the dtype for `device`, and the caller moves it.
     """
-    try:
-        transformers = import_transformers()
-    except ModuleNotFoundError as error:
-        raise ValueError(str(error)) from None
-    target = _checked_device(device)
+    transformers, target = import_for_models("transformers"), torch.device(checked_device(device))
     dtype = torch.float32 if target.type == "cpu" else torch.bfloat16
     path, target = Path(source), torch.device("cpu") if stay_on_cpu else target
     if path.is_file() or path.suffix.lower() == ".gguf":
@@ -54,12 +48,19 @@ def open_model(source: str, precision: str, device: str, *, stay_on_cpu: bool = 
             f"{source} is no GGUF file, and no Hugging Face model that loads: {reason}"
         ) from None
     if missing := sorted(report["missing_keys"]):  # which transformers fills with random numbers
-        raise ValueError(f"{source} lacks {_listed(missing)}")
+        raise ValueError(f"{source} lacks {listed_tensors(missing)}")
     return model.to(target), tokenizer
 
 
 def context_length(model: Any) -> float:
     return getattr(model.config, "max_position_embeddings", math.inf)
+
+
+def check_finite(logits: torch.Tensor) -> torch.Tensor:
+    """Minus infinity may rule out some tokens, but not all."""
+    if not logits.amax(-1).isfinite().all():
+        raise ValueError("the model's logits are NaN or infinite; its weights or its metadata are damaged")
+    return logits
 
 
 def is_under_torchrun() -> bool:
@@ -115,57 +116,3 @@ class Stream:
             for ids in (self._written, self._written + self._pending)
         )
         return after[len(before) :]
-
-
-@dataclass
-class Scores:
-    """A value for each scored token. The last three are there only with a base model."""
-
-    losses: torch.Tensor
-    base_losses: torch.Tensor | None = None
-    divergences: torch.Tensor | None = None
-    agreements: torch.Tensor | None = None
-
-
-def chunks_of(tokenizer: Any, text: str, context: int, most: int | None) -> torch.Tensor:
-    """The text as rows of `context` tokens, cut as llama.cpp cuts it. A shorter text is one shorter row."""
-    ids = tokenizer.encode(text, split_special_tokens=True, verbose=False)
-    if len(ids) < SHORTEST_CHUNK:
-        raise ValueError(f"the text has {len(ids)} tokens, and at least {SHORTEST_CHUNK} are needed")
-    length = min(context, len(ids))
-    chunks = torch.tensor(ids[: len(ids) // length * length]).view(-1, length)[:most]
-    if ids[0] == tokenizer.bos_token_id:
-        chunks[:, 0] = ids[0]
-    return chunks
-
-
-@torch.inference_mode()
-def score(model: Any, base: Any, chunks: torch.Tensor, progress: Callable[[int], object]) -> Scores:
-    """Score the second half of each chunk, so that every token has half a chunk of context or more."""
-    first = chunks.shape[1] // 2
-    results: list[torch.Tensor] = []
-    for index, chunk in enumerate(chunks):
-        progress(index)
-        targets = chunk[first + 1 :, None].to(model.device)
-        logits = [
-            each(chunk[None, :-1].to(each.device), logits_to_keep=len(targets), use_cache=False)
-            .logits[0, -len(targets) :]
-            .split(_SCORED_AT_ONCE)
-            for each in (model, base)
-            if each is not None
-        ]
-        results += map(_compare, targets.split(_SCORED_AT_ONCE), *logits)
-    return Scores(*torch.cat(results, 1))
-
-
-def _compare(targets: torch.Tensor, logits: torch.Tensor, base: torch.Tensor | None = None) -> torch.Tensor:
-    if base is not None:  # a converter may pad the vocabulary
-        shared = min(logits.shape[1], base.shape[1])
-        logits, base = logits[:, :shared], base[:, :shared]
-    ours = logits.double().log_softmax(-1)
-    values = [-ours.gather(1, targets)[:, 0]]
-    if base is not None:
-        theirs = base.double().log_softmax(-1)
-        divergences = (theirs.exp() * (theirs - ours)).sum(-1)
-        values += [-theirs.gather(1, targets)[:, 0], divergences, ours.argmax(-1) == theirs.argmax(-1)]
-    return torch.stack(values).cpu()

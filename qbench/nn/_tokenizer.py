@@ -7,12 +7,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from qbench._families import tokens
 from qbench.gguf import open_gguf
-from qbench.nn._load import import_transformers
-
-# By tokenizer.ggml.pre: what llama.cpp knows about a vocabulary, and neither the file nor transformers does.
-_LLAMA_3 = ("llama3", "llama-v3", "llama-bpe")
-_SINGLE_DIGITS = ("smollm", "starcoder", "refact", "codeshell")
 
 
 def load_tokenizer(path: str | os.PathLike[str]) -> Any:
@@ -27,10 +23,11 @@ def load_tokenizer(path: str | os.PathLike[str]) -> Any:
         raise ValueError(f"{path} holds no tokenizer")
     first_split = re.sub(r"(?i)-\d{5}(?=-of-\d{5}\.gguf$)", "-00001", path.name)
     first = path.with_name(first_split) if path.with_name(first_split).exists() else path
-    backend = import_transformers().PreTrainedTokenizerFast
+    from qbench.nn._file_tokenizer import TokenizersBackend  # which imports transformers
+
     try:
         # By its whole path, or a file of the same name in the working folder would be taken.
-        tokenizer = backend(
+        tokenizer = TokenizersBackend(
             gguf_file=str(first.absolute()),
             name_or_path=str(first.absolute().parent),
             clean_up_tokenization_spaces=False,
@@ -39,10 +36,10 @@ def load_tokenizer(path: str | os.PathLike[str]) -> Any:
         raise ValueError(f"transformers cannot build the tokenizer in {path}: {error!r}") from error
 
     family = str(metadata.get("tokenizer.ggml.pre"))
-    if family in _LLAMA_3:
+    if family in tokens.LLAMA_3:
         tokenizer.backend_tokenizer.model.ignore_merges = True
         tokenizer.add_bos_token = bool(metadata.get("tokenizer.ggml.add_bos_token", True))
-    elif family in _SINGLE_DIGITS:
+    elif family in tokens.SINGLE_DIGITS:
         from tokenizers.pre_tokenizers import ByteLevel, Digits, Sequence
 
         steps = [Digits(individual_digits=True), ByteLevel(add_prefix_space=False)]

@@ -8,14 +8,14 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from torch._C import _is_any_autocast_enabled
-from torch.autograd import forward_ad
 
-from qbench import _torch_ops
-from qbench._torch_ops import is_traced
-from qbench.nn import _ops, _state
-from qbench.ops import check_bias, check_precision, qmatmul
-from qbench.tensor import QTensor
+from qbench._arrays import check_memory
+from qbench._checks import check_bias, check_indices, check_precision
+from qbench._torch import operators
+from qbench._torch.private import has_own_storage, is_autocast_enabled, is_traced
+from qbench.nn import _state
+from qbench.ops import qmatmul
+from qbench.tensor import QTensor, placeholder
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
@@ -44,7 +44,7 @@ class _PackedModule(torch.nn.Module):
                 raise TypeError(f"weight must be a QTensor, not {type(value).__name__}; see qbench.quantize")
             if len(value.shape) != 2:
                 raise ValueError(f"weight must be a matrix, but its shape is {value.shape}")
-            self.__dict__.update(weight=value, _shape=value.shape, _handle=_ops.handle_for(value))
+            self.__dict__.update(weight=value, _shape=value.shape, _handle=operators.handle_for(value))
         elif name == "_like":  # Module's own way takes microseconds, which show in loading
             self.__dict__[name] = value
         else:
@@ -74,16 +74,18 @@ class _PackedModule(torch.nn.Module):
         error_msgs: list[str],
     ) -> None:
         keys = [prefix + key for key in _state.KEYS]
-        is_empty = self._like.is_meta and keys[0] in state_dict
-        if not (is_empty and self._took_bias(state_dict, prefix)):
-            if is_empty:  # the bias has no memory to be copied into
-                local_metadata = {**local_metadata, "assign_to_params_buffers": True}
-                state_dict = _with_own_copies(state_dict, [prefix + name for name in self._parameters])
-            unexpected: list[str] = []
-            super()._load_from_state_dict(
-                state_dict, prefix, local_metadata, strict, missing_keys, unexpected, error_msgs
-            )
-            unexpected_keys += [key for key in unexpected if key not in keys]
+        names = [prefix + name for name in self._parameters]
+        for name in names:
+            if isinstance(value := state_dict.get(name), torch.Tensor):
+                check_memory(value, name)
+        if self._like.is_meta and keys[0] in state_dict:  # the bias has no memory to be copied into
+            local_metadata = {**local_metadata, "assign_to_params_buffers": True}
+            state_dict = _with_own_copies(state_dict, names)
+        unexpected: list[str] = []
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected, error_msgs
+        )
+        unexpected_keys += [key for key in unexpected if key not in keys]
         if keys[0] not in state_dict:
             missing_keys += [key for key in keys if key not in state_dict]
             return
@@ -95,18 +97,6 @@ class _PackedModule(torch.nn.Module):
         if self._like.is_meta:
             self._like = torch.empty(0, dtype=self._like.dtype, device=state_dict[keys[0]].device)
         self.weight = _state.moved(weight, self._like.device)
-
-    def _took_bias(self, state_dict: dict[str, Any], prefix: str) -> bool:
-        """Fill an empty QLinear's bias from a record with nothing unusual, sooner than torch would."""
-        old, new = self._parameters.get("bias"), state_dict.get(prefix + "bias")
-        if type(self) is not QLinear or self._load_state_dict_pre_hooks or self._buffers:
-            return False
-        if len(self._parameters) != 1 or len(state_dict) != len(_state.KEYS) + (old is not None):
-            return False
-        if old is None or type(new) is not torch.Tensor or (new.shape, new.dtype) != (old.shape, old.dtype):
-            return old is None and prefix + _state.KEYS[1] in state_dict
-        self._parameters["bias"] = torch.nn.Parameter(new.clone(), old.requires_grad)
-        return True
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
@@ -138,7 +128,7 @@ class QLinear(_PackedModule):
         cls, in_features: int, out_features: int, format: str, *, bias: bool = True, precision: str = "int8"
     ) -> Self:
         """A layer on the meta device, which allocates nothing until `load_state_dict` fills it."""
-        w = _state.placeholder(format, *_checked_sizes(out_features, in_features))
+        w = placeholder(format, *_checked_sizes(out_features, in_features))
         return cls(
             w, torch.nn.Parameter(torch.empty(len(w), device="meta")) if bias else None, precision=precision
         )
@@ -152,30 +142,14 @@ class QLinear(_PackedModule):
         return self._shape[0]
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self._product(_autocast(x) if _is_any_autocast_enabled() else x, self.bias)
+        return self._product(_autocast(x) if is_autocast_enabled() else x, self.bias)
 
     def _product(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         if is_traced(x):
             return torch.ops.qbench.linear.default(x, self._handle, bias, self._shape[0], self.precision)
-        w = self.weight
-        # Generation makes hundreds of these calls for each token, and they need few of qmatmul's checks.
-        if (
-            type(x) is torch.Tensor
-            and x.is_cpu
-            and x.dtype is torch.float32
-            and x.layout is torch.strided
-            and not (x.is_nested or torch.is_grad_enabled())
-            and forward_ad._current_level < 0
-            and x.shape[-1:] == w._shape[1:]
-            and w._storage.device == "cpu"
-            and (bias is None or (bias.is_cpu and bias.shape == w._shape[:1]))
-        ):
-            return _torch_ops.multiply(x, w, bias, None, self.precision)
         if not isinstance(x, torch.Tensor):
             raise TypeError(f"x must be a torch tensor, not {type(x).__name__}; qbench.qmatmul takes arrays")
-        if x.is_meta and w.device == "meta":
-            return _ops.linear(x, self._handle, bias, len(w), self.precision)
-        return qmatmul(x, _ops.check_loaded(w), bias, precision=self.precision)
+        return qmatmul(x, self.weight, bias, precision=self.precision)
 
     def extra_repr(self) -> str:
         return (
@@ -200,9 +174,10 @@ class QEmbedding(_PackedModule):
         return self._shape[1]
 
     def forward(self, indices: torch.Tensor) -> torch.Tensor:
-        if is_traced(indices) or (self._like.is_meta and indices.is_meta):
+        if is_traced(indices):
             return torch.ops.qbench.embedding.default(indices, self._handle, self._shape[1], self._like.dtype)
-        return _ops.look_up(indices, self.weight, self._like.dtype)
+        check_indices(indices)
+        return self.weight._storage.gather(indices, self._like.dtype)
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, format={self.weight.format}"
@@ -212,12 +187,21 @@ def _autocast(x: torch.Tensor) -> torch.Tensor:
     """As autocast treats the input of `F.linear`."""
     if isinstance(x, torch.Tensor) and x.dtype in _FLOATS[:3] and not x.is_meta:
         kind = x.device.type
-        return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
+        return converted(x, torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype)
     return x
+
+
+def converted(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """`x.to(dtype)`, which would crash on a tensor whose storage is gone."""
+    if has_own_storage(x):
+        check_memory(x, "x")
+    return x.to(dtype)
 
 
 def _as_parameter(bias: Any, w: QTensor) -> torch.nn.Parameter:
     check_bias(bias, w)
+    if isinstance(bias, torch.Tensor):
+        check_memory(bias, "bias")
     if isinstance(bias, torch.nn.Parameter) and bias.device == torch.device(w.device):
         return bias
     values = torch.from_numpy(bias.astype(np.float32)) if isinstance(bias, np.ndarray) else bias.detach()

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 import numpy as np
 import torch
 
-from qbench import timing
+from qbench._measure import timing
 from qbench.peers.interface import Call, CopyCount, Layout
 
 _PILOT_MULTIPLICATIONS = 1 << 27

@@ -21,14 +21,16 @@ def load(weights: Weights, threads: int, copies: CopyCount, stack: contextlib.Ex
         raise Unavailable(f"needs a multiple of {_ROW_MULTIPLE} rows")
     import torch
 
+    from qbench._torch.private import int4_functions
+
     codes, scales, minimums = blocks.split(weights)
     # Its weight is scale * (code - 8) + zero.
     zeros = np.zeros_like(scales) if minimums is None else minimums + 8 * scales
     factors = torch.from_numpy(np.stack([scales.T, zeros.T], -1)).bfloat16().contiguous()
     try:
-        multiply = torch._weight_int4pack_mm_for_cpu
+        pack, multiply = int4_functions("cpu")
         unpacked = torch.from_numpy(codes.reshape(weights.shape)).int()
-        packed = torch._convert_weight_to_int4pack_for_cpu(unpacked, 1)
+        packed = pack(unpacked, 1)
     except (AttributeError, RuntimeError) as error:
         raise Unavailable(f"refuses this case: {error}") from error
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from qbench.runtime import _capture, _entry, _explain
+from qbench.runtime import _entry, _explain, _verify
 from qbench.runtime._program import Program
 
 __all__ = ["Compiled", "compile"]
@@ -53,7 +53,7 @@ def compile(
         raise TypeError(f"module must be a torch module or a function, not {type(module).__name__}")
     if not isinstance(example_inputs, tuple | list):
         raise TypeError(f"example_inputs must be a tuple, such as (x,), not {type(example_inputs).__name__}")
-    graph = _capture.capture(module, example_inputs, fallback=fallback)
+    graph = _verify.verified_capture(module, example_inputs, fallback=fallback)
     program = Program(graph, fuse=fuse, optimize_memory=optimize_memory)
     program.bind(graph.signature.guards.batch)  # compiles the kernels now, and not in the first call
     return Compiled(program)

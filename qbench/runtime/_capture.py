@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-import numbers
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
+from qbench._measure import comparison
+from qbench._torch.private import pytree
 from qbench.runtime import _guards
-from qbench.runtime._fallback import leaves
 from qbench.runtime._graph import Given, Node, Scalar, View, apply, as_view, stored
 from qbench.runtime._guards import Guards, RefusedError, RetraceError
-from qbench.runtime._proxies import Traced, TracedNumber, TracedTensor
-from qbench.runtime._signature import Fixed, Parameter, Signature, check_dense
+from qbench.runtime._proxies import KEEPS_STATE, Traced, TracedNumber, TracedTensor
+from qbench.runtime._signature import Fixed, Parameter, Signature
 from qbench.runtime._tracer import NATIVE_DTYPES, Tracer
 from qbench_kernels.graph.sizes import BATCH
+
+DISAGREES = (
+    "the trace does not give what the module gives; does the module keep state between calls, test the "
+    "type of a number or the exact type of a tensor, or return an object of its own class?"
+)
 
 
 @dataclass(frozen=True)
@@ -31,72 +35,78 @@ class Output:
 class Graph:
     signature: Signature
     outputs: list[Any]  # each an Output, a Scalar or a constant
-    structure: pytree.TreeSpec
+    structure: Any  # a pytree's
+    is_random: bool  # whether an operator that torch runs draws random numbers
 
 
-def capture(module: Callable[..., Any], examples: Sequence[Any], *, fallback: bool) -> Graph:
+@contextlib.contextmanager
+def plain_torch() -> Iterator[None]:
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
-        examples = tuple(_checked_example(index, example) for index, example in enumerate(examples))
-        expected = _run_eagerly(module, examples)
-        fixed_by, pinned = "", set[int]()
-        for batched in _batched_inputs(examples):
-            while True:
-                batch = len(examples[batched[0]]) if batched else 1
-                guards = Guards(examples, batch, pinned=set(pinned))
-                graph = _attempt(module, expected, batched, guards, fallback)
-                if guards.fixed_by or guards.pinned == pinned:
-                    break
-                pinned = guards.pinned
-            if graph is not None and not guards.fixed_by:
-                guards.inputs, guards.fixed_by = (), "" if batched else fixed_by
-                return graph
-            fixed_by = fixed_by or guards.fixed_by
+        yield
+
+
+def capture(
+    module: Callable[..., Any],
+    examples: tuple[Any, ...],
+    expected: Any,
+    *,
+    fallback: bool,
+    reset: Callable[[], None],
+) -> Graph:
+    """`expected` is what the module gives for the examples. `reset` undoes what a trace has left in it."""
+    fixed_by, pinned = "", set[int]()
+    for batched in _batched_inputs(examples):
+        while True:
+            reset()
+            guards = Guards(examples, len(examples[batched[0]]) if batched else 1, pinned=set(pinned))
+            graph = _attempt(module, expected, batched, guards, fallback)
+            if guards.fixed_by or guards.pinned == pinned:
+                break
+            pinned = guards.pinned
+        if graph is not None and not guards.fixed_by:
+            guards.inputs, guards.fixed_by = (), "" if batched else fixed_by
+            return graph
+        fixed_by = fixed_by or guards.fixed_by
     raise AssertionError("a trace with no batch has none to fix")
 
 
-def _checked_example(index: int, example: Any) -> Any:
-    if isinstance(example, torch.Tensor):
-        check_dense(index, example)
-        return example.detach()
-    if example is None or isinstance(example, bool | str):
-        return example
-    if isinstance(example, numbers.Real):
-        return int(example) if isinstance(example, numbers.Integral) else float(example)
-    raise TypeError(
-        f"input {index} must be a torch tensor, a number, a string or None, not {type(example).__name__}"
-    )
+def trace_again(
+    module: Callable[..., Any],
+    graph: Graph,
+    probe: tuple[Any, ...],
+    examples: tuple[Any, ...],
+    *,
+    fallback: bool,
+) -> list[Any] | None:
+    """The results on the probe. None if an operator refuses its values; then the examples are traced."""
+    first = graph.signature.guards
+    batched = [
+        each.index for each in graph.signature.parameters if isinstance(each, Given) and BATCH in each.shape
+    ]
+    for inputs in (probe, examples):
+        guards = Guards(inputs, first.batch, pinned=set(first.pinned))
+        try:
+            found = trace(module, batched, guards, Tracer(fallback=fallback))[1]
+            return found if inputs is probe else None
+        except Exception as error:
+            if inputs is examples or isinstance(error, RefusedError):
+                raise ValueError(str(error) if isinstance(error, RefusedError) else KEEPS_STATE) from error
+    return None
 
 
-def _copy(example: Any) -> Any:
+def copied(example: Any) -> Any:
     is_tensor = isinstance(example, torch.Tensor)
     return example.clone(memory_format=torch.contiguous_format) if is_tensor else example
 
 
-def _run_eagerly(module: Callable[..., Any], examples: tuple[Any, ...]) -> Any:
-    buffers = dict(module.named_buffers()) if isinstance(module, torch.nn.Module) else {}
-    before = {name: buffer.clone() for name, buffer in buffers.items()}
+def is_close(found: Any, wanted: Any, tolerance: float = 1e-4) -> bool:
+    """Both come from torch's own kernels, so only a fused path of a module's can make them differ at all."""
     try:
-        expected = module(*map(_copy, examples))
-    except Exception as error:
-        raise ValueError(f"the module fails on its example inputs: {error}") from error
-    after = dict(module.named_buffers()) if isinstance(module, torch.nn.Module) else {}
-    changed = [name for name, old in before.items() if not _is_close(after.get(name), old, 0)]
-    for name in changed:
-        owner, _, attribute = name.rpartition(".")
-        setattr(module.get_submodule(owner), attribute, buffers[name].copy_(before[name]))  # type: ignore[attr-defined]
-    if changed:
-        raise RefusedError(
-            f"cannot compile a module that changes its buffer {changed[0]}; is it in eval mode?"
-        )
-    return expected
-
-
-def _is_close(a: Any, b: Any, tolerance: float) -> bool:
-    if not isinstance(a, torch.Tensor) or not isinstance(b, torch.Tensor):
-        return type(a) is type(b) and (a is b or a == b or (a != a and b != b))
-    if (a.shape, a.dtype) != (b.shape, b.dtype):
+        a, b = (comparison.snapshot(each, copy=False) for each in (found, wanted))
+        comparison.check(a, b, tolerance, metric=comparison.PEAK_ERROR)
+    except comparison.Mismatch:
         return False
-    return torch.allclose(a, b, rtol=tolerance, atol=tolerance, equal_nan=True)
+    return True
 
 
 def _batched_inputs(examples: tuple[Any, ...]) -> Iterator[list[int]]:
@@ -120,10 +130,12 @@ def _attempt(
     module: Callable[..., Any], expected: Any, batched: list[int], guards: Guards, fallback: bool
 ) -> Graph | None:
     """None if the trace has to start again, under the guards that it leaves behind."""
-    token, pinned = _guards.current.set(guards), set(guards.pinned)
+    pinned = set(guards.pinned)
     try:
-        with _no_proxies_left(module):
-            return _trace(module, expected, batched, guards, Tracer(fallback=fallback))
+        graph, found = trace(module, batched, guards, Tracer(fallback=fallback))
+        if not graph.is_random and not is_close(found, pytree.tree_leaves(expected)):
+            raise RefusedError(DISAGREES)
+        return graph
     except Exception as error:
         if isinstance(error, RetraceError) or guards.fixed_by or guards.pinned != pinned:
             return None
@@ -133,30 +145,25 @@ def _attempt(
             raise ValueError(f"cannot trace the module: {error}") from error
         guards.fixed_by = f"with a batch size that varies, the trace fails ({error})"
         return None
+
+
+def trace(
+    module: Callable[..., Any], batched: list[int], guards: Guards, tracer: Tracer
+) -> tuple[Graph, list[Any]]:
+    """The graph, and the leaves of the result on `guards.inputs`."""
+    token = _guards.current.set(guards)
+    try:
+        return _trace(module, batched, guards, tracer)
     finally:
         _guards.current.reset(token)
 
 
-@contextlib.contextmanager
-def _no_proxies_left(module: Any) -> Iterator[None]:
-    """An attribute in which the module keeps a value of its last call gets the earlier one back."""
-    parts = module.modules() if isinstance(module, torch.nn.Module) else ()
-    saved = [(vars(part), dict(vars(part))) for part in parts]
-    try:
-        yield
-    finally:
-        for attributes, before in saved:
-            for name, value in list(attributes.items()):
-                if value is not before.get(name) and any(isinstance(leaf, Traced) for leaf in leaves(value)):
-                    attributes[name] = before.get(name)
-
-
 def _trace(
-    module: Callable[..., Any], expected: Any, batched: list[int], guards: Guards, tracer: Tracer
-) -> Graph:
+    module: Callable[..., Any], batched: list[int], guards: Guards, tracer: Tracer
+) -> tuple[Graph, list[Any]]:
     parameters: list[Parameter] = []
     arguments: list[Any] = []
-    for index, example in enumerate(map(_copy, guards.inputs)):
+    for index, example in enumerate(map(copied, guards.inputs)):
         if isinstance(example, torch.Tensor):
             shape = (BATCH, *example.shape[1:]) if index in batched else tuple(example.shape)
             parameters.append(given := Given(shape, (), example.dtype, index))
@@ -170,17 +177,10 @@ def _trace(
             arguments.append(example)
     results, structure = pytree.tree_flatten(tracer.run(module, arguments))
     results = [tracer.current(result) for result in results]
-
-    wanted = pytree.tree_leaves(expected)
     found = [result.example if isinstance(result, Traced) else result for result in results]
-    agree = len(found) == len(wanted) and all(map(_is_close, found, wanted, [1e-3] * len(found)))
-    if not agree and not tracer.is_random:
-        raise RefusedError(
-            "the trace does not give what the module gives; does the module keep state, test for "
-            "isinstance(x, torch.Tensor), or return an object of its own class?"
-        )
     taken: set[Node] = set()
-    return Graph(Signature(parameters, guards), [_output(result, taken) for result in results], structure)
+    outputs = [_output(result, taken) for result in results]
+    return Graph(Signature(parameters, guards), outputs, structure, tracer.is_random), found
 
 
 def _input(index: int) -> Callable[[Sequence[Any], int], Any]:
@@ -191,7 +191,7 @@ def _output(result: Any, taken: set[Node]) -> Any:
     """Each native output gets a buffer of its own."""
     if isinstance(result, TracedNumber):
         return result.scalar
-    if not isinstance(result, TracedTensor | torch.Tensor):
+    if not isinstance(result, torch.Tensor):
         return result
     view = result.value if isinstance(result, TracedTensor) else as_view(result)
     if result.dtype in NATIVE_DTYPES:

@@ -1,7 +1,7 @@
 """The function that a call enters. A small graph runs in less time than Python takes to loop over its inputs.
 
-So a call meets up to three functions, each of which takes what it recognizes and hands on the rest: the
-native gate, Python that is written out for the graph, and the general way, which raises the errors.
+So Python that is written out for the graph takes the calls that it recognizes, and hands the rest to the
+general way, which raises the errors.
 """
 
 from __future__ import annotations
@@ -10,16 +10,14 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
+from qbench._torch import private
+from qbench._torch.private import pytree
 from qbench.runtime import _memory
 from qbench.runtime._capture import Graph, Output
 from qbench.runtime._graph import Given, Scalar
 from qbench.runtime._program import Program
-from qbench.runtime._signature import Fixed
 from qbench_kernels.codegen import memory, threads
-from qbench_kernels.graph import gate
-from qbench_kernels.graph.sizes import BATCH
 
 _SHAPES_KEPT = 64
 
@@ -27,7 +25,7 @@ _TEMPLATE = """\
 def enter(*inputs):
     try:
         [{names}] = inputs
-        usual = {checks}
+        usual = not (is_compiling() or has_modes()) and {checks}
         if usual:
             table, arena_bytes, batch, [{layouts}], binding = known[{key}]
     except (KeyError, ValueError, RuntimeError):
@@ -41,57 +39,37 @@ def enter(*inputs):
 """
 _PLAIN_TENSOR = (
     "type({0}) is Tensor and {0}.dtype is float32 and {0}.is_cpu and {0}.is_contiguous() "
-    "and not {0}.is_neg() and ({0}_at := {0}.data_ptr())"
+    "and not {0}.is_neg() and ({0}_at := {0}.data_ptr()) "
+    "and {0}.untyped_storage().nbytes() >= {0}.nbytes + 4 * {0}.storage_offset()"
 )
-
-
-def _empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-
-
-# What torch.compile's code allocates with. It skips the dispatcher, and takes half the time.
-_allocate = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", _empty)
 
 
 def entry_for(program: Program) -> Callable[..., Any]:
     graph = program.graph
     tensors = [parameter for parameter in graph.signature.parameters if isinstance(parameter, Given)]
     known: dict[Hashable, tuple[Any, ...]] = {}
-    entries: gate.Entries = {}
-    batched = next((tensor.index for tensor in tensors if BATCH in tensor.shape), -1)
-
     is_plain = not program.in_torch and all(
         isinstance(each, Output | Given) and each.dtype is torch.float32
         for each in (*tensors, *graph.outputs)
     )
-    has_gate = is_plain and _suits_gate(program)
 
     def general(inputs: tuple[Any, ...]) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # it breaks its graph here, and calls us with real tensors
+            return torch.compiler.disable(general)(inputs)
+        if any(isinstance(each, torch.fx.Proxy) for each in inputs) or (
+            private.has_modes() and private.is_recording()
+        ):
+            raise TypeError(
+                "a compiled graph cannot be traced, as the tracer would take its result for a constant; "
+                "trace the module"
+            )
         thread_count = threads.get_num_threads()
         checked, batch = graph.signature.check(inputs)
         binding = program.bind(batch)
         if len(known) >= _SHAPES_KEPT:
             known.clear()
-            entries.clear()
         key = (thread_count, *(checked[tensor.index].shape for tensor in tensors))
         known[key] = (memory.address(binding.tables[0]), binding.arena_bytes, batch, binding.layouts, binding)
-        if has_gate:
-            shapes = [
-                (program.slots.get(p, gate.UNUSED_SLOT), given.shape if isinstance(p, Given) else None)
-                for p, given in zip(graph.signature.parameters, checked, strict=True)
-                if not isinstance(p, Fixed)
-            ]
-            allocations = [(*layout, torch.float32) for layout in binding.layouts]
-            table, size = memory.address(binding.tables[0]), binding.arena_bytes
-            gate.add_entry(
-                entries,
-                (batch if batched >= 0 else 0, thread_count),
-                table,
-                size,
-                shapes,
-                allocations,
-                binding,
-            )
         return program.run(checked, binding)
 
     if not is_plain:
@@ -99,7 +77,7 @@ def entry_for(program: Program) -> Callable[..., Any]:
     scope: dict[str, Any] = {
         "Tensor": torch.Tensor,
         "float32": torch.float32,
-        "numbers": (float, int),
+        "types": graph.signature.guards.types,
         "parameters": graph.signature.parameters,
         "scalars": program.scalars,
         "structure": graph.structure,
@@ -108,41 +86,18 @@ def entry_for(program: Program) -> Callable[..., Any]:
         "arenas": _memory.arenas,
         "known": known,
         "general": general,
-        "allocate": _allocate,
+        "allocate": private.empty_strided,
+        "has_modes": private.has_modes,
+        "is_compiling": torch.compiler.is_dynamo_compiling,
         "pack": program.pack,
         "run": program.driver,
     }
     exec(compile(_source(program), "<qbench.runtime entry>", "exec"), scope)
-    if not has_gate:
-        return scope["enter"]
-    return gate.make(
-        program.isa,
-        otherwise=scope["enter"],
-        entries=entries,
-        tensor_type=torch.Tensor,
-        allocate=_allocate,
-        arenas=_memory.arenas,
-        inputs=len(graph.signature.parameters),
-        batched=batched,
-        outputs=len(graph.outputs),
-        output_slot=program.slots[graph.outputs[0].view.node],
-        is_tuple=not graph.structure.is_leaf(),
-    )
+    return scope["enter"]
 
 
 def _is_flat_tuple(graph: Graph) -> bool:
     return bool(graph.outputs) and graph.structure == pytree.tree_structure((0,) * len(graph.outputs))
-
-
-def _suits_gate(program: Program) -> bool:
-    graph = program.graph
-    return (
-        gate.describer(torch.Tensor) != 0
-        and (graph.structure.is_leaf() or _is_flat_tuple(graph))
-        and max(program.slots.values()) < gate.MOST_SLOTS
-        and all(scalar.index is not None for scalar in program.scalars)
-        and not any(isinstance(parameter, Fixed) for parameter in graph.signature.parameters)
-    )
 
 
 def _source(program: Program) -> str:
@@ -153,7 +108,11 @@ def _source(program: Program) -> str:
             checks.append(_PLAIN_TENSOR.format(f"x{index}"))
             shapes.append(f"x{index}.shape")
         elif isinstance(parameter, Scalar):
-            checks.append(f"type(x{index}) in numbers")
+            checks.append(
+                f"type(x{index}) is types[{index}]"
+                if index in program.graph.signature.guards.types
+                else f"type(x{index}) in (float, int)"
+            )
         else:
             fixed = f"parameters[{index}].value"
             checks.append(f"type(x{index}) is type({fixed}) and x{index} == {fixed}")

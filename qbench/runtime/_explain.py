@@ -26,9 +26,9 @@ def explain(program: Program, binding: Binding) -> str:
             "torch" if isinstance(node, InTorch) else "matmul" if isinstance(step.kernel, Matmul) else "loop"
         )
         if isinstance(node, PackedProduct):
-            kind = f"{node.weight.format} matmul"
+            kind = f"{node.format} matmul"
             if number in binding.plans and (first := binding.plans[number][1].first) != number:
-                operators += f" (on the input that step {first} rounded)"
+                operators += f" (on the input that step {first} quantized)"
         place = f"arena+{binding.blocks[node].offset}" if node in binding.blocks else "new"
         reads = ", ".join(dict.fromkeys(names[operand] for operand, _ in step.operands[1:]))
         shape = "" if isinstance(node, InTorch) else f" {spell(node.shape)}"

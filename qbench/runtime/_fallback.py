@@ -85,7 +85,11 @@ def _runner(call: Call, tensors: list[TracedTensor]) -> Callable[..., list[torch
         return leaf.scalar if isinstance(leaf, TracedNumber) else places.get(id(leaf), leaf)
 
     args, kwargs = map_aggregate((call.args, call.kwargs), placeholder)
-    constants = [leaf for leaf in call.originals if isinstance(leaf, torch.Tensor)]
+    constants = [
+        leaf
+        for leaf in call.originals
+        if isinstance(leaf, torch.Tensor) and not isinstance(leaf, TracedTensor)
+    ]
     template = Call(call.name, call.function, args, kwargs, None, constants)
     written = places[id(call.first)].index if call.in_place else None
 

@@ -13,7 +13,7 @@ import torch
 
 from qbench.runtime import _guards
 from qbench.runtime._guards import BATCH_SOURCE, UnsupportedError
-from qbench.tensor import QTensor
+from qbench_kernels.cpu.panels import Panels
 from qbench_kernels.graph import sizes
 from qbench_kernels.graph.dense import Matmul
 from qbench_kernels.graph.sizes import Polynomial, Size, Sizes
@@ -47,9 +47,10 @@ class Given(Node):
 class Constant(Node):
     tensor: torch.Tensor
 
-    @functools.cached_property
-    def floats(self) -> torch.Tensor:
-        return self.tensor.float().contiguous()
+    floats: torch.Tensor = field(init=False)  # which tables point into
+
+    def __post_init__(self) -> None:
+        self.floats = self.tensor.float().contiguous()
 
 
 @dataclass(eq=False, repr=False)
@@ -95,7 +96,8 @@ class Product(Node):
 class PackedProduct(Node):
     """Its operands are contiguous: (tokens, columns), and perhaps a bias."""
 
-    weight: QTensor
+    panels: Panels  # which tables point into
+    format: str
     precision: str
 
 

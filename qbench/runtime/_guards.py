@@ -1,4 +1,4 @@
-"""What a trace took for granted about the batch size and the scalar arguments."""
+"""Guards: the conditions on the batch size and the scalar arguments under which a trace holds."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from qbench_kernels.graph import sizes
 from qbench_kernels.graph.sizes import Size
 
 BATCH_SOURCE = -1  # stands for the batch size among the numbers of inputs
+STATE_SOURCE = -2  # and this for a number that an earlier call left in the module
 RELATIONS = {
     "<": operator.lt,
     "<=": operator.le,
@@ -41,6 +42,7 @@ class Guards:
     conditions: set[tuple[Size, str, Size]] = field(default_factory=set)
     fixed_by: str = ""  # what needs the batch size to be the example's
     pinned: set[int] = field(default_factory=set)  # scalar arguments that have to keep their values
+    types: dict[int, type] = field(default_factory=dict)  # and those that have to keep their types
 
     def broken_by(self, batch: int) -> list[str]:
         return sorted(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import struct
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -10,16 +9,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
-from qbench._dispatch import config_for
+from qbench._backends.cpu.multiply import plain_tensor
+from qbench._backends.cpu.plans import plan_for
+from qbench._torch.private import pytree
 from qbench.runtime import _fusion, _memory
 from qbench.runtime._capture import Graph, Output
 from qbench.runtime._graph import Constant, Given, InTorch, Node, PackedProduct, Scalar, ancestors
 from qbench.runtime._memory import Block
 from qbench.runtime._proxies import evaluated
 from qbench_kernels.codegen import isa, memory, threads
-from qbench_kernels.cpu.plan import Config, Plan, Problem
+from qbench_kernels.cpu.plan import Plan
 from qbench_kernels.graph import sizes, steps
 from qbench_kernels.graph.sizes import Size, Sizes
 
@@ -35,11 +35,6 @@ class Binding:
     tables: list[np.ndarray]
     plans: dict[int, tuple[Plan, Block]]  # by step; the tables point into them
     layouts: list[tuple[tuple[int, ...], tuple[int, ...]]]  # the shape and strides of each exported node
-
-
-@functools.lru_cache(maxsize=1024)
-def _plan(problem: Problem, config: Config, prepared: bool) -> Plan:
-    return Plan(problem, config, prepared=prepared)
 
 
 def _at(shape: Sizes, batch: int) -> tuple[int, ...]:
@@ -112,7 +107,7 @@ class Program:
             if step.kernel:
                 segments[-1].append(step.kernel.call(self.isa, operands, batch, thread_count))
             elif isinstance(step.node, PackedProduct) and number in plans:
-                (plan, scratch), panels = plans[number], step.node.weight._storage.panels()
+                (plan, scratch), panels = plans[number], step.node.panels
                 y, x, bias, *_ = *operands, (steps.ABSOLUTE, 0)
                 segments[-1].append(
                     steps.packed_matmul(
@@ -134,17 +129,13 @@ class Program:
     def _plan_product(
         self, node: PackedProduct, number: int, blocks: dict[Hashable, Block], batch: int, thread_count: int
     ) -> tuple[Plan, Block]:
-        """Products that round the same input in the same way share a scratch, and only the first rounds."""
-        panels, x = node.weight._storage.panels(), node.operands[0]
+        """Products that quantize one input in the same way share a scratch, and only the first does so."""
+        panels, x = node.panels, node.operands[0]
         tokens = sizes.at(sizes.product(node.shape[:-1]), batch)
-        problem = Problem(
-            panels.isa, panels.layout, node.precision, panels.rows, panels.cols, tokens, thread_count
-        )
-        config = config_for(problem)
-        plan = _plan(problem, config, False)
+        plan = plan_for(panels.geometry, tokens, node.precision)
         key = (x.node, x.offset, plan.activations if self._fuse and plan.activations else number)
         if key in blocks:
-            plan = _plan(problem, config, True)
+            plan = plan_for(panels.geometry, tokens, node.precision, True)
         block = blocks.setdefault(key, Block(0, number, number))
         block.nbytes, block.last = max(block.nbytes, plan.scratch_bytes), number
         return plan, block
@@ -164,7 +155,11 @@ class Program:
         arena = _memory.take_arena(binding.arena_bytes)
         try:
             for table, operator in zip(binding.tables, [*self.in_torch, None], strict=True):
-                floats |= {n: _plain(tensors[n]) for n in self.given if n in tensors and n not in floats}
+                floats |= {
+                    n: plain_tensor(tensors[n].detach(), "an input")
+                    for n in self.given
+                    if n in tensors and n not in floats
+                }
                 pointers = [floats[n].data_ptr() if n in floats else 0 for n in (*self.given, *self.exported)]
                 self.driver(self.pack(memory.address(table), arena[1], *pointers, *scalars))
                 if operator:
@@ -199,11 +194,3 @@ class Program:
                     f"example led to expect {node.dtype} of shape {planned}; compile again for these inputs"
                 )
             tensors[node] = found
-
-
-def _plain(tensor: torch.Tensor) -> torch.Tensor:
-    """Contiguous float32 whose memory holds its values."""
-    tensor = tensor.detach().float().resolve_neg().contiguous()
-    if tensor.numel() and not tensor.data_ptr():
-        raise TypeError(f"a {type(tensor).__name__} has no memory of its own; pass a plain tensor")
-    return tensor

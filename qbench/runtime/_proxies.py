@@ -10,9 +10,10 @@ from typing import Any, NoReturn
 import torch
 from torch import fx
 
+from qbench._torch import private
 from qbench.runtime import _guards
 from qbench.runtime._graph import Scalar, View, as_view
-from qbench.runtime._guards import BATCH_SOURCE, RefusedError
+from qbench.runtime._guards import BATCH_SOURCE, STATE_SOURCE, RefusedError
 from qbench_kernels.graph import sizes
 from qbench_kernels.graph.sizes import Polynomial, Size
 
@@ -25,6 +26,9 @@ _PROPERTIES: dict[str, Callable[[Any], Any]] = {
     "mT": lambda x: x.transpose(-1, -2),
     "data": lambda x: x.detach(),
 }
+_OWN = {"tracer", "value", "example", "version", "shape", "size", "numel", "item", "tolist", "numpy"}
+
+KEEPS_STATE = "cannot compile a module that keeps state between calls; pass the state in, and return it"
 
 
 def refuse_data_dependence(what: str) -> NoReturn:
@@ -44,18 +48,27 @@ class Traced(fx.Proxy):
         return f"{type(self).__name__}({self.example!r})"
 
 
-def _in_place(function: Callable[..., Any]) -> Callable[[Traced, Any], Any]:
+def _in_place(function: Callable[..., Any]) -> Any:
     return lambda self, other: self.tracer.create_proxy("call_function", function, (self, other), {})
 
 
-class TracedTensor(Traced):
+class TracedTensor(Traced, torch.Tensor):  # type: ignore[misc]
+    """A tensor too, so that a module which asks takes the branch that it takes in eager torch."""
+
     value: View
     example: torch.Tensor
+
+    def __new__(cls, tracer: Any, value: View, example: torch.Tensor) -> TracedTensor:
+        return private.tensor_without_memory(cls, example)
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
+        raise RefusedError(f"cannot compile {operator}, which the module calls where no tracer can see it")
 
     def __init__(self, tracer: Any, value: View, example: torch.Tensor) -> None:
         super().__init__(tracer, value, example)
         # Aliases share a version counter, so this falls behind when one of them is written to.
-        self.version = example._version
+        self.version = private.version(example)
 
     __iadd__, __isub__, __imul__ = map(_in_place, (operator.iadd, operator.isub, operator.imul))
     __itruediv__, __ipow__, __imod__ = map(_in_place, (operator.itruediv, operator.ipow, operator.imod))
@@ -65,17 +78,22 @@ class TracedTensor(Traced):
     def __setitem__(self, index: Any, value: Any) -> None:
         self.tracer.create_proxy("call_function", operator.setitem, (self, index, value), {})
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattribute__(self, name: str) -> Any:
+        if name in _OWN or name.startswith("__"):
+            return object.__getattribute__(self, name)
         if name in _STATIC:
             return getattr(self.example, name)
         if name in _PROPERTIES:
             return _PROPERTIES[name](self)
-        if name.startswith("__") or not callable(getattr(torch.Tensor, name, None)):
-            raise AttributeError(f"a traced tensor has no attribute {name!r}")
+        if not callable(getattr(torch.Tensor, name, None)):
+            raise AttributeError
         return lambda *args, **kwargs: self.tracer.create_proxy("call_method", name, (self, *args), kwargs)
 
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"a traced tensor has no attribute {name!r}")
+
     @property
-    def shape(self) -> tuple[Any, ...]:
+    def shape(self) -> tuple[Any, ...]:  # type: ignore[override]
         if all(isinstance(size, int) for size in self.value.shape):
             return self.example.shape
         return tuple(traced_size(self.tracer, size) for size in self.value.shape)
@@ -98,7 +116,7 @@ class TracedTensor(Traced):
     def _as_number(self, *_: Any, **__: Any) -> NoReturn:
         refuse_data_dependence("reads a tensor's values into Python")
 
-    __float__ = __int__ = __array__ = item = tolist = numpy = _as_number
+    __float__ = __int__ = __index__ = __array__ = __dlpack__ = item = tolist = numpy = _as_number
 
 
 class TracedNumber(Traced):
@@ -120,7 +138,7 @@ class TracedNumber(Traced):
     def __bool__(self) -> bool:
         if isinstance(self.value, Polynomial):
             return _guards.holds(self.value, "!=", 0)
-        if self.scalar.sources != {BATCH_SOURCE}:
+        if not self.scalar.sources & {STATE_SOURCE} and self.scalar.sources != {BATCH_SOURCE}:
             refuse_data_dependence("branches on a scalar argument")
         return bool(self._pinned())
 
@@ -140,8 +158,13 @@ class TracedNumber(Traced):
         return hash(self._pinned())
 
     def _pinned(self) -> Any:
+        self.refuse_if_kept()
         _guards.pin(self.scalar.sources)
         return self.example
+
+    def refuse_if_kept(self) -> None:
+        if isinstance(self.value, View) and STATE_SOURCE in self.scalar.sources:
+            raise RefusedError(KEEPS_STATE)
 
 
 class TracedSize(TracedNumber):
@@ -150,12 +173,25 @@ class TracedSize(TracedNumber):
     torch's parser takes it there only without a `__torch_function__`, so the tracer's mode catches the call.
     """
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = private.no_torch_function
 
     def __index__(self) -> int:
         # The parser asks too, just to check. If that is who asks, the mode strikes the note out again.
         self.tracer.sizes_read_at.add(call_site())
         return int(self.example)
+
+
+def kept_number(number: float) -> TracedNumber:
+    """Stands for a number that calls change. A module may go on counting with it, but not use it."""
+    scalar = Scalar((), (), lambda inputs, batch: number, number, frozenset([STATE_SOURCE]))
+    return TracedNumber(_Counting(fx.Graph()), scalar.view(), number)
+
+
+class _Counting(fx.proxy.GraphAppendingTracer):
+    def create_proxy(self, kind: str, target: Any, args: Any, *_: Any, **__: Any) -> Any:
+        if not all(isinstance(operand, int | float | TracedNumber) for operand in args):
+            raise RefusedError(KEEPS_STATE)
+        return python_arithmetic(self, target, args)
 
 
 def call_site() -> tuple[Any, int]:

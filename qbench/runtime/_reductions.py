@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from qbench.nn import _ops
+from qbench._backends import cpu
+from qbench._torch import operators
 from qbench.runtime import _views
 from qbench.runtime._graph import (
     Constant,
@@ -139,7 +140,9 @@ def addmm(input: View, mat1: View, mat2: View, *, beta: Any = 1, alpha: Any = 1)
 
 def packed_linear(x: View, handle: View, bias: View | None, rows: int, precision: str) -> View:
     assert isinstance(handle.node, Constant)
-    weight = _ops.weight_of(handle.node.tensor)
+    weight = operators.weight_of(handle.node.tensor)
     same_size(x.shape[-1], weight.shape[1])
     operands = (x.contiguous,) if bias is None else (x.contiguous, bias.contiguous)
-    return PackedProduct((*x.shape[:-1], rows), operands, weight, precision).view()
+    return PackedProduct(
+        (*x.shape[:-1], rows), operands, cpu.place(weight._storage, "cpu").panels(), weight.format, precision
+    ).view()

@@ -9,6 +9,8 @@ from typing import Any, TypeAlias
 
 import torch
 
+from qbench._arrays import check_memory
+from qbench._torch.private import has_own_storage
 from qbench.runtime._graph import Given, Scalar
 from qbench.runtime._guards import Guards
 from qbench_kernels.graph import sizes
@@ -29,6 +31,8 @@ def check_dense(index: int, tensor: torch.Tensor) -> None:
         raise ValueError(f"input {index} must be on the CPU, not on {tensor.device}")
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise TypeError(f"input {index} must be a dense tensor, not a sparse or nested one")
+    if has_own_storage(tensor):
+        check_memory(tensor, f"input {index}")
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,11 @@ class Signature:
                 if not isinstance(given, numbers.Real):
                     raise TypeError(f"input {index} must be a number, not {type(given).__name__}")
                 checked[index] = int(given) if isinstance(given, numbers.Integral) else float(given)
+                if (kind := self.guards.types.get(index)) and type(checked[index]) is not kind:
+                    raise TypeError(
+                        f"input {index} must be of the example's type, {kind.__name__}, "
+                        "since the module depends on that"
+                    )
             elif not isinstance(given, numbers.Real | str | None) or given != parameter.value:
                 raise ValueError(
                     f"input {index} must be {parameter.value!r}, as in the example, since the graph depends "

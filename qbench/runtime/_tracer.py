@@ -16,13 +16,17 @@ import torch
 from torch import fx
 from torch.fx.node import map_aggregate
 
+from qbench._arrays import check_memory
+from qbench._torch import private
 from qbench.runtime import _fallback, _graph, _guards
 from qbench.runtime._fallback import leaves
 from qbench.runtime._graph import View
 from qbench.runtime._guards import RefusedError, UnsupportedError
 from qbench.runtime._operators import MASK_OPERATORS, OPERATORS, SYNONYMS
 from qbench.runtime._proxies import (
+    KEEPS_STATE,
     Traced,
+    TracedNumber,
     TracedSize,
     TracedTensor,
     call_site,
@@ -44,6 +48,7 @@ class Tracer(fx.proxy.GraphAppendingTracer):
         self._fallback, self._calls = fallback, itertools.count()
         self._snapshots: dict[tuple[int, int], tuple[torch.Tensor, torch.Tensor]] = {}
         self.inputs: list[TracedTensor] = []
+        self._is_over = False
         self.is_random = False  # whether an operator that torch runs draws random numbers
         self.sizes_read_at: set[tuple[Any, int]] = set()
 
@@ -52,14 +57,17 @@ class Tracer(fx.proxy.GraphAppendingTracer):
             with _SizeMode(self):
                 return module(*arguments)
         finally:
+            self._is_over = True
             if self.sizes_read_at:
                 _guards.pin(frozenset([_guards.BATCH_SOURCE]))
 
     def create_proxy(self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any) -> Any:
+        if self._is_over:
+            raise RefusedError(KEEPS_STATE)
         function = target if kind == "call_function" else _method(target)
         operands = leaves((args, kwargs))
         is_python = getattr(function, "__module__", "") == "_operator"
-        if is_python and not any(isinstance(operand, TracedTensor | torch.Tensor) for operand in operands):
+        if is_python and not any(isinstance(operand, torch.Tensor) for operand in operands):
             return python_arithmetic(self, function, args)
         name = _name_of(target)
         if (kind, name) == ("call_method", "where") and len(args) > 1:  # the one method with another order
@@ -77,25 +85,36 @@ class Tracer(fx.proxy.GraphAppendingTracer):
 
     def current(self, operand: Any) -> Any:
         """An operand as it is now. A constant is copied, so that nothing changes it later."""
-        if isinstance(operand, TracedTensor) and operand.version != operand.example._version:
-            raise RefusedError("cannot compile a use of a tensor after an in-place change to a view of it")
+        if isinstance(operand, Traced):
+            if operand.tracer is not self:
+                raise RefusedError(KEEPS_STATE)
+            if isinstance(operand, TracedNumber):
+                operand.refuse_if_kept()
+            elif operand.version != private.version(operand.example):
+                raise RefusedError(
+                    "cannot compile a use of a tensor after an in-place change to a view of it"
+                )
+            return operand
         if not isinstance(operand, torch.Tensor):
             return operand
         if not operand.is_cpu or operand.layout is not torch.strided:
             raise RefusedError(f"the module's tensors must be dense and on the CPU, not on {operand.device}")
-        key = (id(operand), 0 if operand.is_inference() else operand._version)
+        key = (id(operand), private.version(operand))
         if key not in self._snapshots:  # the original is kept, so that its id stays its own
+            check_memory(operand, "a tensor of the module")
             self._snapshots[key] = (operand, operand.detach().clone())
         return self._snapshots[key][1]
 
     def _record(self, call: _fallback.Call) -> Any:
-        tensors = [_example(leaf) for leaf in call.leaves if isinstance(leaf, TracedTensor | torch.Tensor)]
-        versions = [tensor._version for tensor in tensors]
+        tensors = [_example(leaf) for leaf in call.leaves if isinstance(leaf, torch.Tensor)]
+        versions = [private.version(tensor) for tensor in tensors]
         result = call.run(_example)
-        written = [tensor for tensor, old in zip(tensors, versions, strict=True) if tensor._version != old]
+        written = [
+            tensor for tensor, old in zip(tensors, versions, strict=True) if private.version(tensor) != old
+        ]
         if written:
             owned = isinstance(call.first, TracedTensor) and all(t is call.first.example for t in written)
-            if not owned or any(given.version != given.example._version for given in self.inputs):
+            if not owned or any(given.version != private.version(given.example) for given in self.inputs):
                 raise RefusedError(
                     f"cannot compile {call.name}, which writes in place to an input, a constant or an `out`; "
                     "use its out-of-place form"
@@ -114,7 +133,7 @@ class Tracer(fx.proxy.GraphAppendingTracer):
                 ) from None
             views = _fallback.record(call, examples)
         if call.in_place:
-            call.first.value, call.first.version = views[0], result._version
+            call.first.value, call.first.version = views[0], private.version(result)
             return call.first
         remaining = iter(views)
 
@@ -158,9 +177,8 @@ def _example(operand: Any) -> Any:
 def _name_of(target: Any) -> str:
     if isinstance(target, str):
         return target
-    if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
-        packet: Any = getattr(target, "overloadpacket", target)
-        return str(packet._qualified_op_name)
+    if name := private.operator_name(target):
+        return name
     module, name = getattr(target, "__module__", None) or "torch", getattr(target, "__name__", repr(target))
     return name if module.partition(".")[0] in ("torch", operator.add.__module__) else f"{module}.{name}"
 
@@ -177,9 +195,9 @@ def _lower(call: _fallback.Call, examples: list[torch.Tensor]) -> list[View]:
             raise UnsupportedError(f"{tensor.dtype if tensor.is_cpu else tensor.device} tensors")
 
     def lowered(operand: Any) -> Any:
-        if isinstance(operand, torch.Tensor):
-            return _graph.as_view(operand)
-        return operand.value if isinstance(operand, Traced) else operand
+        if isinstance(operand, Traced):
+            return operand.value
+        return _graph.as_view(operand) if isinstance(operand, torch.Tensor) else operand
 
     args, kwargs = map_aggregate((call.args, call.kwargs), lowered)
     kwargs = {_NUMPY_KEYWORDS.get(key, key): value for key, value in kwargs.items() if key != "inplace"}

@@ -10,7 +10,7 @@ import numpy as np
 
 import qbench
 from qbench import bench
-from qbench.bench import machine
+from qbench._measure import machine
 from qbench.peers import ggml
 from qbench.peers.interface import Unavailable
 from qbench.suites import workload

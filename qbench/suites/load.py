@@ -8,7 +8,7 @@ from typing import Any
 
 import qbench
 from qbench import bench
-from qbench.bench import machine
+from qbench._measure import machine
 
 Layer = Callable[[int], Any]  # makes the layer with this index
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from qbench import bench
-from qbench.bench import machine
+from qbench._measure import machine
 from qbench.suites.qmatmul_plan import CONTRACT
 from qbench.suites.workload import MIN_CHECKED_OUTPUTS, check_encodable
 

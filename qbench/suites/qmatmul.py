@@ -13,8 +13,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 import qbench
-from qbench import bench, timing
-from qbench.bench import machine, roofline, stability
+from qbench import bench
+from qbench._measure import machine, timing
+from qbench.bench import roofline, stability
 from qbench.bench.definition import OwnTiming
 from qbench.bench.record import Entry
 from qbench.bench.runner import Settings

@@ -8,13 +8,16 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import torch
 
 import qbench
-from qbench import _cuda, timing, tune
-from qbench.bench import cuda_clock
+from qbench import tune
+from qbench._backends.cuda import CudaStorage
+from qbench._measure import cuda_clock, timing
+from qbench._torch.private import int4_functions
 from qbench.peers import blocks
 from qbench.peers.interface import Unavailable, Weights
 from qbench.suites import workload
@@ -60,9 +63,9 @@ def _run_batches(
 ) -> Iterator[list[Result]]:
     reference = workload.Reference(weights, plan.batches)
     w = qbench.QTensor.from_bytes(weights.raw, weights.format, weights.shape).to(device)
-    assert isinstance(w._storage, _cuda.DeviceStorage)
-    where = w._storage.matrix.data.device
-    kernels = [_ours(w._storage, where), _int4(weights, where), _dense(w._storage, where)]
+    storage = cast(CudaStorage, w._storage)  # this suite measures that backend, and copies its matrices
+    where = storage.matrix.data.device
+    kernels = [_ours(storage, where), _int4(weights, where), _dense(storage, where)]
     for batch in plan.batches:
         case = Case(weights.format, weights.shape, batch, 1)
         progress(f"{'tuning and timing' if plan.tune else 'timing'} {case}")
@@ -76,17 +79,17 @@ def _copy_count(nbytes: int, device: torch.device) -> int:
     return min(_MOST_COPIES, math.ceil(cuda_clock.cold_bytes(device) / nbytes))
 
 
-def _ours(storage: _cuda.DeviceStorage, device: torch.device) -> _Kernel:
+def _ours(storage: CudaStorage, device: torch.device) -> _Kernel:
     def copy() -> Multiply:
         matrix = dataclasses.replace(storage.matrix, data=storage.matrix.data.clone())
-        twin = _cuda.DeviceStorage(storage.format, matrix, storage.gpu)
+        twin = CudaStorage(storage.format, matrix, storage.gpu)
         return functools.partial(qbench.qmatmul, w=qbench.QTensor._wrap(twin, (twin.rows, twin.cols)))
 
     nbytes = storage.matrix.data.nbytes
     return _Kernel(OURS, "ours", [copy() for _ in range(_copy_count(nbytes, device))], nbytes)
 
 
-def _dense(storage: _cuda.DeviceStorage, device: torch.device) -> _Kernel:
+def _dense(storage: CudaStorage, device: torch.device) -> _Kernel:
     floats = storage.dequantize(slice(0, storage.rows), torch.float16)
     copies = [floats, *(floats.clone() for _ in range(_copy_count(floats.nbytes, device) - 1))]
     linear = torch.nn.functional.linear
@@ -99,9 +102,11 @@ def _int4(weights: Weights, device: torch.device) -> _Kernel:
     except Unavailable as reason:
         return _Kernel(INT4, "peer", [], absence=str(reason))
 
+    multiply = int4_functions("cuda")[1]
+
     def copy() -> Multiply:
         own = packed.clone(), blocks.BLOCK, factors.clone()
-        return lambda x: torch._weight_int4pack_mm(x, *own)
+        return lambda x: multiply(x, *own)
 
     nbytes = packed.nbytes + factors.nbytes
     return _Kernel(INT4, "peer", [copy() for _ in range(_copy_count(nbytes, device))], nbytes, torch.bfloat16)
@@ -120,8 +125,9 @@ def _pack_int4(weights: Weights, device: torch.device) -> tuple[torch.Tensor, to
     pairs = torch.from_numpy((codes[..., ::2] << 4 | codes[..., 1::2]).reshape(rows, cols // 2))
     inner_tiles = math.gcd(cols // 16, 8)
     try:
-        packed = torch._convert_weight_to_int4pack(pairs.to(device), inner_tiles)
-        torch._weight_int4pack_mm(factors.new_zeros((1, cols)), packed, blocks.BLOCK, factors)
+        pack, multiply = int4_functions("cuda")
+        packed = pack(pairs.to(device), inner_tiles)
+        multiply(factors.new_zeros((1, cols)), packed, blocks.BLOCK, factors)
     except torch.OutOfMemoryError:
         raise
     except (AttributeError, RuntimeError) as error:

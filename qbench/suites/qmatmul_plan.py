@@ -12,14 +12,15 @@ from typing import Any, Literal
 import numpy as np
 
 import qbench
-from qbench.bench import machine, stability
+from qbench._measure import machine
+from qbench._measure.timing import Timing
+from qbench.bench import stability
 from qbench.bench.record import Entry
 from qbench.bench.roofline import Roofline, Share
 from qbench.peers.interface import Weights
 from qbench.suites import workload
 from qbench.suites.models import Shape
 from qbench.tensor import QTensor
-from qbench.timing import Timing
 from qbench_kernels.codegen.threads import MAX_THREADS
 from qbench_kernels.formats import BY_NAME
 

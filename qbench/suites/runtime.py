@@ -34,24 +34,24 @@ def _script(model: Any, inputs: tuple[Any, ...]) -> Any:
 
 def _executor(model: Any, inputs: tuple[Any, ...], *, profiling: bool) -> Run:
     """A scripted function keeps the executor of its first call."""
-    import torch
+    from qbench._torch import private
 
-    before = torch._C._jit_set_profiling_mode(profiling)
+    before = private.set_jit_profiling(profiling)
     try:
         forward = _script(model, inputs).forward  # without the Python of `Module.__call__`
         for _ in range(5):  # the profiling executor optimizes after its first runs
             forward(*inputs)
     finally:
-        torch._C._jit_set_profiling_mode(before)
+        private.set_jit_profiling(before)
     return forward
 
 
 def _static_runtime(model: Any, inputs: tuple[Any, ...]) -> Run:
-    import torch
+    from qbench._torch import private
 
-    if not hasattr(torch._C, "_jit_to_static_module"):
+    if not (convert := private.static_runtime()):
         raise bench.Skip("this torch has no static runtime")
-    return torch._C._jit_to_static_module(_script(model, inputs)._c)
+    return convert(_script(model, inputs))
 
 
 def _torch_compile(model: Any, inputs: tuple[Any, ...]) -> Run:

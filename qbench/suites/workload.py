@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import numpy as np
 
 import qbench
-from qbench.bench import machine
+from qbench._measure import machine
 from qbench.peers.interface import Weights
 from qbench.suites.models import Shape
 from qbench_kernels.encode import encode

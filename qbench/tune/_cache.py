@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from qbench.tune._key import Key, Shape
-from qbench_kernels.cache import atomic_write, cache_dir
+from qbench_kernels.cache import cache_dir
+from qbench_kernels.files import atomic_write
 
 _VERSION = 1
 _LOCK_SECONDS = 10

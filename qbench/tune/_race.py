@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from qbench import _arrays, timing
+from qbench import _arrays
+from qbench._measure import comparison, timing
+from qbench.tune._errors import TuningError
 from qbench.tune._key import Shape, largest, smallest
-from qbench.tune._tuner import TuningError
 
 _SAMPLE_SECONDS = 0.004
 # The longer a candidate has had to show one good sample, the closer to the best it must have come.
@@ -72,11 +73,10 @@ class Race:
             ) from error
         for name in names:
             try:
-                fault = _difference(_outcome(self.candidates[name], arguments), expected, self.tolerance)
+                found = _outcome(self.candidates[name], arguments)
+                comparison.check(found, expected, self.tolerance, metric=comparison.PEAK_ERROR)
             except Exception as error:
-                fault = _describe(error)
-            if fault:
-                self.skipped.setdefault(name, f"at the shape {shape}: {fault}")
+                self.skipped.setdefault(name, f"at the shape {shape}: {_describe(error)}")
 
     def _time(self, names: list[str], shape: Shape) -> dict[str, timing.Timing]:
         arguments = copy.deepcopy(self._arguments(shape))
@@ -116,54 +116,17 @@ def _median_beside(found: timing.Timing, winner: timing.Timing) -> float:
 
 
 def _describe(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}"
+    return str(error) if isinstance(error, comparison.Mismatch) else f"{type(error).__name__}: {error}"
 
 
-def _outcome(function: Callable[..., Any], arguments: tuple) -> Any:
+def _outcome(function: Callable[..., Any], arguments: tuple) -> comparison.Snapshot:
     """What a function returns, or else what it made of its arguments. Nobody sees another's output."""
     scratch = copy.deepcopy(arguments)
     result = function(*scratch)
     if result is None:
         result = [item for item in scratch if _is_array(item) or isinstance(item, list | dict)]
-    return _snapshot(result)
+    return comparison.snapshot(result)
 
 
 def _is_array(value: object) -> bool:
     return isinstance(value, np.ndarray | np.generic) or _arrays.is_torch(value)
-
-
-def _snapshot(value: Any) -> Any:
-    """Nested lists of NumPy copies, since candidates may share a buffer for their results."""
-    if dataclasses.is_dataclass(value) and not isinstance(value, Mapping | type):
-        value = [getattr(value, each.name) for each in dataclasses.fields(value)]
-    elif hasattr(value, "dequantize") and not _arrays.is_torch(value):  # a QTensor
-        value = value.dequantize()
-    if isinstance(value, Mapping):
-        return [[np.array(repr(key)), _snapshot(value[key])] for key in sorted(value, key=repr)]
-    if isinstance(value, tuple | list):
-        is_flat = all(isinstance(item, int | float) for item in value)
-        return np.array(value) if is_flat else [_snapshot(item) for item in value]
-    return np.array(_arrays.as_numpy(value.cpu()) if _arrays.is_torch(value) else value)
-
-
-def _difference(found: Any, expected: Any, tolerance: float) -> str:
-    """How two snapshots differ; empty if they agree."""
-    if isinstance(found, list) or isinstance(expected, list):
-        if type(found) is not type(expected) or len(found) != len(expected):
-            return "its result has other parts than the reference's"
-        faults = (_difference(*pair, tolerance) for pair in zip(found, expected, strict=True))
-        return next(filter(None, faults), "")
-    if found.shape != expected.shape:
-        return f"its result has the shape {found.shape}, and the reference's {expected.shape}"
-    differs = (found != expected) & ((found == found) | (expected == expected))  # NaN matches NaN
-    if not differs.any():
-        return ""
-    if expected.dtype.kind in "OSU":
-        return "its result differs from the reference's"
-    wide = np.complex128 if "c" in (found.dtype.kind, expected.dtype.kind) else np.float64
-    exact = expected.astype(wide)
-    error = np.abs(found[differs].astype(wide) - exact[differs]).max()
-    allowed = tolerance * np.abs(exact[np.isfinite(exact)]).max(initial=0)
-    if tolerance and error <= allowed:
-        return ""
-    return f"its result is off the reference's by {error:.3g}, and {allowed:.3g} is allowed"

@@ -11,6 +11,7 @@ from typing import Any
 
 from qbench.tune import _cache, _checksum, _key
 from qbench.tune._cache import Winner, log
+from qbench.tune._errors import TuningError
 from qbench.tune._key import Key, Shape
 from qbench_kernels.codegen.threads import get_num_threads
 from qbench_kernels.locks import lock_of
@@ -18,10 +19,6 @@ from qbench_kernels.locks import lock_of
 Candidate = Callable[..., Any]
 
 _open_blocks: list[None] = []  # one for each `with enabled():`; a list, since threads may overlap
-
-
-class TuningError(ValueError):
-    """No candidate could win, or none could be checked."""
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""The microkernel for float precision: it takes the same arguments, but activations that are not quantized."""
+"""The microkernel for float precision. It takes the same arguments, with activations as floats."""
 
 from __future__ import annotations
 

@@ -3,17 +3,30 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
 from qbench_kernels.codegen import memory, threads
 from qbench_kernels.codegen.isa.base import Isa
 from qbench_kernels.cpu.layout import Layout
-from qbench_kernels.cpu.plan import Plan
 from qbench_kernels.planes import Planes, Scheme
 
 layout_for = functools.cache(Layout)
+
+
+@dataclass(frozen=True, eq=False)
+class Geometry:
+    """All that a plan knows of a matrix. Equal ones are one object, which is the quickest key of a cache."""
+
+    isa: Isa
+    layout: Layout
+    rows: int
+    cols: int
+
+
+_geometry = functools.lru_cache(maxsize=4096)(Geometry)
 
 
 class Panels:
@@ -23,7 +36,7 @@ class Panels:
         self.isa, self.layout, self.data = isa, layout_for(scheme, isa.lanes), data
         self.rows, self.cols = rows, data.shape[1] * scheme.block_size
         self.address = memory.address(data)
-        self.plans: dict[Hashable, Plan] = {}  # by what varies between calls: a lookup here is the cheapest
+        self.geometry = _geometry(isa, self.layout, rows, self.cols)
 
     @classmethod
     def build(cls, isa: Isa, scheme: Scheme, rows: int, cols: int, read: Callable[[slice], Planes]) -> Panels:

@@ -29,6 +29,10 @@ class Problem:
     tokens: int
     threads: int
 
+    @property
+    def block_size(self) -> int:
+        return self.layout.scheme.block_size
+
 
 @dataclass(frozen=True)
 class Config:

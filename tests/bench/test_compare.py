@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from qbench._measure.timing import Timing
 from qbench.bench import compare
 from qbench.bench.record import Entry, Record
-from qbench.timing import Timing
 
 
 def record(context=None, yardstick=(), **cases):

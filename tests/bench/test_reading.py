@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from qbench._measure.timing import Timing
 from qbench.bench import export, reading, record
 from qbench.bench.record import Entry, Record
-from qbench.timing import Timing
 
 GOOGLE = Path(__file__).with_name("google_benchmark.json")  # written by google-benchmark 1.9.5
 

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from qbench._measure.timing import Timing
 from qbench.bench import record
-from qbench.timing import Timing
 
 
 def test_a_record_holds_raw_samples_in_google_benchmarks_format(tmp_path):

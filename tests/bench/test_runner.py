@@ -7,8 +7,9 @@ import pytest
 import scipy.sparse
 import torch
 
-from qbench import bench, timing
-from qbench.bench import checking, conditions, machine, runner, stability
+from qbench import bench
+from qbench._measure import comparison, machine, timing
+from qbench.bench import conditions, runner, stability
 
 
 class Clock:
@@ -110,12 +111,12 @@ def test_only_still_checks_against_the_first(clock):
     ],
 )
 def test_checking(found, expected, agree):
-    snapshots = checking.snapshot(found), checking.snapshot(expected)
+    snapshots = comparison.snapshot(found), comparison.snapshot(expected)
     if agree:
-        assert checking.check(*snapshots, None) < 1e-6
+        assert comparison.check(*snapshots, None) < 1e-6
     else:
-        with pytest.raises(checking.Mismatch):
-            checking.check(*snapshots, None)
+        with pytest.raises(comparison.Mismatch):
+            comparison.check(*snapshots, None)
 
 
 def test_cold_flushes_before_every_call_and_off_the_clock(clock, monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import qbench
-from qbench.bench import machine
+from qbench._measure import machine
 from qbench.peers import torch_int4
 from qbench.peers.interface import Call, Layout
 from qbench.suites import models

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import qbench
+from qbench._measure.timing import Timing
 from qbench.bench import plot_data, reading, record, store
 from qbench.bench.record import Entry
-from qbench.timing import Timing
 
 MINE = """
 from qbench import bench

@@ -15,7 +15,8 @@ import torch
 from devices import DEVICE, assert_product, doubles, each_path, inputs, needs_kernels, place, random_weights
 
 import qbench
-from qbench import _cuda, nn
+from qbench import nn
+from qbench._backends import cpu, cuda
 from qbench_kernels.cuda import configs, packed
 from qbench_kernels.cuda.configs import Decode, Gpu, Matmul, Matvec, Problem
 
@@ -95,7 +96,7 @@ def test_indexing_and_the_way_back(path):
         assert np.array_equal(w[index].dequantize().cpu(), on_cpu[index].dequantize())
     assert w[1]._storage.matrix.data.data_ptr() == w._storage.matrix.data[1].data_ptr()
     for back in (w.to("cpu"), pickle.loads(pickle.dumps(w))):
-        assert not back._storage.on_device and back.to_bytes() == on_cpu.to_bytes()
+        assert isinstance(back._storage, cpu.CpuStorage) and back.to_bytes() == on_cpu.to_bytes()
     assert copy.deepcopy(w) is w and place(w[1], path).to_bytes() == on_cpu[1].to_bytes()
 
 
@@ -130,7 +131,7 @@ def test_experts(path, tokens):
     assert oracle.nmse(doubles(x.grad), on_cpu.dequantize().sum(1)[ids].sum(1)) <= 1e-5
 
     ids[0, 0], ids[-1, 1] = 3, -1  # on a GPU, nobody has looked at them
-    spoilt = w._storage.multiply_experts(x.detach(), ids.to(DEVICE), 5)
+    spoilt = w._storage.multiply_experts(x.detach(), ids.to(DEVICE), 5, "float")
     bad = ((ids < 0) | (ids > 2)).to(DEVICE)
     assert spoilt[bad].isnan().all() and torch.equal(spoilt[~bad], y[~bad])
 
@@ -142,11 +143,11 @@ def test_offsets_beyond_32_bits():
     small = place(w, "fused")._storage
     data = small.matrix.data.new_empty((2**31 // small.matrix.data.nbytes + 2, small.matrix.data.nbytes))
     data[-1] = small.matrix.data[0]
-    huge = _cuda.DeviceStorage(
+    huge = cuda.CudaStorage(
         small.format, dataclasses.replace(small.matrix, data=data, rows=4 * len(data)), small.gpu
     )
     x, last = inputs(1, 128), torch.tensor([[len(data) - 1]], device=DEVICE)
-    assert_product(huge.multiply_experts(x, last, 4)[0], x, w)
+    assert_product(huge.multiply_experts(x, last, 4, "float")[0], x, w)
     assert np.array_equal(huge.gather(4 * last[0] + 3, torch.float32).cpu(), w[3:].dequantize())
 
 
@@ -183,7 +184,7 @@ def test_mixed_devices():
 @pytest.mark.parametrize(
     ("name", "count", "message"),
     [
-        ("cuda", 0, "no GPU|no CUDA"),
+        ("cuda", 0, "has none|cannot use it"),
         ("cuda:2", 2, "the last GPU is cuda:1"),
         ("cuda:x", 1, "choose from"),
         (0, 1, "'0'"),
@@ -218,10 +219,10 @@ def test_one_warning_and_the_fallback(triton, major, message, monkeypatch):
     found = SimpleNamespace(name="GPU", major=major, minor=0, multi_processor_count=4)
     monkeypatch.setitem(sys.modules, "triton", triton)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: found)
-    monkeypatch.setattr(_cuda, "checked_device", lambda _: DEVICE)
-    monkeypatch.setattr(_cuda, "_fused_gpu", _cuda._fused_gpu.__wrapped__)
+    monkeypatch.setattr(cuda, "checked_device", lambda _: str(DEVICE))
+    monkeypatch.setattr(cuda, "_fused_gpu", cuda._fused_gpu.__wrapped__)
     monkeypatch.setattr(W._storage, "device", "elsewhere", raising=False)
-    _cuda._warn_once.cache_clear()
+    cuda._warn_once.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         _, w = W.to("cuda"), W.to("cuda")

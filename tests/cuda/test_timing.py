@@ -10,8 +10,9 @@ import torch
 from devices import assert_product, inputs, needs_kernels, place, random_weights
 
 import qbench
-from qbench import _cuda, tune
-from qbench.bench import cuda_clock
+from qbench import tune
+from qbench._backends import cuda
+from qbench._measure import cuda_clock, timing
 from qbench.suites import qmatmul_cuda
 from qbench.suites.qmatmul_plan import Plan
 from qbench_kernels.cuda import configs
@@ -76,7 +77,9 @@ def test_a_graph_leaves_out_launches_and_takes_every_copy_in_turn(fake):
         fake.work(5e-6, next(copies) % 7)
 
     for graphs, expected in ((False, 16e-6), (True, 5e-6)):
-        found = cuda_clock.measure({"a": call}, "cuda", turns={"a": 7}, graphs=graphs, rounds=3, calls=10)
+        found = timing.measure(
+            {"a": cuda_clock.sampler(call, "cuda", turns=7, graph=graphs)}, rounds=3, calls=10
+        )
         assert found["a"].samples == pytest.approx([expected] * 3)
     last = fake.done[-200:]
     assert all((after - before) % 7 == 1 for before, after in itertools.pairwise(last))
@@ -123,14 +126,14 @@ def test_the_tuner_picks_the_fastest_right_kernel(fake, monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("is_right", [True, False])
 def test_the_suite_checks_and_then_times(is_right, fake, monkeypatch):
-    multiply = _cuda.DeviceStorage.multiply
+    multiply = cuda.CudaStorage.multiply
 
     def timed(*arguments):
         fake.work(1e-3)
         return multiply(*arguments) * (1 if is_right else 1.01)
 
-    monkeypatch.setattr(_cuda, "move", lambda w, _: place(w, "plain"))
-    monkeypatch.setattr(_cuda.DeviceStorage, "multiply", timed)
+    monkeypatch.setattr(qbench.QTensor, "to", lambda w, _: place(w, "plain"))
+    monkeypatch.setattr(cuda.CudaStorage, "multiply", timed)
     plan = Plan([(64, 64)], ["q4_0", "q8_0"], [1, 3], [1], dense=(), iterations=2, roofline=False)
     cases = list(qmatmul_cuda.run(plan, "cuda"))
     assert [(ours.case.format, ours.case.batch) for ours, _, _ in cases] == [

@@ -1,6 +1,7 @@
 import json
 import pickle
 import struct
+import subprocess
 import sys
 from pathlib import Path
 
@@ -13,7 +14,9 @@ from gguf_samples import array, file_bytes, key, run, tensor, text, write_with_g
 from oracle import assert_qmatmul, decode, gaussian, random_payload, random_tensor
 
 import qbench
+from qbench.cli import main
 from qbench.gguf import _writer
+from qbench_kernels.files import atomic_write
 
 CODES = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 EVERY_VALUE = [
@@ -185,3 +188,25 @@ def test_inspect_lists_everything_and_keeps_text_harmless(path):
     document = json.loads(run("inspect", path, "--json")[1], parse_constant=pytest.fail)
     assert document["metadata"]["nested"] == {"type": "array[3]", "value": [[7], ["a"], [[]]]}
     assert document["tensors"]["[bold]w\n"] == {"type": "q8_0", "shape": [2, 32], "bytes": 68}
+
+
+def test_the_next_write_removes_what_a_killed_one_left_but_not_a_live_ones_file(tmp_path):
+    program = (
+        "import os, pathlib, sys; from qbench_kernels.files import atomic_write\n"
+        "with atomic_write(pathlib.Path(sys.argv[1])): os._exit(9)"
+    )
+    for name in ("a.gguf", "other.gguf"):
+        subprocess.run([sys.executable, "-c", program, tmp_path / name], check=False)
+    assert len(list(tmp_path.glob(".*.partial"))) == 2
+    with atomic_write(tmp_path / "a.gguf") as live:
+        qbench.save_gguf(tmp_path / "a.gguf", {})
+        live.write(b"later")
+    assert (tmp_path / "a.gguf").read_bytes() == b"later" and len(list(tmp_path.glob(".*.partial"))) == 1
+
+
+def test_inspect_pads_no_row_to_one_long_name(tmp_path, capsys):
+    tensors = {name: np.zeros(1, np.float32) for name in ["t" * 60000, *map(str, range(300))]}
+    qbench.save_gguf(path := tmp_path / "a.gguf", tensors, dict.fromkeys(tensors, 1))
+    with pytest.raises(SystemExit):
+        main(["inspect", str(path)])
+    assert 120_000 < len(capsys.readouterr().out) < 2 * path.stat().st_size

@@ -12,7 +12,8 @@ from gguf_skeletons import SKELETONS, skeleton, summary
 from oracle import gaussian, nmse
 
 import qbench
-from qbench.gguf import _mixes, _quantize, _writer
+from qbench._quantizer import mixes, pipeline
+from qbench.gguf import _writer
 
 UP, EXPERTS, NORM = "blk.0.ffn_up.weight", "blk.0.ffn_gate_exps.weight", "blk.0.attn_norm.weight"
 TENSORS = {
@@ -54,11 +55,11 @@ def test_every_mix_chooses_as_llama_quantize_does(build, tmp_path):
     expected = json.loads(Path(__file__).with_name("llama_quantize_types.json").read_text())
     expected = {case: types for case, types in expected.items() if case.split()[0] == build}
     qbench.save_gguf(tmp_path / "model.gguf", *skeleton(build))
-    source, found = _quantize.open_source(str(tmp_path / "model.gguf")), {}
+    source, found = pipeline.open_source(str(tmp_path / "model.gguf")), {}
     for case in expected:
         _, mix, *guided = case.split()
         imatrix = {"token_embd.weight": np.ones(1)} if guided else None
-        steps = _quantize.plan(source, _mixes.MIXES[mix], imatrix=imatrix)
+        steps = pipeline.plan(source, mixes.MIXES[mix], imatrix=imatrix)
         found[case] = summary({step.source.name: step.type.name for step in steps})
     assert len(found) > 40
     assert found == expected
@@ -204,7 +205,7 @@ def test_an_interrupted_run_leaves_the_old_file_and_no_other(source, out, monkey
         assert callable(signal.getsignal(number))
         signal.raise_signal(number)
 
-    monkeypatch.setattr(_quantize, "_convert", interrupt)
+    monkeypatch.setattr(pipeline, "_convert", interrupt)
     # A background job starts with Ctrl-C ignored.
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:

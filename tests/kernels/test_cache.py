@@ -1,6 +1,6 @@
 import pytest
 
-from qbench_kernels import cache, host
+from qbench_kernels import cache, files, host
 
 
 @pytest.fixture(autouse=True)
@@ -52,7 +52,7 @@ def test_a_cache_that_cannot_be_written_is_bypassed(folder):
 def test_a_failed_write_leaves_the_old_file(tmp_path):
     target = tmp_path / "file"
     target.write_bytes(b"old")
-    with pytest.raises(KeyboardInterrupt), cache.atomic_write(target) as file:
+    with pytest.raises(KeyboardInterrupt), files.atomic_write(target) as file:
         file.write(b"new")
         raise KeyboardInterrupt
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]

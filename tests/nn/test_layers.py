@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import qbench
-from qbench.nn import QEmbedding, QLinear, _ops
+from qbench._torch import operators
+from qbench.nn import QEmbedding, QLinear
 
 ROWS, COLS = 20, 64
 
@@ -208,12 +209,12 @@ def test_a_compiled_layer_follows_new_weights_and_autocast_without_a_bias():
 
 
 def test_the_operators_pass_torchs_own_checks():
-    handle, x = _ops.handle_for(packed()), torch.randn(3, COLS, requires_grad=True)
+    handle, x = operators.handle_for(packed()), torch.randn(3, COLS, requires_grad=True)
     checks = ("test_schema", "test_autograd_registration", "test_faketensor")
     for op, arguments in {
-        _ops.linear: (x, handle, torch.randn(ROWS), ROWS, "int8"),
-        _ops.linear_transposed: (torch.randn(3, ROWS, requires_grad=True), handle, COLS),
-        _ops.embedding: (IDS, handle, COLS, torch.float16),
+        operators.linear: (x, handle, torch.randn(ROWS), ROWS, "int8"),
+        operators.linear_transposed: (torch.randn(3, ROWS, requires_grad=True), handle, COLS),
+        operators.embedding: (IDS, handle, COLS, torch.float16),
     }.items():
         assert set(torch.library.opcheck(op, arguments, test_utils=checks).values()) == {"SUCCESS"}
 
@@ -223,11 +224,11 @@ def test_a_handle_keeps_its_weights_alive_and_no_longer():
     weight, alias, stranger = weakref.ref(layer.weight), layer._handle.detach(), layer._handle.clone()
     del layer
     gc.collect()
-    assert _ops.weight_of(alias) is weight()
+    assert operators.weight_of(alias) is weight()
     del alias
     assert weight() is None
     with pytest.raises(ValueError, match="not in this process"):
-        _ops.weight_of(stranger)
+        operators.weight_of(stranger)
 
 
 def test_an_adapter_trains_over_packed_weights():

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from oracle import decode, random_payload
-from tiny_models import IDS, float_model, nmse, write
+from tiny_models import IDS, float_model, nmse, rewritten, write
 
 import qbench
 from qbench.nn import QEmbedding, QLinear, load_gguf, load_tokenizer, quantize_module
@@ -20,17 +20,6 @@ def llama(tmp_path_factory):
 def assert_same_logits(model, exact, bound=1e-10):
     with torch.no_grad():
         assert nmse(model(IDS).logits, exact(IDS).logits) < bound
-
-
-def rewritten(source, target, changes):
-    """With some tensors and metadata values replaced, or for None, left out."""
-    with qbench.open_gguf(source) as file:
-        tensors, metadata = dict(file.tensors), file.metadata
-    for key, value in changes.items():
-        holder = tensors if key.endswith((".weight", "scale")) and "llama." not in key else metadata
-        holder.pop(key) if value is None else holder.update({key: value})
-    qbench.save_gguf(target, tensors, metadata)
-    return target
 
 
 @pytest.mark.parametrize(

@@ -2,13 +2,15 @@ import json
 import re
 import shutil
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from tiny_models import float_model, write
+from tiny_models import float_model, rewritten, write
 
+import qbench
 from qbench.cli import main
-from qbench.nn import _text, load_tokenizer
+from qbench.nn import _scoring, _text, load_tokenizer
 
 TEXT = "a quick brown fox\njumps über lazy dogs\n"  # no merges: its tokens are its bytes
 
@@ -43,7 +45,8 @@ def run(files, capsys, monkeypatch):
 def test_generate_streams_what_the_float_model_says(run, files, option, ids):
     status, text, report = run(f"generate q4.gguf --prompt hi --max-tokens 5 --precision float {option}")
     tokens = files[1].generate(torch.tensor([ids]), max_new_tokens=5)[0, len(ids) :]
-    assert (status, text) == (0, load_tokenizer("q4.gguf").decode(tokens, skip_special_tokens=True) + "\n")
+    wanted = load_tokenizer("q4.gguf").decode(tokens, skip_special_tokens=True)
+    assert (status, text) == (0, wanted.replace("\b", "\\x08") + "\n")
     assert re.search(rf"prompt: {len(ids)} tokens, [\d.]+ tokens/s\ngenerated: 5 tokens, [\d.]+ tok", report)
 
 
@@ -128,3 +131,66 @@ def test_a_tilde_that_names_no_user_is_part_of_a_name(run, files):
     assert run("quantize f16.gguf ~draft.gguf --format q8_0")[0] == 0
     assert (files[0] / "~draft.gguf").is_file()
     assert "no file or folder ~absent" in run("quantize ~absent out.gguf")[2]
+
+
+NAN = qbench.QTensor.from_bytes(b"\xff" * (128 * 4 * 18), "q4_0", (128, 128))
+SIZES = (
+    "block_count embedding_length feed_forward_length attention.head_count attention.key_length expert_count"
+)
+
+
+@pytest.mark.parametrize(
+    "command", ["generate --prompt a", "generate --prompt a --temperature 1", "perplexity --text text"]
+)
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"blk.0.attn_output.weight": NAN}, "logits are NaN or infinite"),
+        ({"output_norm.weight": np.full(128, 3e38, np.float32)}, "logits are NaN or infinite"),
+        ({"llama.rope.scaling.attn_factor": 1e300}, "attn_factor"),
+        ({"llama.context_length": 1}, "fill the context of 1|too short to score"),
+        (
+            {f"llama.{key}": 1 << 24 for key in SIZES.split()[1:]} | {"llama.expert_used_count": 1},
+            "cannot load",
+        ),
+        *(({f"llama.{key}": size}, "cannot load") for key in SIZES.split() for size in (1 << 24, 1 << 62)),
+    ],
+)
+def test_a_damaged_model_is_named(run, tmp_path, command, changes, message):
+    status, _, error = run(command, str(rewritten("q4.gguf", tmp_path / "bad.gguf", changes)))
+    assert status == 2 and re.search(message, error)
+
+
+def test_a_files_escape_codes_reach_the_terminal_as_text(run, tmp_path):
+    changes = {"tokenizer.chat_template": "{{ raise_exception('\x1b[2J\x9b') }}"}
+    assert (
+        "\\x1b[2J\\x9b"
+        in run("generate --prompt a --chat", str(rewritten("q4.gguf", tmp_path / "m.gguf", changes)))[2]
+    )
+    head = np.zeros((262, 128), np.float32)
+    head[27, 0], head[13, 0] = 1, -1  # one of these two is always the likeliest
+    text = run(
+        "generate --prompt a --max-tokens 3",
+        str(rewritten("q4.gguf", tmp_path / "m.gguf", {"output.weight": head})),
+    )[1]
+    assert re.fullmatch(r"(\\x1b|\\r){3}\n", text)
+
+
+@pytest.mark.parametrize(
+    "text", ["the 12 thé€ there\n" * 200, "th" * 999 + "e " * 300, " " * 700 + "the" * 500]
+)
+@pytest.mark.parametrize("adds", [False, True])
+def test_a_text_is_tokenized_in_windows_and_only_as_far_as_needed(files, monkeypatch, text, adds):
+    tokenizer, lengths = load_tokenizer(files[0] / "q4.gguf"), []
+    tokenizer.add_bos_token = tokenizer.add_eos_token = adds
+    ids, call = tokenizer.encode(text), type(tokenizer).__call__
+    monkeypatch.setattr(_scoring, "_WINDOW", 250)
+    monkeypatch.setattr(
+        type(tokenizer),
+        "__call__",
+        lambda self, part, **o: lengths.append(len(part)) or call(self, part, **o),
+    )
+    assert _scoring.chunks_of(tokenizer, text, 10**6, None).tolist() == [ids]
+    lengths.clear()
+    assert _scoring.chunks_of(tokenizer, text * 100, 8, 1).tolist() == [ids[:8]]
+    assert sum(lengths) < 3 * len(text)

@@ -3,9 +3,6 @@
 import contextlib
 import copy
 import gc
-import os
-import socket
-import subprocess
 import sys
 import weakref
 from pathlib import Path
@@ -13,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from tiny_models import IDS, float_model, nmse, write
+from tiny_models import IDS, float_model, nmse, two_ranks, write
 from torch import nn
 
 from qbench.cli import main
@@ -77,22 +74,7 @@ def test_two_ranks_match_one_process(tmp_path, capsys):
     write(tmp_path / "mixtral.gguf", float_model("mixtral"), scaled=True)
     with pytest.raises(SystemExit):
         main(["generate", str(tmp_path / "qwen3.gguf"), *GENERATE])
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    launcher = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
-    paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = {
-        "PYTHONPATH": os.pathsep.join(paths),
-        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
-    }
-    done = subprocess.run(
-        [sys.executable, *launcher.split(), __file__, tmp_path],
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert done.returncode == 0, done.stderr
+    two_ranks(__file__, tmp_path)
     texts = [(tmp_path / f"{rank}.txt").read_bytes().decode() for rank in range(2)]
     assert texts == [capsys.readouterr().out, ""]
 

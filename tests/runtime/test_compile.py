@@ -193,7 +193,7 @@ def write_through_a_view(x):
         (lambda x: torch.zeros(4, 3).add_(x), "in place to an input, a constant"),
         (write_through_a_view, "in-place change to a view"),
         (lambda x: x + torch.randn(3), "random numbers"),
-        (lambda x: x + isinstance(x, torch.Tensor), "does not give what the module gives"),
+        (lambda x: x + (type(x) is torch.Tensor), "does not give what the module gives"),
         (lambda x: x @ x, "fails on its example inputs"),
     ],
 )
@@ -296,7 +296,7 @@ def test_packed_layers_round_a_shared_input_once_and_give_the_same_bits(fuse):
         for seed, (name, precision) in enumerate(kinds)
     ]
     fast = compile(lambda x: [layer(x) for layer in layers], (randn(1, 256),), fuse=fuse)
-    assert ["step 0 rounded" in step for step in steps_of(fast)] == [False, False, False, fuse]
+    assert ["step 0 quantized" in step for step in steps_of(fast)] == [False, False, False, fuse]
     for x in (randn(0, 256), randn(1, 256), randn(4, 256)):
         assert_close(fast(x), [layer(x) for layer in layers], rtol=0, atol=0)
 

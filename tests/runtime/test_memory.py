@@ -18,7 +18,6 @@ import qbench
 from qbench.runtime import _memory, compile
 from qbench.suites import runtime_models
 from qbench_kernels.codegen import native
-from qbench_kernels.graph import gate
 
 
 def assert_apart(blocks, arena_bytes):
@@ -152,13 +151,6 @@ def test_calls_leak_no_references():
         del results
         assert result() is None
     assert list(map(sys.getrefcount, watched)) == before
-
-
-def test_a_torch_without_the_exchange_api(monkeypatch):
-    monkeypatch.setattr(gate, "describer", lambda _: 0)
-    x = torch.randn(4, 8)
-    fast = compile(lambda x: x.softmax(1), (x,))
-    assert_close([fast(x), fast(x)], [x.softmax(1)] * 2)
 
 
 def test_the_portable_instruction_set(monkeypatch):

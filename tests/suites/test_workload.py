@@ -2,7 +2,7 @@ import gguf
 import numpy as np
 import pytest
 
-from qbench.bench import machine
+from qbench._measure import machine
 from qbench.suites import models, workload
 
 

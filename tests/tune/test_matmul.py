@@ -9,9 +9,10 @@ import pytest
 from oracle import assert_qmatmul, gaussian, random_tensor
 
 import qbench
-from qbench import _dispatch, timing, tune
+from qbench import tune
+from qbench._backends.cpu import plans, trial, tuning
+from qbench._measure import timing
 from qbench.cli import main
-from qbench.tune import _matmul, _trial
 from qbench_kernels.cpu import configs
 
 MEASURE = timing.measure
@@ -33,20 +34,20 @@ def races(monkeypatch):
     monkeypatch.setattr(timing, "measure", measure)
     monkeypatch.setattr(configs, "candidates", lambda problem: [configs.default(problem), rival(problem)])
     yield held
-    _matmul._tuner_for.cache_clear()
-    _matmul._contenders.cache_clear()
+    tuning.client._tuner.cache_clear()
+    tuning.client._contenders.cache_clear()
 
 
 @pytest.fixture
 def planned(monkeypatch):
     """For each plan that dispatch makes, whether it has the rival's config."""
-    made, plan = [], _dispatch._shared_plan
+    made, plan = [], plans.Plan
 
-    def spy(problem, config):
-        made.append(config == rival(_matmul.largest(problem)))
-        return plan(problem, config)
+    def spy(problem, config, **options):
+        made.append(config == rival(tuning.client.largest(problem)))
+        return plan(problem, config, **options)
 
-    monkeypatch.setattr(_dispatch, "_shared_plan", spy)
+    monkeypatch.setattr(plans, "Plan", spy)
     return made
 
 
@@ -89,7 +90,7 @@ def test_the_environment_asks_too(monkeypatch, name, precision, cols):
 
 @pytest.mark.parametrize("broken", ["rival", "default"])
 def test_a_kernel_with_a_wrong_bit_never_wins(monkeypatch, broken):
-    sound = _trial.Trial.run
+    sound = trial.Trial.run
 
     def run(self, config, out):
         sound(self, config, out)
@@ -99,7 +100,7 @@ def test_a_kernel_with_a_wrong_bit_never_wins(monkeypatch, broken):
             out.view(np.int32)[0, -1] ^= 1
         return out
 
-    monkeypatch.setattr(_trial.Trial, "run", run)
+    monkeypatch.setattr(trial.Trial, "run", run)
     x, w = gaussian(1, 64), random_tensor("q4_0", 21, 64)
     with tune.enabled():
         if broken == "default":
@@ -123,8 +124,8 @@ def test_tune_show_and_clear(run, races, planned, monkeypatch):
     assert_qmatmul(gaussian(1, 96), random_tensor("q4_0", 40, 96))
     assert planned == [True]
 
-    monkeypatch.setattr(_matmul, "_kernel_checksum", lambda: "edited")
-    _matmul._tuner_for.cache_clear()
+    monkeypatch.setattr(tuning, "_kernel_checksum", lambda: "edited")
+    tuning.client._tuner.cache_clear()
     assert "kernels have changed" in run("tune --show")[1]
     assert "kernels have changed" not in run(line)[1]
     assert len(races) == 3
@@ -140,7 +141,7 @@ def test_the_benchmark_tunes_with_its_flag(run, monkeypatch):
 
 def test_a_model_names_its_shapes(run, monkeypatch):
     shapes, winner = [], tune.Winner("cpu", "op\x1b[2J", "", 1, (1,), "", "a", {"a": 1.0}, {})
-    monkeypatch.setattr(_matmul, "tune", lambda problem, force: shapes.append(problem) or winner)
+    monkeypatch.setattr(tuning.client, "tune", lambda problem, force: shapes.append(problem) or winner)
     status, out, _ = run("tune --model llama-7b --batch 1")
     assert {(p.rows, p.cols) for p in shapes} == {(4096, 4096), (11008, 4096), (4096, 11008)}
     assert status == 0 and "\x1b" not in out
@@ -166,6 +167,6 @@ def test_an_untuned_call_imports_nothing_heavy():
         "import sys, numpy, qbench\n"
         "w = qbench.QTensor.from_bytes(bytes(18), 'q4_0', (1, 32))\n"
         "qbench.qmatmul(numpy.ones(32, 'f'), w)\n"
-        "print(*{'filelock', 'gguf', 'torch', 'qbench.bench', 'qbench.timing'} & set(sys.modules))"
+        "print(*{'filelock', 'gguf', 'torch', 'qbench.bench', 'qbench._measure.timing'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""

@@ -110,10 +110,10 @@ def test_a_key_is_raced_once(track):
     ("work", "reason"),
     [
         (fail, "RuntimeError: no such instruction"),
-        (lambda x: x * 2 + 1e-3, "off the reference's by 0.001"),
-        (lambda x: x * np.nan, "by nan"),
+        (lambda x: x * 2 + 1e-3, "largest magnitude of 5.0e-06"),
+        (lambda x: x * np.nan, "magnitude of inf"),
         (lambda x: 2 * x[:1], "has the shape (1,)"),
-        (lambda x: None, "other parts"),
+        (lambda x: None, "it returns"),
         (lambda x: x[: len(x) // 4 * 4] * 2, "at the shape (65,)"),
         (lambda x: x[:100] * 2, "at the shape (128,)"),
     ],

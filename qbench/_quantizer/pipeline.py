@@ -1,0 +1,212 @@
+"""Quantizing a whole model: a plan of each tensor's type, carried out a chunk of rows at a time."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qbench._errors import blaming
+from qbench._quantizer import mixes
+from qbench._quantizer.folder import expanded
+from qbench._quantizer.source import Source, SourceTensor, from_gguf
+from qbench.formats import _fitting
+from qbench.gguf import _spec
+from qbench.gguf._writer import Entry, row_chunks, write
+from qbench.tensor import QTensor, quantize
+
+_QUANTIZATION_VERSION = 2  # of ggml's block layouts
+
+
+@dataclass(frozen=True)
+class Override:
+    pattern: re.Pattern[str]
+    type: str
+
+    @classmethod
+    def parse(cls, text: str) -> Override:
+        pattern, _, name = text.rpartition("=")
+        if not pattern:
+            raise ValueError(f"--tensor-type takes PATTERN=TYPE, as in attn_v=q8_0; got {text!r}")
+        writable = [
+            name
+            for name, kind in _spec.TYPES_BY_NAME.items()
+            if (name in ("f32", "f16", "bf16") if isinstance(kind, _spec.Plain) else kind.encoder)
+        ]
+        if (name := name.strip().lower()) not in writable:
+            raise ValueError(f"--tensor-type cannot write {name!r}; choose from {', '.join(writable)}")
+        try:
+            return cls(re.compile(pattern), name)
+        except re.error as error:
+            raise ValueError(f"--tensor-type {pattern!r} is no regular expression: {error}") from None
+
+
+@dataclass
+class Step:
+    """What becomes of one tensor. The two sums grow as it is written."""
+
+    source: SourceTensor
+    type: _spec.TensorType
+    wanted: str  # unlike the type's name if the rows needed a fallback
+    importance: np.ndarray | None = None  # (matrices, cols)
+    squared_error: float = 0.0
+    squared_weights: float = 0.0
+
+    @property
+    def nbytes(self) -> int:
+        return _spec.size_in_bytes(self.type, self.source.shape)
+
+    @property
+    def converts(self) -> bool:
+        return self.type is not self.source.type
+
+
+def open_source(source: str, pre_tokenizer: str | None = None) -> Source:
+    """A GGUF file, a Hugging Face model's folder, or its name on the Hub."""
+    path = expanded(source)
+    if path.is_dir() or not path.exists():
+        from qbench._quantizer.huggingface import from_huggingface
+
+        return from_huggingface(source, pre_tokenizer)
+    opened = from_gguf(path)
+    if pre_tokenizer:
+        opened.metadata["tokenizer.ggml.pre"] = pre_tokenizer
+    return opened
+
+
+def plan(
+    source: Source,
+    mix: mixes.Mix,
+    *,
+    overrides: Sequence[Override] = (),
+    imatrix: Mapping[str, np.ndarray] | None = None,
+    pure: bool = False,
+    requantize: bool = False,
+) -> list[Step]:
+    chooser = mixes.Chooser(mix, source.metadata, [tensor.name for tensor in source.tensors], bool(imatrix))
+    matrices = dict.fromkeys(tensor.name for tensor in source.tensors if _is_weight(tensor))
+    if not matrices:
+        raise ValueError("there is nothing to quantize: no matrix of floats has a name that ends in 'weight'")
+    for override in overrides:
+        if not any(map(override.pattern.search, matrices)):
+            raise ValueError(
+                f"--tensor-type {override.pattern.pattern!r} matches no tensor that can be quantized; "
+                f"their names are like {list(matrices)[len(matrices) // 2]!r}"
+            )
+    if imatrix and imatrix.keys().isdisjoint(matrices):
+        raise ValueError("the importance matrix is for another model: it names none of these tensors")
+
+    steps = []
+    for tensor in source.tensors:
+        step = Step(tensor, tensor.type, tensor.type.name)
+        if tensor.name in matrices:
+            usual = mix.base if pure else chooser.type_for(tensor.name)
+            step.wanted = next((one.type for one in overrides if one.pattern.search(tensor.name)), usual)
+            fitting = step.wanted if step.wanted in _spec.PLAIN else _fitting(step.wanted, tensor.shape[-1])
+            step.type = _spec.TYPES_BY_NAME[fitting or "f16"]
+            if imatrix and tensor.name in imatrix:
+                step.importance = _importance(tensor, imatrix[tensor.name])
+        loses_twice = not isinstance(tensor.type, _spec.Plain) and not isinstance(step.type, _spec.Plain)
+        if step.converts and loses_twice and not requantize:
+            raise ValueError(
+                f"tensor {tensor.name!r} is {tensor.type.name} already, and quantizing it again adds to its "
+                "error. Start from a float model, or pass --allow-requantize"
+            )
+        steps.append(step)
+    return steps
+
+
+def _is_weight(tensor: SourceTensor) -> bool:
+    holds_floats = not isinstance(tensor.type, _spec.Plain) or tensor.type.name in _spec.FLOATS
+    return holds_floats and mixes.is_quantizable(tensor.name, tensor.shape)
+
+
+def _importance(tensor: SourceTensor, values: np.ndarray) -> np.ndarray | None:
+    shape = math.prod(tensor.shape[:-2]), tensor.shape[-1]
+    if values.size == math.prod(shape):
+        return values.reshape(shape)
+    if tensor.name == "token_embd.weight":  # old tools recorded the lookup as if it were a matmul
+        return None
+    raise ValueError(
+        f"the importance matrix is for another model: it has {values.size} values for {tensor.name!r}, "
+        f"which needs {math.prod(shape)}"
+    )
+
+
+def output_metadata(source: Source, mix: mixes.Mix, imatrix: Path | None) -> dict[str, Any]:
+    metadata = {
+        key: value for key, value in source.metadata.items() if not key.startswith("quantize.imatrix.")
+    }
+    metadata["general.quantization_version"] = _QUANTIZATION_VERSION
+    metadata["general.file_type"] = mix.file_type
+    if imatrix:
+        metadata["quantize.imatrix.file"] = imatrix.name
+    return metadata
+
+
+def carry_out(
+    path: Path, steps: list[Step], metadata: dict[str, Any], announce: Callable[[int], None]
+) -> None:
+    """Write the file. `announce` gets each step's index as that begins."""
+
+    def chunks(index: int) -> Iterator[np.ndarray]:
+        announce(index)
+        yield from _chunks(steps[index])
+
+    entries = [
+        Entry(step.source.name, step.type, step.source.shape, chunks(i)) for i, step in enumerate(steps)
+    ]
+    write(path, entries, metadata)
+
+
+def _chunks(step: Step) -> Iterator[np.ndarray]:
+    tensor = step.source
+    rows, cols = _spec.as_matrix(tensor.shape)
+    # Each expert has an importance of its own, so then no chunk may span two.
+    importances = [None] if step.importance is None else list(step.importance)
+    height = rows // len(importances)
+    for matrix, importance in enumerate(importances):
+        if importance is not None and not importance.any():  # an expert that the calibration never used
+            importance = None
+        for chunk in row_chunks(height, cols):
+            first = matrix * height + chunk.start
+            stored = tensor.read(slice(first, matrix * height + chunk.stop))
+            with blaming(f"tensor {tensor.name!r}" + f", counting from its row {first}" * bool(first)):
+                converted = _convert(step, stored, importance)
+            yield converted
+
+
+def _convert(step: Step, stored: np.ndarray, importance: np.ndarray | None) -> np.ndarray:
+    source = step.source.type
+    if not step.converts:
+        if source.name in _spec.FLOATS and not np.isfinite(stored).all():
+            raise ValueError("it holds NaN or infinity")
+        return stored
+    with np.errstate(over="ignore", invalid="ignore"):  # reported below
+        if isinstance(source, _spec.Plain):
+            weights = stored.astype(np.float32, copy=False)
+        else:
+            weights = QTensor.from_bytes(
+                stored, source.name, (len(stored), step.source.shape[-1])
+            ).dequantize()
+        if isinstance(step.type, _spec.Plain):
+            converted = weights.astype(step.type.dtype)
+            error = converted.astype(np.float32)
+            if not (finite := np.isfinite(error)).all():
+                raise ValueError(f"{step.type.name} cannot hold its weight {weights[~finite][0]:g}")
+        else:
+            packed = quantize(weights, step.type.name, importance=importance)
+            converted, error = packed._storage.raw(slice(0, len(weights))), packed.dequantize()
+    error -= weights
+    step.squared_error += _sum_of_squares(error)
+    step.squared_weights += _sum_of_squares(weights)
+    return converted
+
+
+def _sum_of_squares(matrix: np.ndarray) -> float:
+    return float(np.einsum("ij,ij->i", matrix, matrix).sum(dtype=np.float64))

@@ -1,0 +1,131 @@
+"""Every private API of torch that qbench relies on. A new torch that breaks one shows up here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch._C import _is_torch_function_mode_enabled, _is_tracing, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+from torch.nn.modules import module as _module
+from torch.utils import _pytree
+
+pytree = _pytree
+is_autocast_enabled = torch._C._is_any_autocast_enabled
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+
+_FORWARD_HOOKS = (
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks",
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+)
+
+
+def is_traced(x: Any) -> bool:
+    """Whether something records operators, and so has to see ours. Otherwise the dispatcher is skipped."""
+    return bool(
+        is_dynamo_compiling()
+        or (type(x) is not torch.Tensor and isinstance(x, torch.fx.Proxy))
+        or _len_torch_dispatch_stack()
+        or _is_tracing()
+    )
+
+
+def has_own_storage(x: torch.Tensor) -> bool:
+    """Not if it stands in for another tensor, under a tracer or a transform of torch.func."""
+    return not is_traced(x) and torch._C._has_storage(x)
+
+
+def has_modes() -> bool:
+    """Whether anything at all may be watching torch's calls."""
+    return bool(_len_torch_dispatch_stack() or _is_torch_function_mode_enabled() or _is_tracing())
+
+
+def is_recording() -> bool:
+    """Whether a tracer is making a graph of torch's calls, where other modes only watch them."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    return bool(_is_tracing() or get_proxy_mode())
+
+
+def has_dual_tensors() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Counts the writes to a tensor and its views. One from inference mode has no counter."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def tensor_without_memory(kind: Any, like: torch.Tensor) -> Any:
+    """An instance of a tensor subclass, which has to define `__torch_dispatch__`."""
+    with torch._C.DisableTorchFunction():
+        return torch.Tensor._make_wrapper_subclass(kind, like.shape, dtype=like.dtype, device=like.device)
+
+
+def _empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+
+
+# What torch.compile's code allocates with. It skips the dispatcher, and takes half the time.
+empty_strided: Callable[..., torch.Tensor] = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", _empty)
+
+
+def operator_name(target: Any) -> str | None:
+    """Such as "aten::add", if this is a registered operator."""
+    if not isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        return None
+    packet: Any = getattr(target, "overloadpacket", target)
+    return str(packet._qualified_op_name)
+
+
+def operator_names() -> list[str]:
+    return torch._C._dispatch_get_all_op_names()
+
+
+def has_global_hooks() -> bool:
+    return bool(_module._global_forward_hooks or _module._global_forward_pre_hooks)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def share_hooks(source: nn.Module, target: nn.Module) -> None:
+    for hooks in _FORWARD_HOOKS:
+        setattr(target, hooks, getattr(source, hooks))
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The module's own table, where an absent bias is None."""
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+# The baselines of the benchmarks. Each is looked up when it is used, since a build of torch may lack it.
+
+
+def set_jit_profiling(enabled: bool) -> bool:
+    """Choose TorchScript's executor, and return the previous choice."""
+    return bool(torch._C._jit_set_profiling_mode(enabled))
+
+
+def static_runtime() -> Callable[[Any], Any] | None:
+    """What turns a scripted module into one for torch's static runtime."""
+    convert = getattr(torch._C, "_jit_to_static_module", None)
+    return convert and (lambda scripted: convert(scripted._c))
+
+
+def int4_functions(device: str) -> tuple[Callable[..., torch.Tensor], Callable[..., torch.Tensor]]:
+    """The packer and the matmul of torch's own 4-bit weights."""
+    if device == "cpu":
+        return torch._convert_weight_to_int4pack_for_cpu, torch._weight_int4pack_mm_for_cpu
+    return torch._convert_weight_to_int4pack, torch._weight_int4pack_mm

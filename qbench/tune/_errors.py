@@ -1,0 +1,5 @@
+"""The tuner's own error."""
+
+
+class TuningError(ValueError):
+    """No candidate could win, or none could be checked."""
