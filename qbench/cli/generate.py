@@ -17,7 +17,7 @@ Model = Annotated[
     str,
     typer.Argument(metavar="MODEL", help="A GGUF file, or a Hugging Face name or folder to run in floats."),
 ]
-Precision = Annotated[str, typer.Option(metavar="int8|float", help="Whether activations are rounded.")]
+Precision = Annotated[str, typer.Option(metavar="int8|float", help="Whether activations are quantized.")]
 Device = Annotated[str, typer.Option(metavar="NAME", help="cpu, cuda or cuda:N.")]
 Threads = Annotated[int | None, typer.Option(min=1, metavar="N", help="Default: all cores.")]
 

@@ -6,6 +6,7 @@ script, this file is that process: it reads a request on each line, and answers 
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import dataclasses
 import faulthandler
@@ -77,7 +78,7 @@ class _Worker:
                     return json.loads(line)
                 raise ValueError(f"the chat template did not finish within the limit of {SECONDS} seconds")
             except BaseException:  # after Ctrl-C too, or the next request would get this one's answer
-                self._stop()
+                self.stop()
                 raise
 
     def _start(self) -> None:
@@ -90,19 +91,22 @@ class _Worker:
             text=True,
         )
         if not self._process.stdout.readline():
-            self._stop()
+            self.stop()
             raise OSError(f"cannot start {sys.executable} with transformers, to run the chat template")
 
-    def _stop(self) -> None:
+    def stop(self) -> None:
         process, self._process = self._process, None
-        with contextlib.suppress(OSError), process:
-            process.kill()
+        if process:
+            with contextlib.suppress(OSError), process:
+                process.kill()
 
 
 @functools.cache
 def _worker(pid: int) -> _Worker:
     """One for each process, since a forked child must not share its parent's pipes."""
-    return _Worker()
+    worker = _Worker()
+    atexit.register(lambda: worker.stop() if os.getpid() == pid else None)
+    return worker
 
 
 def _serve(seconds: float) -> None:

@@ -1,4 +1,4 @@
-"""ONNX Runtime's MatMulNBits, at the accuracy level that rounds activations to int8."""
+"""ONNX Runtime's MatMulNBits, at the accuracy level that quantizes activations to int8."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """The function that a call enters. A small graph runs in less time than Python takes to loop over its inputs.
 
-So Python that is written out for the graph takes the calls that it recognizes, and hands the rest to the
-general way, which raises the errors.
+So a call meets up to three functions, each of which takes what it recognizes and hands on the rest: the
+native entry point, Python that is written out for the graph, and the general way, which raises the errors.
 """
 
 from __future__ import annotations
@@ -17,7 +17,10 @@ from qbench.runtime import _memory
 from qbench.runtime._capture import Graph, Output
 from qbench.runtime._graph import Given, Scalar
 from qbench.runtime._program import Program
+from qbench.runtime._signature import Fixed
 from qbench_kernels.codegen import memory, threads
+from qbench_kernels.graph import entry_point
+from qbench_kernels.graph.sizes import BATCH
 
 _SHAPES_KEPT = 64
 
@@ -48,10 +51,14 @@ def entry_for(program: Program) -> Callable[..., Any]:
     graph = program.graph
     tensors = [parameter for parameter in graph.signature.parameters if isinstance(parameter, Given)]
     known: dict[Hashable, tuple[Any, ...]] = {}
+    entries: entry_point.Entries = {}
+    batched = next((tensor.index for tensor in tensors if BATCH in tensor.shape), -1)
+
     is_plain = not program.in_torch and all(
         isinstance(each, Output | Given) and each.dtype is torch.float32
         for each in (*tensors, *graph.outputs)
     )
+    is_native = is_plain and _suits_entry_point(program)
 
     def general(inputs: tuple[Any, ...]) -> Any:
         if torch.compiler.is_dynamo_compiling():  # it breaks its graph here, and calls us with real tensors
@@ -68,8 +75,26 @@ def entry_for(program: Program) -> Callable[..., Any]:
         binding = program.bind(batch)
         if len(known) >= _SHAPES_KEPT:
             known.clear()
+            entries.clear()
         key = (thread_count, *(checked[tensor.index].shape for tensor in tensors))
         known[key] = (memory.address(binding.tables[0]), binding.arena_bytes, batch, binding.layouts, binding)
+        if is_native:
+            shapes = [
+                (program.slots.get(p, entry_point.UNUSED_SLOT), given.shape if isinstance(p, Given) else None)
+                for p, given in zip(graph.signature.parameters, checked, strict=True)
+                if not isinstance(p, Fixed)
+            ]
+            allocations = [(*layout, torch.float32) for layout in binding.layouts]
+            table, size = memory.address(binding.tables[0]), binding.arena_bytes
+            entry_point.add_entry(
+                entries,
+                (batch if batched >= 0 else 0, thread_count),
+                table,
+                size,
+                shapes,
+                allocations,
+                binding,
+            )
         return program.run(checked, binding)
 
     if not is_plain:
@@ -93,11 +118,39 @@ def entry_for(program: Program) -> Callable[..., Any]:
         "run": program.driver,
     }
     exec(compile(_source(program), "<qbench.runtime entry>", "exec"), scope)
-    return scope["enter"]
+    if not is_native:
+        return scope["enter"]
+    return entry_point.make(
+        program.isa,
+        otherwise=scope["enter"],
+        entries=entries,
+        tensor_type=torch.Tensor,
+        storage_type=torch.UntypedStorage,
+        mode_probes=private.MODE_PROBES,
+        allocate=private.empty_strided,
+        arenas=_memory.arenas,
+        inputs=len(graph.signature.parameters),
+        batched=batched,
+        outputs=len(graph.outputs),
+        output_slot=program.slots[graph.outputs[0].view.node],
+        is_tuple=not graph.structure.is_leaf(),
+    )
 
 
 def _is_flat_tuple(graph: Graph) -> bool:
     return bool(graph.outputs) and graph.structure == pytree.tree_structure((0,) * len(graph.outputs))
+
+
+def _suits_entry_point(program: Program) -> bool:
+    graph = program.graph
+    return (
+        entry_point.describer(torch.Tensor) != 0
+        and (graph.structure.is_leaf() or _is_flat_tuple(graph))
+        and max(program.slots.values()) < entry_point.MOST_SLOTS
+        and all(scalar.index is not None for scalar in program.scalars)
+        and int not in graph.signature.guards.types.values()
+        and not any(isinstance(parameter, Fixed) for parameter in graph.signature.parameters)
+    )
 
 
 def _source(program: Program) -> str:

@@ -16,7 +16,7 @@ from qbench.suites.workload import MIN_CHECKED_OUTPUTS, check_encodable
 Sizes = tuple[int, ...]
 Cases = dict[str, bench.Case]
 
-# Over a handful of outputs, the error of rounded activations may be anything.
+# Over a handful of outputs, the error of quantized activations may be anything.
 _FEW_OUTPUTS_NMSE = 1e-2
 
 

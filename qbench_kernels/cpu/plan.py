@@ -59,7 +59,7 @@ def _even_share(total: int, most: int, multiple: int = 1) -> int:
 class Plan:
     """Generated code can run one too: `loops.multiply` takes `address`, and `scratch_bytes` of scratch.
 
-    A run leaves the rounded x at the start of the scratch. With `prepared`, a plan takes it from there,
+    A run leaves the quantized x at the start of the scratch. With `prepared`, a plan takes it from there,
     which is right if the last plan on that scratch had the same `activations`, and those are not None.
     """
 

@@ -1,5 +1,6 @@
 """The memory plan, threads, and the cache of compiled code."""
 
+import inspect
 import itertools
 import sys
 import threading
@@ -18,6 +19,7 @@ import qbench
 from qbench.runtime import _memory, compile
 from qbench.suites import runtime_models
 from qbench_kernels.codegen import native
+from qbench_kernels.graph import entry_point
 
 
 def assert_apart(blocks, arena_bytes):
@@ -151,6 +153,18 @@ def test_calls_leak_no_references():
         del results
         assert result() is None
     assert list(map(sys.getrefcount, watched)) == before
+
+
+def test_the_native_entry_point_serves_only_tested_builds(monkeypatch):
+    monkeypatch.setattr(entry_point, "describer", entry_point.describer.__wrapped__)
+    x = torch.randn(4, 8)
+    for builds in [(sys.implementation.cache_tag,)] * (sys.version_info[:2] == (3, 11)) + [()]:
+        monkeypatch.setattr(entry_point, "_TESTED_BUILDS", builds)
+        fast = compile(lambda x: x.softmax(1), (x,))
+        assert inspect.isbuiltin(fast.__call__) == bool(builds)
+        fast(x)
+        monkeypatch.setattr(fast._program, "run", None)  # the general way
+        assert_close(fast(x), x.softmax(1))
 
 
 def test_the_portable_instruction_set(monkeypatch):
