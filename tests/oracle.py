@@ -7,6 +7,7 @@ import qbench
 from qbench_kernels.cpu import configs
 from qbench_kernels.cpu.panels import Panels
 from qbench_kernels.cpu.plan import Plan, Problem
+from qbench_kernels.cpu.product import Product
 from qbench_kernels.formats import BY_NAME
 from qbench_kernels.planes import Planes, ScaleType
 
@@ -88,7 +89,7 @@ def multiply(target, name, weights, x, precision, config=None, *, bias=None, thr
     problem = Problem(target, panels.layout, precision, rows, cols, len(x), threads)
     guarded = np.full(len(x) * rows + 128, -7, np.float32)
     y, bias_at = guarded[64:-64].reshape(len(x), rows), 0 if bias is None else bias.ctypes.data
-    plan = Plan(problem, config or configs.default(problem))
-    plan.run(panels.address, x.ctypes.data, x.strides[0], y.ctypes.data, bias_at)
+    product = Product(Plan(problem, config or configs.default(problem)))
+    product.run(panels.address, x.ctypes.data, x.strides[0], y.ctypes.data, bias_at)
     assert (guarded[:64] == -7).all() and (guarded[-64:] == -7).all()
     return y

@@ -93,8 +93,34 @@ def has_global_hooks() -> bool:
     return bool(_module._global_forward_hooks or _module._global_forward_pre_hooks)
 
 
-def has_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+def forward_hooks(module: nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def own_tables(module: nn.Module) -> list[dict[Any, Any]]:
+    """All that a module holds apart from its plain attributes, as far as its forward can tell."""
+    return [
+        module._modules,
+        module._parameters,
+        module._buffers,
+        module._forward_pre_hooks,
+        module._forward_hooks,
+    ]
+
+
+def bare_copy(module: nn.Module, copy_child: Callable[[nn.Module], nn.Module]) -> nn.Module:
+    """With the same attributes and tensors, copies of its children, and no hooks."""
+    twin = object.__new__(type(module))
+    children = {name: None if child is None else copy_child(child) for name, child in module._modules.items()}
+    vars(twin).update(
+        vars(module) | {hooks: {} for hooks in _FORWARD_HOOKS}, _modules=children, _compiled_call_impl=None
+    )
+    return twin
+
+
+def storage_users(tensor: torch.Tensor) -> int:
+    """A count that is one higher for each further tensor that looks into the same memory."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
 
 
 def share_hooks(source: nn.Module, target: nn.Module) -> None:

@@ -6,11 +6,15 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
+from qbench._backends.cpu import multiply as cpu_multiply
 from qbench._checks import checked_ids
 from qbench._torch.autograd import Product
-from qbench._torch.private import has_dual_tensors, is_traced
+from qbench._torch.private import has_dual_tensors, has_own_storage, is_autocast_enabled, is_traced
 from qbench.tensor import QTensor
+
+_WIDENED_WEIGHTS = 1 << 21  # at a time, where torch does the product
 
 
 def linear(x: torch.Tensor, w: QTensor, bias: Any, out: torch.Tensor | None, precision: str) -> torch.Tensor:
@@ -40,6 +44,23 @@ def experts(x: torch.Tensor, w: QTensor, ids: Any, precision: str) -> torch.Tens
     if not _needs_gradient(x, None, None):
         return w._storage.multiply_experts(x, ids, w._shape[1], precision)
     return Product.apply(x, w, None, ids, precision, False)
+
+
+def widened_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """`F.linear` with weights of another float type, which never exist whole in that of `x`."""
+    if weight.dtype is x.dtype:
+        return F.linear(x, weight)
+    if isinstance(x, torch.fx.Proxy):
+        return x.tracer.create_proxy("call_function", widened_linear, (x, weight), {})
+    is_plain = type(x) is torch.Tensor and x.dtype is torch.float32 and x.is_cpu and has_own_storage(x)
+    if (
+        is_plain
+        and cpu_multiply.takes_row_major(x, weight)
+        and not (_needs_gradient(x, weight, None) or is_autocast_enabled())
+    ):
+        return cpu_multiply.multiply_row_major(x, weight)
+    rows = max(1, _WIDENED_WEIGHTS // weight.shape[1])
+    return torch.cat([F.linear(x, chunk.to(x.dtype)) for chunk in weight.split(rows)], -1)
 
 
 def _needs_gradient(x: Any, bias: Any, out: Any) -> bool:

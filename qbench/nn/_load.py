@@ -19,6 +19,7 @@ from qbench._families.family import EMBEDDING, OUTPUT, Part
 from qbench._families.settings import Config, MetadataKeys
 from qbench.gguf import GGUFFile, open_gguf
 from qbench.gguf._mapped import release
+from qbench.nn import _native
 from qbench.nn._convert import replace
 from qbench.nn._model_layers import (
     FloatExperts,
@@ -45,8 +46,8 @@ def load_gguf(
 ) -> Any:
     """A transformers causal language model, in eval mode, whose quantized weights stay packed.
 
-    `dtype` is that of the activations. With `fuse`, inference in float32 on the CPU compiles each layer at
-    its first call. A tensor that is missing, misshapen or of no use is an error.
+    `dtype` is that of the activations. With `fuse`, inference in float32 on the CPU is captured at its
+    first call, and then runs natively. A tensor that is missing, misshapen or of no use is an error.
     """
     check_precision(precision)
     check_dtype(dtype)
@@ -56,11 +57,8 @@ def load_gguf(
             model = _Builder(file, precision, device, dtype).build()
         except ValueError as error:
             raise ValueError(f"cannot load {os.fsdecode(path)}: {error}") from None
-    if fuse and model.config.model_type in ("llama", "qwen2", "qwen3"):
-        from qbench.nn import _fused  # imports transformers
-
-        for layer in model.model.layers:
-            _fused.fuse(layer)
+    if fuse:
+        _native.attach(model, precision)
     return model
 
 

@@ -10,12 +10,10 @@ from torch import nn
 
 from qbench._torch import operators
 from qbench._torch.private import is_traced
+from qbench._torch.products import widened_linear
 from qbench.nn.layers import QLinear, _autocast, _PackedModule, converted
 from qbench.ops import qmatmul_experts
 from qbench.tensor import QTensor
-
-# Widened at a time: few enough to stay in cache, unless many tokens make that matter less than large tiles.
-_CHUNK_WEIGHTS, _BATCH_CHUNK_WEIGHTS = 1 << 18, 1 << 21
 
 
 def _widened(x: torch.Tensor) -> torch.Tensor:
@@ -70,7 +68,9 @@ class QExperts(_PackedModule):
     def forward(self, x: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
         if self.scale_bits is None:
             return self._product(x, ids)
-        return (self._product(_widened(x), ids) * self.scale_bits.view(torch.float32)[ids, None]).to(x.dtype)
+        return (
+            self._product(_widened(x), ids) * F.embedding(ids, self.scale_bits.view(torch.float32)[:, None])
+        ).to(x.dtype)
 
     def _product(self, x: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
         if is_traced(x):
@@ -94,7 +94,7 @@ class FloatExperts(nn.Module):
         y = x.new_empty((*ids.shape, self.weight.shape[1]))
         for expert in ids.unique().tolist():
             tokens, places = torch.where(ids == expert)
-            y[tokens, places] = _linear(x[tokens], self.weight[expert]).to(y.dtype)
+            y[tokens, places] = widened_linear(x[tokens], self.weight[expert]).to(y.dtype)
         return y
 
 
@@ -112,7 +112,7 @@ class GatedExperts(nn.Module):
 
 
 class HalfLinear(nn.Module):
-    """16-bit weights in a model of another dtype. They are widened a chunk at a time, as they are used.
+    """16-bit weights in a model of another dtype. They are widened as they are used.
 
     They are a buffer, since transformers takes a model's dtype from its first parameter.
     """
@@ -126,7 +126,7 @@ class HalfLinear(nn.Module):
         self.bias = bias
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        y = _linear(x, self.weight)
+        y = widened_linear(x, self.weight)
         return y if self.bias is None else y + self.bias.to(y.dtype)
 
     def extra_repr(self) -> str:
@@ -148,11 +148,3 @@ class HalfEmbedding(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, {self.weight.dtype}"
-
-
-def _linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    if weight.dtype is x.dtype:
-        return F.linear(x, weight)
-    is_small = x.is_cpu and x.shape[:-1].numel() < 16
-    rows = max(1, (_CHUNK_WEIGHTS if is_small else _BATCH_CHUNK_WEIGHTS) // weight.shape[1])
-    return torch.cat([F.linear(x, chunk.to(x.dtype)) for chunk in weight.split(rows)], -1)

@@ -13,7 +13,6 @@ import torch
 
 from qbench._torch import private
 from qbench._torch.private import pytree
-from qbench.runtime import _memory
 from qbench.runtime._capture import Graph, Output
 from qbench.runtime._graph import Given, Scalar
 from qbench.runtime._program import Program
@@ -73,19 +72,27 @@ def entry_for(program: Program) -> Callable[..., Any]:
         thread_count = threads.get_num_threads()
         checked, batch = graph.signature.check(inputs)
         binding = program.bind(batch)
+        if not is_plain or len(binding.segments) > 1:
+            return program.run(checked, binding)
         if len(known) >= _SHAPES_KEPT:
             known.clear()
             entries.clear()
         key = (thread_count, *(checked[tensor.index].shape for tensor in tensors))
-        known[key] = (memory.address(binding.tables[0]), binding.arena_bytes, batch, binding.layouts, binding)
+        known[key] = (
+            binding.segments[0][0].address,
+            binding.arena_bytes,
+            batch,
+            program.layouts(batch),
+            binding,
+        )
         if is_native:
             shapes = [
                 (program.slots.get(p, entry_point.UNUSED_SLOT), given.shape if isinstance(p, Given) else None)
                 for p, given in zip(graph.signature.parameters, checked, strict=True)
                 if not isinstance(p, Fixed)
             ]
-            allocations = [(*layout, torch.float32) for layout in binding.layouts]
-            table, size = memory.address(binding.tables[0]), binding.arena_bytes
+            allocations = [(*layout, torch.float32) for layout in program.layouts(batch)]
+            table, size = binding.segments[0][0].address, binding.arena_bytes
             entry_point.add_entry(
                 entries,
                 (batch if batched >= 0 else 0, thread_count),
@@ -108,7 +115,7 @@ def entry_for(program: Program) -> Callable[..., Any]:
         "structure": graph.structure,
         "unflatten": pytree.tree_unflatten,
         "thread_count": threads.get_num_threads,
-        "arenas": _memory.arenas,
+        "arenas": memory.arenas,
         "known": known,
         "general": general,
         "allocate": private.empty_strided,
@@ -128,7 +135,7 @@ def entry_for(program: Program) -> Callable[..., Any]:
         storage_type=torch.UntypedStorage,
         mode_probes=private.MODE_PROBES,
         allocate=private.empty_strided,
-        arenas=_memory.arenas,
+        arenas=memory.arenas,
         inputs=len(graph.signature.parameters),
         batched=batched,
         outputs=len(graph.outputs),

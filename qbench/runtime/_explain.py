@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from qbench.runtime._binding import Binding
 from qbench.runtime._graph import Constant, Given, InTorch, Node, PackedProduct, Scalar
-from qbench.runtime._program import Binding, Program
+from qbench.runtime._program import Program
 from qbench.runtime._signature import Parameter
 from qbench_kernels.graph.dense import Matmul
 from qbench_kernels.graph.sizes import spell
@@ -27,8 +28,8 @@ def explain(program: Program, binding: Binding) -> str:
         )
         if isinstance(node, PackedProduct):
             kind = f"{node.format} matmul"
-            if number in binding.plans and (first := binding.plans[number][1].first) != number:
-                operators += f" (on the input that step {first} quantized)"
+            if first := binding.quantized_by.get(step):
+                operators += f" (on the input that step {program.steps.index(first)} quantized)"
         place = f"arena+{binding.blocks[node].offset}" if node in binding.blocks else "new"
         reads = ", ".join(dict.fromkeys(names[operand] for operand, _ in step.operands[1:]))
         shape = "" if isinstance(node, InTorch) else f" {spell(node.shape)}"
@@ -37,7 +38,7 @@ def explain(program: Program, binding: Binding) -> str:
     lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     total = sum(block.nbytes for block in binding.blocks.values())
     lines.append(
-        f"At batch {binding.batch}, an arena of {binding.arena_bytes:,} bytes holds "
+        f"At batch {binding.batch.tokens}, an arena of {binding.arena_bytes - binding.blocks_at:,} bytes holds "
         f"{total:,} bytes of values."
     )
     return "\n".join(lines)

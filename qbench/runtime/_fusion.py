@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from qbench.runtime._graph import (
     Literal,
     Map,
     Node,
+    Operator,
     PackedProduct,
     Product,
     Reduce,
@@ -28,12 +30,15 @@ from qbench_kernels.graph.sizes import Size, Sizes
 Axes = tuple[int | None, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Step:
     node: Node  # the one that it writes
     operands: Sequence[tuple[Node, Size]]  # each with its offset; the first is the one written
     kernel: Loop | Matmul | None
     names: Sequence[str]  # of the torch calls that it serves
+    units_per_token: int = (
+        0  # of a loop's first axis, if each token touches only its own part of each operand
+    )
 
 
 @dataclass(eq=False)
@@ -78,7 +83,7 @@ def schedule(nodes: Sequence[Node], exported: Collection[Node], *, fuse: bool) -
     steps = []
     for node in nodes:
         steps += [_loop_step(group) for group in groups.get(node, ())]
-        if isinstance(node, Product | PackedProduct | InTorch):
+        if isinstance(node, Product | PackedProduct | Operator | InTorch):
             operands = [(view.node, view.offset) for view in (node.view(), *node.operands)]
             steps.append(
                 Step(node, operands, node.kernel if isinstance(node, Product) else None, [node.origin[1]])
@@ -147,4 +152,30 @@ def _loop_step(group: _Group) -> Step:
     )
     origins = sorted({node.origin for node in (*group.members, target.node)}, key=lambda o: (o[0] < 0, o))
     addresses = [(target.node, target.offset), *(key[:2] for key in operands)]
-    return Step(target.node, addresses, loop, [name for _, name in origins])
+    return Step(
+        target.node,
+        addresses,
+        _interned(loop),
+        [name for _, name in origins],
+        _units_per_token(loop, addresses),
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _interned(loop: Loop) -> Loop:
+    """Layers repeat their loops, and one object for each is quicker to look up."""
+    return loop
+
+
+def _units_per_token(loop: Loop, addresses: Sequence[tuple[Node, Size]]) -> int:
+    units = sizes.per_token(loop.shape[0]) if loop.kept else 0
+    if not units or not all(isinstance(size, int) for size in loop.shape[1:]):
+        return 0
+    for (node, offset), strides in zip(addresses, loop.strides, strict=True):
+        if not all(isinstance(number, int) for number in (offset, *strides)):
+            return 0
+        is_shared = strides[0] == 0 and isinstance(node.numel, int)  # the same for every token
+        # The last token stays within the node, so each stays within its own part.
+        if not is_shared and sizes.per_token(node.numel) != units * strides[0]:
+            return 0
+    return units

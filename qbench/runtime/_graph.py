@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextvars
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,8 +28,16 @@ class Node:
     shape: Sizes
     operands: tuple[View, ...]
     # Operands are older than their users, so this orders a graph.
-    serial: int = field(init=False, default_factory=_serial_numbers.__next__)
+    serial: float = field(init=False, default_factory=_serial_numbers.__next__)
     origin: tuple[int, str] = field(init=False, default_factory=origin.get)
+
+    is_late: bool = field(
+        init=False, default=False
+    )  # whether it is computed only for the tokens that are kept
+
+    @functools.cached_property
+    def numel(self) -> Size:
+        return sizes.product(self.shape)
 
     def view(self) -> View:
         return View(self, self.shape, sizes.dense_strides(self.shape))
@@ -47,10 +55,10 @@ class Given(Node):
 class Constant(Node):
     tensor: torch.Tensor
 
-    floats: torch.Tensor = field(init=False)  # which tables point into
-
-    def __post_init__(self) -> None:
-        self.floats = self.tensor.float().contiguous()
+    @functools.cached_property
+    def floats(self) -> torch.Tensor:
+        """What tables point into. It is made while the graph is compiled, before another thread can ask."""
+        return self.tensor.float().contiguous()
 
 
 @dataclass(eq=False, repr=False)
@@ -94,11 +102,21 @@ class Product(Node):
 
 @dataclass(eq=False, repr=False)
 class PackedProduct(Node):
-    """Its operands are contiguous: (tokens, columns), and perhaps a bias."""
+    """Its operands are contiguous: (tokens, columns), and perhaps a bias, or for experts their ids."""
 
     panels: Panels  # which tables point into
     format: str
     precision: str
+    by_experts: bool = False
+
+
+@dataclass(eq=False, repr=False)
+class Operator(Node):
+    """One with kernels of its own. Its operands are contiguous."""
+
+    def pieces(self, binding: Any, rows: int, *addresses: Any) -> Iterator[Any]:
+        """Its tasks for a batch of `rows`, given the addresses of its result and its operands."""
+        raise NotImplementedError
 
 
 @dataclass(eq=False, repr=False)
@@ -143,7 +161,7 @@ class View:
     def rank(self) -> int:
         return len(self.shape)
 
-    @property
+    @functools.cached_property
     def numel(self) -> Size:
         return sizes.product(self.shape)
 
@@ -155,6 +173,18 @@ class View:
     def is_whole(self) -> bool:
         """Whether it is all of its node's elements, in their order."""
         return self.offset == 0 and self.is_contiguous and self.numel == sizes.product(self.node.shape)
+
+    def units_per_token(self, unit: int) -> int:
+        """Of a contiguous view, how many runs of `unit` elements each token has in its own part of the node.
+
+        Zero if the view is not laid out by tokens.
+        """
+        own = sizes.per_token(self.numel)
+        return (
+            own // unit
+            if self.offset == 0 and own % unit == 0 and own == sizes.per_token(self.node.numel)
+            else 0
+        )
 
     @functools.cached_property
     def contiguous(self) -> View:
@@ -178,7 +208,7 @@ def as_view(operand: Any) -> View:
 
 def stored(view: View) -> View:
     """The same values, as the whole of a buffer that a kernel writes: a new tensor can be that buffer."""
-    is_computed = isinstance(view.node, Map | Reduce | Concatenate | Product | PackedProduct)
+    is_computed = isinstance(view.node, Map | Reduce | Concatenate | Product | PackedProduct | Operator)
     return view if is_computed and view.is_whole else apply("copy", view)
 
 

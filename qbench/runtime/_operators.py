@@ -180,6 +180,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "bmm": lambda input, mat2: matmul(input, mat2),
     "addmm": _reductions.addmm,
     "linear": _reductions.linear,
+    _reductions.WIDENED_LINEAR: _reductions.linear,
     "qbench::linear": _reductions.packed_linear,
     # Views and copies
     "view": lambda input, *sizes, size=(): _views.reshape(input, listed(sizes or size)),

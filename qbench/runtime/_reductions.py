@@ -28,6 +28,8 @@ from qbench_kernels.codegen import isa
 from qbench_kernels.graph import dense, sizes
 from qbench_kernels.graph.sizes import Size
 
+WIDENED_LINEAR = "qbench._torch.products.widened_linear"
+
 
 def _axes(x: View, dim: Any) -> list[int]:
     dims = [] if dim is None or not x.rank else _views.listed(dim)

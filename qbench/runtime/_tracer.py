@@ -6,11 +6,12 @@ dtype, and whether anything was written in place.
 
 from __future__ import annotations
 
+import functools
 import inspect
 import itertools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import fx
@@ -43,12 +44,15 @@ _IN_PLACE_OPERATORS = {f"i{name}" for name in ("add", "sub", "mul", "truediv", "
 
 
 class Tracer(fx.proxy.GraphAppendingTracer):
+    advice: ClassVar[str] = "; pass fallback=True to run it in torch"
+
     def __init__(self, *, fallback: bool) -> None:
         super().__init__(fx.Graph())
         self._fallback, self._calls = fallback, itertools.count()
         self._snapshots: dict[tuple[int, int], tuple[torch.Tensor, torch.Tensor]] = {}
         self.inputs: list[TracedTensor] = []
-        self._is_over = False
+        self.operators, self._is_over = OPERATORS, False
+        self.is_recording = False  # while it runs a call on the examples
         self.is_random = False  # whether an operator that torch runs draws random numbers
         self.sizes_read_at: set[tuple[Any, int]] = set()
 
@@ -77,9 +81,11 @@ class Tracer(fx.proxy.GraphAppendingTracer):
         call = _fallback.Call(name, function, args, kwargs, first, operands)
         random_state = torch.get_rng_state() if self._fallback else None
         token = _graph.origin.set((next(self._calls), name))
+        self.is_recording = True
         try:
             return self._record(call)
         finally:
+            self.is_recording = False
             _graph.origin.reset(token)
             self.is_random |= random_state is not None and not random_state.equal(torch.get_rng_state())
 
@@ -102,8 +108,18 @@ class Tracer(fx.proxy.GraphAppendingTracer):
         key = (id(operand), private.version(operand))
         if key not in self._snapshots:  # the original is kept, so that its id stays its own
             check_memory(operand, "a tensor of the module")
-            self._snapshots[key] = (operand, operand.detach().clone())
+            self._snapshots[key] = (operand, self.snapshot(operand))
         return self._snapshots[key][1]
+
+    def snapshot(self, constant: torch.Tensor) -> torch.Tensor:
+        return constant.detach().clone()
+
+    def is_native(self, dtype: torch.dtype, result_of: str = "") -> bool:
+        """Whether a kernel can take an operand of this type, or else give it as an operator's result."""
+        return dtype in NATIVE_DTYPES
+
+    def check_folded(self, operands: list[Any], result: Any) -> None:
+        """Sees each call on constants alone, whose result becomes a constant in turn."""
 
     def _record(self, call: _fallback.Call) -> Any:
         tensors = [_example(leaf) for leaf in call.leaves if isinstance(leaf, torch.Tensor)]
@@ -124,12 +140,11 @@ class Tracer(fx.proxy.GraphAppendingTracer):
         if result is None or not all(isinstance(example, torch.Tensor) for example in examples):
             refuse_data_dependence(f"calls {call.name}, which gives a Python value")
         try:
-            views = _lower(call, examples)
+            views = _lower(self, call, examples)
         except UnsupportedError as error:
             if not self._fallback:
                 raise RefusedError(
-                    f"the runtime has no operator {call.name}{f' with {error}' if error.args else ''}; "
-                    "pass fallback=True to run it in torch"
+                    f"the runtime has no operator {call.name}{f' with {error}' if error.args else ''}{self.advice}"
                 ) from None
             views = _fallback.record(call, examples)
         if call.in_place:
@@ -156,14 +171,22 @@ class _SizeMode(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if self._tracer.is_recording:
+            return function(*args, **kwargs)
         operands = leaves((args, kwargs))
         if not any(isinstance(operand, TracedSize) for operand in operands):
             is_constant = not any(isinstance(operand, Traced) for operand in operands)
             if is_constant and _name_of(function).strip("_") in _RANDOM and not kwargs.get("generator"):
                 raise RefusedError("the module draws random numbers, which would be the same in every call")
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
+            if is_constant:
+                self._tracer.check_folded(operands, result)
+            return result
         self._tracer.sizes_read_at.discard(call_site())
         return self._tracer.create_proxy("call_function", function, args, kwargs)
+
+
+_signature = functools.lru_cache(maxsize=512)(inspect.signature)
 
 
 def _method(name: str) -> Callable[..., Any]:
@@ -183,15 +206,15 @@ def _name_of(target: Any) -> str:
     return name if module.partition(".")[0] in ("torch", operator.add.__module__) else f"{module}.{name}"
 
 
-def _lower(call: _fallback.Call, examples: list[torch.Tensor]) -> list[View]:
+def _lower(tracer: Tracer, call: _fallback.Call, examples: list[torch.Tensor]) -> list[View]:
     name = call.name.strip("_")
     name = name[1:] if name in _IN_PLACE_OPERATORS else name
     name = SYNONYMS.get(name, name)
-    if name not in OPERATORS:
+    if name not in tracer.operators:
         raise UnsupportedError
     traced = [leaf for leaf in call.leaves if isinstance(leaf, TracedTensor)]
-    for tensor in (*(leaf.example for leaf in traced), *examples):
-        if tensor.dtype not in NATIVE_DTYPES or not tensor.is_cpu:
+    for tensor, result_of in (*((leaf.example, "") for leaf in traced), *((each, name) for each in examples)):
+        if not tracer.is_native(tensor.dtype, result_of) or not tensor.is_cpu:
             raise UnsupportedError(f"{tensor.dtype if tensor.is_cpu else tensor.device} tensors")
 
     def lowered(operand: Any) -> Any:
@@ -203,10 +226,10 @@ def _lower(call: _fallback.Call, examples: list[torch.Tensor]) -> list[View]:
     kwargs = {_NUMPY_KEYWORDS.get(key, key): value for key, value in kwargs.items() if key != "inplace"}
     kwargs = {key: value for key, value in kwargs.items() if (key, value) != ("out", None)}
     try:
-        inspect.signature(OPERATORS[name]).bind(*args, **kwargs)
+        _signature(tracer.operators[name]).bind(*args, **kwargs)
     except TypeError as error:
         raise UnsupportedError(f"these arguments ({error})") from None
-    views = leaves(OPERATORS[name](*args, **kwargs))
+    views = leaves(tracer.operators[name](*args, **kwargs))
 
     batch = _guards.current.get().batch
     if [tuple(sizes.at(size, batch) for size in view.shape) for view in views] != [e.shape for e in examples]:

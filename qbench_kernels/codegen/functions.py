@@ -8,6 +8,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
+import operator
 import os
 from collections.abc import Callable, Sequence
 
@@ -48,6 +49,45 @@ def exponential(isa: Isa, x: Value) -> tuple[Value, Value]:
     half = power.shift_right_signed(1)
     result = (excess + 1) * (half + 127 << 23).view(F32) * (power - half + 127 << 23).view(F32)
     return result, power.equals(0).select(excess, result - 1)
+
+
+@functools.cache
+def _power_of_two_series() -> list[float]:
+    """(2**t - 1) / t in powers of t, from -0.5 to 0.5. Then 2**0 is exactly one."""
+    # The nodes are off centre, so that none is zero.
+    fitted = Chebyshev.interpolate(lambda t: np.expm1(t * math.log(2)) / t, 4, [-0.5, 0.501])
+    return [1.0, *map(float, fitted.convert(kind=Polynomial).coef)]
+
+
+def power_of_two(isa: Isa, x: Value) -> Value:
+    """2**x for x <= 0, as softmax needs it: in half the operations of `exponential`, and zero below 2**-126."""
+    x = x.like(-127).max(x)
+    rounded = x + (_ROUNDER + 127)
+    return _polynomial(isa, x - (rounded - (_ROUNDER + 127)), _power_of_two_series()) * (
+        rounded.view(I32) << 23
+    ).view(F32)
+
+
+class LaneSums:
+    """Takes a power of two of vectors, and gives one that has each one's sum. Few of them are alive at once."""
+
+    def __init__(self) -> None:
+        self._pending: list[tuple[int, Value]] = []  # how many vectors each stands for
+
+    def add(self, vector: Value) -> None:
+        count, width = 1, vector.type.count
+        while self._pending and self._pending[-1][0] == count:
+            earlier = self._pending.pop()[1]
+            straight = [lane + width * bool(lane & count) for lane in range(width)]
+            vector = earlier.pick(straight, vector) + earlier.pick(
+                [lane ^ count for lane in straight], vector
+            )
+            count *= 2
+        self._pending.append((count, vector))
+
+    def result(self) -> Value:
+        ((count, vector),) = self._pending
+        return vector.fold(operator.add, count)
 
 
 def _logarithm(isa: Isa, x: Value, correction: Value) -> Value:

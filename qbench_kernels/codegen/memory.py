@@ -1,4 +1,4 @@
-"""Memory as generated code needs it: aligned, by address, and with scratch for each calling thread."""
+"""Memory as generated code needs it: aligned, by address, and with an arena for each calling thread."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import mmap
 import threading
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -39,17 +40,31 @@ def zeros(nbytes: int) -> np.ndarray:
     return spare[start : start + nbytes]
 
 
-class _Scratch(threading.local):
-    size = 0
-    address = 0
+Arena = tuple[int, int, np.ndarray | None]  # size, address, and the array that owns the memory
 
 
-_scratch = _Scratch()
+class _Arenas(threading.local):
+    """Each thread has one arena, for all its products and graphs: it is then in cache, whichever runs."""
+
+    arena: Arena = (0, 0, None)
 
 
-def scratch(nbytes: int) -> int:
-    """The address of at least `nbytes` that are this thread's own until it asks again."""
-    if _scratch.size < nbytes:
+arenas = _Arenas()
+
+
+def arena(nbytes: int) -> Arena:
+    """At least `nbytes` that are this thread's own until it asks again."""
+    if (found := arenas.arena)[0] < nbytes:
         block = zeros(nbytes)
-        _scratch.__dict__.update(block=block, address=address(block), size=nbytes)
-    return _scratch.address
+        found = arenas.arena = nbytes, address(block), block
+    return found
+
+
+@contextlib.contextmanager
+def reserved_arena(nbytes: int) -> Iterator[int]:
+    """The address of this thread's arena, which nothing that runs within the block will get."""
+    taken, arenas.arena = arena(nbytes), _Arenas.arena
+    try:
+        yield taken[1]
+    finally:
+        arenas.arena = taken

@@ -20,6 +20,8 @@ from qbench_kernels.codegen.vector import Function
 # fully. Its keyword-only arguments are those of the function that it writes, in their order.
 Emitter = Callable[..., None]
 
+_EMITTING_PACKAGES = ("codegen", "cpu", "attention", "graph")  # whose emitters call each other
+
 _lock = threading.RLock()
 locks.held_across_fork(_lock)
 _addresses: dict[tuple[Hashable, ...], int] = {}
@@ -52,8 +54,7 @@ def object_file(name: str, emit: Emitter, isa: Isa, *parameters: Hashable) -> by
 
 
 def _load(emit: Emitter, isa: Isa, parameters: tuple[Hashable, ...]) -> int:
-    folders = {Path(inspect.getfile(each)).parent for each in (Function, emit)}
-    sources = sorted(map(cache.source_digest, folders))
+    sources = [cache.source_digest(Path(__file__).parents[1] / name) for name in _EMITTING_PACKAGES]
     key = repr((emit.__module__, emit.__qualname__, isa, parameters, sources))
     name = f"{emit.__name__}_{hashlib.sha256(key.encode()).hexdigest()[:24]}"
     code = cache.load(key)

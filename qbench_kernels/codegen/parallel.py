@@ -1,79 +1,160 @@
-"""The native side of `threads`: a parallel loop whose items go to whichever thread is free."""
+"""Running a table in one parallel region, whose items go to whichever thread is free.
+
+A phase ends when its items are done, not when every thread has arrived. A thread claims an item only once it
+can start it, so one that the system has paused between items holds nobody up. Whoever finishes a phase runs
+the phases of a single item that follow, and then opens the next one.
+"""
 
 from __future__ import annotations
 
 import ctypes
+import functools
+import struct
+from typing import Any
 
-from qbench_kernels.codegen import native, threads
+from qbench_kernels.codegen import native, tables, threads
 from qbench_kernels.codegen.isa.base import Isa
-from qbench_kernels.codegen.vector import I32, I64, Function, Value, Variable
+from qbench_kernels.codegen.tables import Call, Table, Task
+from qbench_kernels.codegen.vector import CACHE_LINE, I32, I64, Function, Value, Variable
 
 _PARALLEL_ELEMENTS = 1 << 15  # below this, waking other threads costs more than they save
+# A wait of more than some 100 µs is likely for a thread that has lost its core. Sleeping lets it have ours.
+_SPINS, _SLEEP_MICROSECONDS = 1 << 12, 20
+
+# A region's state. The ticket is the open phase's number, above the next item's in the low 32 bits.
+_SLOTS_AT, _NEXT_THREAD_AT, _TICKET_AT, _DONE_AT, _STATE_BYTES = (
+    0,
+    8,
+    *(2 * CACHE_LINE * n for n in (1, 2, 3)),
+)
 
 
-def int64_fields(names: str) -> list[tuple[str, type[ctypes.c_int64]]]:
-    return [(name, ctypes.c_int64) for name in names.split()]
+@functools.cache
+def driver(isa: Isa) -> Any:
+    """Runs a table, without the GIL, given the slots as bytes."""
+    run = ctypes.CFUNCTYPE(None)(native.address(run_table, isa))
+    run.argtypes = None  # type: ignore[assignment]  # bytes pass as a pointer anyway, and faster
+    return run
 
 
-class _Job(ctypes.Structure):
-    _fields_ = int64_fields("task context items next_item next_slot")
+def run_kernel(kernel: int, isa: Isa, operands: Any, units: int, share: int, elements: int) -> None:
+    """One kernel whose operands are numbers, on a job that goes through this many elements in all."""
+    task = Task([Call(kernel, tables.absolute(*operands))], units, share)
+    table = Table([[task]], threads.get_num_threads() if elements >= _PARALLEL_ELEMENTS else 1)
+    driver(isa)(struct.pack("Q16x", table.address))
 
 
-def parallel_for(isa: Isa) -> int:
-    """The address of parallel_for(task, context, items, threads), which calls task(context, item, slot).
+class _Reader:
+    """The table that some slots name."""
 
-    No two threads have the same slot, and slots are below `threads`.
-    """
-    return native.address(_launch, isa)
+    def __init__(self, slots: Value, thread: Value | int) -> None:
+        self.f, self._slots, self._table = slots.f, slots, slots.load(I64)
+        self.header = self._table.fields(tables.Header)
+        self._scratch = (slots + 8 * tables.ARENA).load(I64) + self.header.scratch_bytes * thread
+
+    def items(self, phase: Value) -> Value:
+        return self._phase(phase).items
+
+    def run_item(self, phase: Value, number: Value) -> None:
+        f, task_at, item = self.f, Variable(self._table + self._phase(phase).first_task), Variable(number)
+        with f.repeat_while(lambda: task_at.get().fields(tables.TaskRecord).items < item.get() + 1):
+            skipped = task_at.get().fields(tables.TaskRecord)
+            item.set(item.get() - skipped.items)
+            task_at.set(self._table + skipped.next_task)
+        task = task_at.get().fields(tables.TaskRecord)
+        start, call_at = item.get() * task.share, Variable(task_at.get() + ctypes.sizeof(tables.TaskRecord))
+        stop = (start + task.share).min(task.units)
+        with f.repeat_while(lambda: call_at.get() < self._table + task.next_task):
+            call = call_at.get().fields(tables.CallRecord)
+            span = {"start": start * call.scale, "stop": stop * call.scale}
+            call.function.call(
+                f.record(tables.Item, slots=self._slots, call=call_at.get(), scratch=self._scratch, **span)
+            )
+            call_at.set(call_at.get() + call.nbytes)
+
+    def run_alone(self, first: Value) -> Value:
+        """Run the phases from `first` on that nobody could help with, and give the number of the next."""
+        phase, header = Variable(first), self.header
+
+        def is_serial() -> Value:
+            items = self.items(phase.get().min(header.phases - 1))
+            return (phase.get() < header.phases) & ((items < 2) | (header.threads < 2))
+
+        with self.f.repeat_while(is_serial):
+            with self.f.range(self.items(phase.get())) as item:
+                self.run_item(phase.get(), item)
+            phase.set(phase.get() + 1)
+        return phase.get()
+
+    def _phase(self, phase: Value) -> Any:
+        at = self._table + ctypes.sizeof(tables.Header) + phase * ctypes.sizeof(tables.PhaseRecord)
+        return at.fields(tables.PhaseRecord)
 
 
-def run(isa: Isa, task: int, context: int, items: int, count: int) -> None:
-    """`parallel_for` from Python, on `count` threads."""
-    native.function(_launch, isa)(task, context, items, count, *launcher(isa))
+def run_table(f: Function, isa: Isa, *, slots: Value) -> None:
+    table = _Reader(slots, 0)
+    with f.when(table.header.phases > 0):
+        first = table.run_alone(slots.like(0))
+        with f.when(first < table.header.phases):
+            state = f.stack(_STATE_BYTES)
+            for at, value in dict[int, Any](
+                {
+                    _SLOTS_AT: slots,
+                    _NEXT_THREAD_AT: 0,
+                    _TICKET_AT: first << 32,
+                    _DONE_AT: 0,
+                }
+            ).items():
+                (state + at).store(state.like(value))
+            _launch(f.inner(lambda worker, state: _work(worker, isa, state), "state"), state, table.header)
 
 
-def run_task(emit: native.Emitter, isa: Isa, job: ctypes.Structure, items: int, elements: int) -> None:
-    """Call a generated task for each item of a job that goes through this many elements in all."""
-    count = threads.get_num_threads() if elements >= _PARALLEL_ELEMENTS else 1
-    run(isa, native.address(emit, isa), ctypes.addressof(job), items, count)
-
-
-def launcher(isa: Isa) -> tuple[int, int]:
-    """The two further arguments that `parallel_for` takes, which differ from process to process."""
-    return ctypes.addressof(threads.team()), native.address(_work, isa)
-
-
-def _work(f: Function, isa: Isa, *, address: Value) -> None:
-    job, next_item = address.fields(_Job), address + _Job.next_item.offset
-    slot = (address + _Job.next_slot.offset).fetch_and_increment()
-    item = Variable(next_item.fetch_and_increment())
-    with f.repeat_while(lambda: item.get() < job.items):
-        job.task.call(job.context, item.get(), slot)
-        item.set(next_item.fetch_and_increment())
-
-
-def _launch(
-    f: Function,
-    isa: Isa,
-    *,
-    task: Value,
-    context: Value,
-    items: Value,
-    count: Value,
-    team_at: Value,
-    work: Value,
-) -> None:
-    job = f.record(_Job, task=task, context=context, items=items, next_item=0, next_slot=0)
-    team, handles = team_at.fields(threads.Team), f.stack(8 * threads.MAX_THREADS)
+def _launch(work: Value, state: Value, header: Any) -> None:
+    f, team = work.f, header.team.fields(threads.Team)
     # OpenMP always gets the full count: a smaller team would end threads that the next one starts again.
-    with_openmp = (count > 1) & (items > 1) & team.openmp.differs(0)
-    with f.when(with_openmp):
-        team.openmp.call(work, job, count, 0)
-    with f.when(with_openmp ^ 1):
-        started = Variable(items.like(0))
-        with f.when(team.create.differs(0)), f.range(count.min(items) - 1):
-            failure = team.create.call(handles + 8 * started.get(), 0, work, job).to(I32)
+    with f.when(team.openmp.differs(0)):
+        team.openmp.call(work, state, header.threads, 0)
+    with f.when(team.openmp.equals(0)):
+        started, handles = Variable(state.like(0)), f.stack(8 * threads.MAX_THREADS)
+        with f.when(team.create.differs(0)), f.range(header.threads - 1):
+            failure = team.create.call(handles + 8 * started.get(), 0, work, state).to(I32)
             started.set(started.get() + failure.equals(0).to(I64, signed=False))
-        work.call(job)
+        work.call(state)
         with f.range(started.get()) as index:
             team.join.call((handles + 8 * index).load(I64), 0)
+
+
+def _work(f: Function, isa: Isa, state: Value) -> None:
+    table = _Reader((state + _SLOTS_AT).load(I64), (state + _NEXT_THREAD_AT).fetch_and_add(1))
+    tickets, done = state + _TICKET_AT, state + _DONE_AT
+    ticket, finished = Variable(tickets.fetch_and_add(1)), Variable(state.like(0))
+    with f.repeat_while(lambda: ticket.get() >> 32 < table.header.phases):
+        phase, item = ticket.get() >> 32, ticket.get() & 0xFFFFFFFF
+        items = table.items(phase)
+        with f.when(item < items):
+            table.run_item(phase, item)
+            finished.set(finished.get() + 1)
+        closes = Variable(state.like(0))
+        with f.when(item + 2 > items):  # none is left to claim
+            with f.when(finished.get() > 0):
+                closes.set(
+                    (done.fetch_and_add(finished.get()) + finished.get()).equals(items).to(I64, signed=False)
+                )
+                finished.set(state.like(0))
+            with f.when(closes.get().equals(0)):
+                _wait(f, isa, tickets, phase, table.header.team.fields(threads.Team).sleep)
+        with f.when(closes.get().equals(0)):
+            ticket.set(tickets.fetch_and_add(1))
+        with f.when(closes.get().differs(0)):
+            done.store_release(state.like(0))
+            ticket.set(table.run_alone(phase + 1) << 32)
+            tickets.store_release(ticket.get() + 1)
+
+
+def _wait(f: Function, isa: Isa, tickets: Value, phase: Value, sleep: Value) -> None:
+    spins = Variable(phase.like(0))
+    with f.repeat_while(lambda: (tickets.load_acquire() >> 32).equals(phase)):
+        isa.pause(f)
+        spins.set(spins.get() + 1)
+        with f.when((spins.get() > _SPINS) & sleep.differs(0)):
+            sleep.call(_SLEEP_MICROSECONDS)

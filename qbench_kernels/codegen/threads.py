@@ -82,7 +82,7 @@ class Team(ctypes.Structure):
     and joins POSIX threads instead. With neither, the calling thread does all the work.
     """
 
-    _fields_ = (("openmp", ctypes.c_void_p), ("create", ctypes.c_void_p), ("join", ctypes.c_void_p))
+    _fields_ = tuple((name, ctypes.c_void_p) for name in ("openmp", "create", "join", "sleep"))
 
 
 @once  # tables hold its address
@@ -92,6 +92,7 @@ def team() -> Team:
         process = ctypes.CDLL(None)
         with contextlib.suppress(AttributeError):
             found.create, found.join = _address(process.pthread_create), _address(process.pthread_join)
+            found.sleep = _address(process.usleep)
         found.openmp = _find_openmp()
         os.register_at_fork(after_in_child=lambda: setattr(found, "openmp", None))
     return found

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 
-Operand: TypeAlias = "Value | int | float"
+Operand: TypeAlias = "Value | int | float | Sequence[float]"
 CACHE_LINE = 64
 
 
@@ -107,9 +107,11 @@ class Value:
         return self._cast("bitcast", element * (self.type.nbytes // element.nbytes))
 
     def to(self, element: Type, *, signed: bool = True) -> Value:
-        """Each element converted: widened, truncated, or from an integer to a float."""
-        if element.is_float:
-            how = "fpext" if self.type.is_float else "sitofp"
+        """Each element converted: widened, narrowed, or between an integer and a float."""
+        if self.type.is_float:
+            how = ("fpext" if element.bits > self.type.bits else "fptrunc") if element.is_float else "fptosi"
+        elif element.is_float:
+            how = "sitofp"
         else:
             how = "trunc" if element.bits < self.type.bits else "sext" if signed else "zext"
         return self._cast(how, element * self.type.count)
@@ -124,14 +126,14 @@ class Value:
         first = self.f.builder.insert_element(ir.Constant(vector.llvm, None), self.raw, I32.llvm(0))
         return Value(self.f, first, vector).pick([0] * count)
 
-    def pick(self, indices: Sequence[int | None]) -> Value:
-        """The elements at `indices`; None gives a zero."""
+    def pick(self, indices: Sequence[int | None], other: Operand = 0) -> Value:
+        """The elements at `indices`, where those of `other` follow this vector's. None gives its first."""
         if len(indices) == 1:
             return Value(
                 self.f, self.f.builder.extract_element(self.raw, I32.llvm(indices[0])), self.type * 1
             )
         mask = self.f.constant(I32 * len(indices), [self.type.count if i is None else i for i in indices])
-        picked = self.f.builder.shuffle_vector(self.raw, self.like(0).raw, mask.raw)
+        picked = self.f.builder.shuffle_vector(self.raw, self.like(other).raw, mask.raw)
         return Value(self.f, picked, self.type * len(indices))
 
     def fold(self, combine: Callable[[Value, Value], Value], count: int = 1) -> Value:
@@ -158,10 +160,19 @@ class Value:
     def store(self, value: Value) -> None:
         self.f.builder.store(value.raw, self._pointer(value.type), align=1)
 
-    def fetch_and_increment(self) -> Value:
+    def fetch_and_add(self, amount: Value | int) -> Value:
+        """Atomically, on a 64-bit integer. It publishes this thread's writes, and sees those published."""
         return Value(
-            self.f, self.f.builder.atomic_rmw("add", self._pointer(I64), I64.llvm(1), "monotonic"), I64
+            self.f,
+            self.f.builder.atomic_rmw("add", self._pointer(I64), self.like(amount).raw, "acq_rel"),
+            I64,
         )
+
+    def load_acquire(self) -> Value:
+        return Value(self.f, self.f.builder.load_atomic(self._pointer(I64), "acquire", 8), I64)
+
+    def store_release(self, value: Value) -> None:
+        self.f.builder.store_atomic(value.raw, self._pointer(I64), "release", 8)
 
     def prefetch(self, *, level: int = 1) -> None:
         """Start reading this address into a cache level. It never faults, so it may point anywhere."""
@@ -178,6 +189,10 @@ class Value:
         """The 64-bit fields of the structure at this address."""
         names = [field[0] for field in structure._fields_]
         return SimpleNamespace(**{name: (self + getattr(structure, name).offset).load(I64) for name in names})
+
+    def store_fields(self, structure: builtins.type[ctypes.Structure], **fields: Value | int) -> None:
+        for name, value in fields.items():
+            (self + getattr(structure, name).offset).store(self.like(value))
 
     def _pointer(self, target: Type) -> ir.Value:
         return self.f.builder.inttoptr(self.raw, target.llvm.as_pointer())
@@ -199,10 +214,10 @@ class Variable:
 
 
 class Function:
-    """A function of 64-bit integers that is being written, alone in its module."""
+    """A function of 64-bit integers that is being written."""
 
-    def __init__(self, name: str, arguments: Sequence[str]) -> None:
-        self.module = ir.Module(name)
+    def __init__(self, name: str, arguments: Sequence[str], module: ir.Module | None = None) -> None:
+        self.module = module or ir.Module(name)
         function = ir.Function(self.module, ir.FunctionType(I64.llvm, [I64.llvm] * len(arguments)), name)
         function.attributes.add("nounwind")
         self.builder = ir.IRBuilder(function.append_basic_block())
@@ -214,7 +229,19 @@ class Function:
         self.builder.ret(I64.llvm(0))
         return str(self.module)
 
-    def constant(self, of: Type, value: float | Sequence[int]) -> Value:
+    def inner(self, emit: Callable[..., None], *arguments: str) -> Value:
+        """The address of another function in this module, which `emit(f, *arguments)` writes."""
+        other = Function(self.module.get_unique_name("inner"), arguments, self.module)
+        other.builder.function.linkage = "internal"
+        emit(other, *other.arguments.values())
+        other.builder.ret(I64.llvm(0))
+        return Value(self, self.builder.ptrtoint(other.builder.function, I64.llvm), I64)
+
+    def instruction(self, text: str) -> None:
+        """One with no operands, which LLVM leaves where it is."""
+        self.builder.asm(ir.FunctionType(ir.VoidType(), []), text, "", [], True)
+
+    def constant(self, of: Type, value: float | Sequence[float]) -> Value:
         elements = value if isinstance(value, Sequence) or of.count == 1 else [value] * of.count
         return Value(self, ir.Constant(of.llvm, elements), of)
 
@@ -239,8 +266,7 @@ class Function:
     def record(self, structure: type[ctypes.Structure], **fields: Value | int) -> Value:
         """The address of a structure on the stack, with these 64-bit fields set."""
         address = self.stack(ctypes.sizeof(structure))
-        for name, value in fields.items():
-            (address + getattr(structure, name).offset).store(address.like(value))
+        address.store_fields(structure, **fields)
         return address
 
     @contextlib.contextmanager

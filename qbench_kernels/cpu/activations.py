@@ -47,8 +47,7 @@ class QuantizedBlock:
 
 
 @functools.cache
-def quantized_block(scheme: Scheme, isa: Isa) -> QuantizedBlock:
-    plan = arithmetic.derive(scheme, isa)
+def quantized_block(scheme: Scheme, isa: Isa, plan: arithmetic.Arithmetic) -> QuantizedBlock:
     group_size = scheme.group_size if scheme.group_mins else 0
     has_sum = bool(scheme.min_sign) and not group_size
     return QuantizedBlock(
@@ -88,13 +87,15 @@ def quantize_token(
             (out + strip * width).store(codes.max(-128).min(127).to(I8))
             _store_sums(record, codes, out, strip)
             block_sum.set(block_sum.get() + codes.fold(operator.add))
+        if record.zero_point and record.run > width:
+            (out + record.starts_at).store(block_sum.get() * -record.zero_point)
         if record.has_sum:
             (out + record.sums_at).store(block_sum.get().to(F32) * scale)
 
 
 def _store_sums(record: QuantizedBlock, codes: Value, out: Value, strip: Value) -> None:
     width = codes.type.count
-    for first in range(0, width, record.run) if record.zero_point else ():
+    for first in range(0, width, record.run) if record.zero_point and record.run <= width else ():
         quad = codes.pick(range(first, first + record.run)).fold(operator.add, 4)
         if record.accumulator_bits == 16:
             start = ((quad.pick([0, 2]) + quad.pick([1, 3])) * -record.zero_point).to(I16)

@@ -82,8 +82,6 @@ def _add_packed(
     with f.range(columns // scheme.block_size) as block:
         packed = [PackedRecord(isa, layout, stream + block * layout.record_bytes) for stream in streams]
         panels = [FloatOperands(isa, layout, source) for source in packed]
-        for source in packed:
-            source.prefetch_factors(tile.prefetch)
         with f.range(layout.strips) as strip:
             for source in packed:
                 source.prefetch(strip, tile.prefetch)

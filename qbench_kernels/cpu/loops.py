@@ -1,21 +1,22 @@
-"""The one loop nest around the tiles. It knows them only by address, so it is compiled once.
+"""The one loop nest around the microkernels. It knows them only by address, so it is compiled once.
 
-for each block of tokens:                 bounds the scratch memory
-    for each token, in parallel:          round or copy it into its tile's records
-    for each item, in parallel:           some bands of rows by some tiles of tokens
-        for each span of columns:         the item's activations for a span stay in L2
-            for each band:                a tile's panels; unpacked, a span of them stays in L1
-                for each tile of tokens:  add to the totals
-        write the totals out, with the bias
+for each token, in parallel:              quantize or copy it into its tile's records
+for each item, in parallel:               some bands of rows by some tiles of tokens
+    for each span of columns:             the item's activations for a span stay in L2
+        for each band:                    a tile's panels; unpacked, a span of them stays in L1
+            for each tile of tokens:      add to the totals
+    write the totals out, with the bias
 """
 
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Callable
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 from qbench_kernels.codegen.isa.base import Isa
-from qbench_kernels.codegen.parallel import int64_fields
+from qbench_kernels.codegen.tables import Frame, int64_fields
 from qbench_kernels.codegen.vector import CACHE_LINE, F32, Function, Type, Value
 
 
@@ -23,96 +24,89 @@ class Nest(ctypes.Structure):
     """What is the same in every call of one shape."""
 
     _fields_ = (
-        # Functions: `last_tile` takes the tokens that are left over, and `prepare` and `unpack` may be zero.
-        *int64_fields("parallel_for team work prepare_task multiply_task prepare tile last_tile unpack"),
-        *int64_fields("rows columns tokens panels block_size strip_size threads prepare_threads"),
+        # Functions: `last_kernel` takes the tokens that are left over, and `unpack` may be zero.
+        *int64_fields("prepare kernel last_kernel unpack"),
+        *int64_fields("rows columns tokens panels blocks block_size strips"),
         # Bytes of a block: of a packed panel, an unpacked one, and a token.
         *int64_fields("packed_bytes unpacked_bytes token_bytes"),
-        *int64_fields("tile_panels tile_tokens span_blocks item_bands item_tokens block_tokens"),
-        # Scratch holds the activations, then for each thread its unpacked weights and its totals.
-        *int64_fields("slots_at slot_bytes totals_at"),
+        *int64_fields("tile_panels tile_tokens span_blocks item_bands item_tokens row_items"),
+        # A thread's scratch holds its unpacked weights, and then its totals.
+        *int64_fields("totals_at"),
     )
 
 
-class _TokenBlock(ctypes.Structure):
-    _fields_ = int64_fields("nest weights x x_stride y bias scratch tokens")
+@dataclass(frozen=True)
+class Part:
+    """Some tokens' product with one matrix, of which an item takes some rows."""
+
+    weights: Value  # the panel that holds the matrix's first row
+    skipped: Value | int  # rows of that panel that belong to another matrix
+    records: Value
+    tokens: Value  # that the microkernels run on
+    results: Value  # how many of those count
+    y: Callable[[Value], Value]  # where a token's result goes
+    bias: Value  # or zero
 
 
-def _ceil_div(a: Value, b: Value) -> Value:
+def ceil_div(a: Value, b: Value | int) -> Value:
     return (a + b - 1) // b
 
 
-def _row_items(nest: SimpleNamespace) -> Value:
-    return _ceil_div(nest.panels, nest.item_bands * nest.tile_panels)
+def prepare_token(nest: SimpleNamespace, row: Value, records: Value, token: Value, tokens: Value) -> None:
+    first = token - token % nest.tile_tokens
+    tile = records + first * nest.blocks * nest.token_bytes
+    nest.prepare.call(row, nest.columns, tile, token - first, (tokens - first).min(nest.tile_tokens))
 
 
-def multiply(
-    f: Function,
-    isa: Isa,
-    *,
-    nest_at: Value,
-    weights: Value,
-    x: Value,
-    x_stride: Value,
-    y: Value,
-    bias: Value,
-    scratch: Value,
+def prepare(f: Function, isa: Isa, *, item: Value) -> None:
+    """Its units are tokens. `x` is float32, and `x_stride` is in bytes."""
+    frame = Frame(item)
+    given = frame.named("nest x x_stride records")
+    nest = given.nest.fields(Nest)
+    with f.range(frame.stop, start=frame.start) as token:
+        prepare_token(nest, given.x + token * given.x_stride, given.records, token, nest.tokens)
+
+
+def multiply(f: Function, isa: Isa, *, item: Value) -> None:
+    """Its units are the nest's items. `y` is contiguous float32, and `bias` may be zero."""
+    frame = Frame(item)
+    given = frame.named("nest weights records y bias")
+    nest = given.nest.fields(Nest)
+    with f.range(frame.stop, start=frame.start) as unit:
+        first = unit // nest.row_items * nest.item_tokens
+        tokens = (nest.tokens - first).min(nest.item_tokens)
+        records = given.records + first * nest.blocks * nest.token_bytes
+        part = Part(
+            given.weights,
+            0,
+            records,
+            tokens,
+            tokens,
+            lambda token: given.y + (first + token) * nest.rows * 4,
+            given.bias,
+        )
+        multiply_rows(f, isa, nest, part, unit % nest.row_items, frame.scratch)
+
+
+def multiply_rows(
+    f: Function, isa: Isa, nest: SimpleNamespace, part: Part, row_item: Value, buffer: Value
 ) -> None:
-    """`x` and `y` are float32, and `y` is contiguous. `x_stride` is in bytes, and `bias` may be zero."""
-    nest = nest_at.fields(Nest)
-    with f.range(nest.tokens, step=nest.block_tokens) as first:
-        tokens = (nest.tokens - first).min(nest.block_tokens)
-        job = f.record(
-            _TokenBlock,
-            nest=nest_at,
-            weights=weights,
-            x=x + first * x_stride,
-            x_stride=x_stride,
-            y=y + first * nest.rows * 4,
-            bias=bias,
-            scratch=scratch,
-            tokens=tokens,
-        )
-        tiles, items = (
-            _ceil_div(tokens, nest.tile_tokens),
-            _row_items(nest) * _ceil_div(tokens, nest.item_tokens),
-        )
-        with f.when(nest.prepare.differs(0)):
-            nest.parallel_for.call(nest.prepare_task, job, tiles, nest.prepare_threads, nest.team, nest.work)
-        nest.parallel_for.call(nest.multiply_task, job, items, nest.threads, nest.team, nest.work)
-
-
-def prepare_task(f: Function, isa: Isa, *, job_at: Value, tile: Value, slot: Value) -> None:
-    job = job_at.fields(_TokenBlock)
-    nest = job.nest.fields(Nest)
-    first = tile * nest.tile_tokens
-    count = (job.tokens - first).min(nest.tile_tokens)
-    records = job.scratch + first * (nest.columns // nest.block_size) * nest.token_bytes
-    with f.range(count) as token:
-        nest.prepare.call(job.x + (first + token) * job.x_stride, nest.columns, records, token, count)
-
-
-def multiply_task(f: Function, isa: Isa, *, job_at: Value, item: Value, slot: Value) -> None:
-    job = job_at.fields(_TokenBlock)
-    nest = job.nest.fields(Nest)
-    blocks = nest.columns // nest.block_size
+    blocks, tokens = nest.blocks, part.tokens
     panel_stride = blocks * nest.packed_bytes
-    first_panel = item % _row_items(nest) * nest.item_bands * nest.tile_panels
-    first_token = item // _row_items(nest) * nest.item_tokens
-    panels = (nest.panels - first_panel).min(nest.item_bands * nest.tile_panels)
-    tokens = (job.tokens - first_token).min(nest.item_tokens)
-    bands, band_bytes = _ceil_div(panels, nest.tile_panels), nest.tile_panels * isa.vector_bytes
-    buffer = job.scratch + nest.slots_at + slot * nest.slot_bytes
+    first_panel = row_item * nest.item_bands * nest.tile_panels
+    panels = ceil_div(nest.rows + part.skipped, isa.lanes) - first_panel
+    panels = panels.max(0).min(nest.item_bands * nest.tile_panels)
+    bands, band_bytes = ceil_div(panels, nest.tile_panels), nest.tile_panels * isa.vector_bytes
     totals = buffer + nest.totals_at  # [band][token][panel][lane]
-    weights = job.weights + first_panel * panel_stride
-    unpacks = nest.unpack.differs(0)
+    weights = part.weights + first_panel * panel_stride
+    unpacks, tiles = nest.unpack.differs(0), ceil_div(tokens, nest.tile_tokens)
 
     with f.range(bands * tokens * band_bytes, step=isa.vector_bytes) as offset:
         (totals + offset).store(f.constant(isa.floats, 0))
     with f.range(blocks, step=nest.span_blocks) as first_block:
         span = (blocks - first_block).min(nest.span_blocks)
         columns, span_start = span * nest.block_size, weights + first_block * nest.packed_bytes
-        share = columns // nest.strip_size * CACHE_LINE  # what one tile prefetches
+        share = span * nest.strips * CACHE_LINE  # what one tile prefetches
         with f.range(bands) as band:
             packed = span_start + band * nest.tile_panels * panel_stride
             live = (panels - band * nest.tile_panels).min(nest.tile_panels)
@@ -127,33 +121,32 @@ def multiply_task(f: Function, isa: Isa, *, job_at: Value, item: Value, slot: Va
             following = (band + 1 < bands).select(
                 packed + nest.tile_panels * panel_stride, span_start + span * nest.packed_bytes
             )
-            with f.range(_ceil_div(tokens, nest.tile_tokens)) as index:
+            with f.range(tiles) as index:
                 token = index * nest.tile_tokens
                 count = (tokens - token).min(nest.tile_tokens)
-                x = job.scratch + ((first_token + token) * blocks + first_block * count) * nest.token_bytes
+                x = part.records + (token * blocks + first_block * count) * nest.token_bytes
                 # The tiles take turns to fetch the weights that are unpacked next.
                 done = index // nest.tile_panels * share
                 upcoming = following + index % nest.tile_panels * panel_stride + done
                 upcoming = (done < span * nest.packed_bytes).select(upcoming, buffer)
-                tile = count.equals(nest.tile_tokens).select(nest.tile, nest.last_tile)
-                tile.call(
+                kernel = count.equals(nest.tile_tokens).select(nest.kernel, nest.last_kernel)
+                kernel.call(
                     source, stride, live, x, columns, totals + (band * tokens + token) * band_bytes, upcoming
                 )
 
-    with f.range(tokens) as token, f.range(bands) as band:
-        row = (first_panel + band * nest.tile_panels) * isa.lanes
-        y = job.y + ((first_token + token) * nest.rows + row) * 4
-        bias = job.bias.differs(0).select(job.bias + row * 4, 0)
-        count = (nest.rows - row).min(nest.tile_panels * isa.lanes)
-        whole = count - count % isa.lanes
-        source = totals + (band * tokens + token) * band_bytes
-        _write(f, isa.floats, source, bias, y, 0, whole)
-        _write(f, F32, source, bias, y, whole, count)
+    with f.range(part.results) as token:
+        y = part.y(token)
+        with f.range(bands) as band:
+            row = (first_panel + band * nest.tile_panels) * isa.lanes - part.skipped
+            bias = part.bias.differs(0).select(part.bias + row * 4, 0)
+            first, count = (row * -1).max(0), (nest.rows - row).min(nest.tile_panels * isa.lanes)
+            whole = count - (count - first) % isa.lanes
+            source = totals + (band * tokens + token) * band_bytes
+            _write(f, isa.floats, source, bias, y + row * 4, first, whole)
+            _write(f, F32, source, bias, y + row * 4, whole, count)
 
 
-def _write(
-    f: Function, unit: Type, totals: Value, bias: Value, y: Value, start: Value | int, stop: Value
-) -> None:
+def _write(f: Function, unit: Type, totals: Value, bias: Value, y: Value, start: Value, stop: Value) -> None:
     with f.range(stop * 4, start=start * 4, step=unit.nbytes) as offset:
         total = (totals + offset).load(unit)
         (y + offset).store(total)

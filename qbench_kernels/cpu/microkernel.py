@@ -1,10 +1,10 @@
-"""The tile: the micro-kernel that adds (panels x lanes) rows by a few tokens to their running totals.
+"""The microkernel, which adds a tile of (panels x lanes) rows by a few tokens to their running totals.
 
-At run time a tile takes
+At run time it takes
     weights, panel_stride   the first panel's records, and the distance to the next panel's
     live                    how many of its panels exist; it repeats the last one in place of the rest
-    activations, columns    the tokens' records, and how many columns to go through
-    totals                  float32 [token][panel][lane], which it adds to
+    x, columns              the tokens' records, and how many columns to go through
+    totals_at               float32 [token][panel][lane], which it adds to
     upcoming                an address from which a tile of unpacked weights prefetches, a line a strip
 """
 
@@ -32,6 +32,7 @@ class Tile:
     tokens: int
     unpacked: bool  # whether it reads what `unpack_ints` or `unpack_floats` wrote
     prefetch: int  # how many bytes ahead of a packed stream; 0 for not at all
+    folds: bool = False  # see `Arithmetic`
 
     @property
     def cells(self) -> list[Cell]:
@@ -80,14 +81,17 @@ def int8_microkernel(
 ) -> None:
     """Integer sums are exact and become floats once a block, so every tile gives the same bits."""
     scheme, streams = layout.scheme, panel_streams(tile, weights, panel_stride, live)
-    plan, record = arithmetic.derive(scheme, isa), activations.quantized_block(scheme, isa)
+    plan = arithmetic.derive(scheme, isa, tile.folds)
+    record = activations.quantized_block(scheme, isa, plan)
     # Beside the accumulators, a step needs its weights, two broadcasts or products, and a mask.
     spare = isa.registers - len(tile.cells) - tile.panels - 4
-    sums_apart = layout.strips > 1 and not plan.moves_sign  # or else they are the accumulators
+    sums_apart = layout.strips > 1 and not (
+        plan.moves_sign or plan.folds
+    )  # or else they are the accumulators
     sums_fit = not sums_apart or spare >= len(tile.cells)
     totals_fit = spare >= len(tile.cells) * (1 + sums_apart)
     totals = Running(isa, tile, totals_at, f.constant(isa.floats, 0), in_registers=totals_fit)
-    zero = f.constant(isa.ints, 0)
+    zero = f.constant(isa.floats if plan.in_floats else isa.ints, 0)
     sums = Running(isa, tile, f.stack(len(tile.cells) * isa.vector_bytes), zero, in_registers=sums_fit)
 
     with f.range(columns // scheme.block_size) as block:
@@ -95,15 +99,14 @@ def int8_microkernel(
         tokens = [first_token + t * record.record_bytes for t in range(tile.tokens)]
         panels: Sequence[UnpackedInts]
         if tile.unpacked:
-            offset = block * unpacked_int_bytes(isa, layout)
-            panels = [UnpackedInts(isa, layout, (stream + offset).opaque()) for stream in streams]
+            offset = block * unpacked_int_bytes(isa, layout, plan)
+            panels = [UnpackedInts(isa, layout, plan, (stream + offset).opaque()) for stream in streams]
         else:
             packed = [PackedRecord(isa, layout, s + block * layout.record_bytes) for s in streams]
-            panels = [IntOperands(isa, layout, source) for source in packed]
-            for source in packed:
-                source.prefetch_factors(tile.prefetch)
-        for cell in tile.cells:
-            sums[cell] = zero
+            panels = [IntOperands(isa, layout, plan, source) for source in packed]
+        for t, p in tile.cells:
+            has_start = plan.folds and plan.zero_point
+            sums[t, p] = isa.broadcast_one(tokens[t] + record.starts_at, I32) if has_start else zero
 
         with f.range(layout.strips) as strip:
             if tile.unpacked:
@@ -112,17 +115,18 @@ def int8_microkernel(
                 for source in packed:
                     source.prefetch(strip, tile.prefetch)
             for first in range(0, layout.strip_size, plan.run):
-                _Run(isa, layout, panels, tokens, strip, first).add_to(sums, tile.cells)
+                _Run(isa, layout, plan, panels, tokens, strip, first).add_to(sums, tile.cells)
 
         for p, panel in enumerate(panels):
             scale = panel.scale()
             for t, token in enumerate(tokens):
                 x_scale = isa.broadcast_one(token + record.scale_at, F32)
+                whole = sums[t, p] if plan.in_floats else sums[t, p].to(F32)
                 if scheme.group_mins:
                     mins = _sum_of_mins(isa, panel, token + record.sums_at).to(F32) * panel.min()
-                    totals[t, p] = isa.fma(isa.fma(sums[t, p].to(F32), scale, mins), x_scale, totals[t, p])
+                    totals[t, p] = isa.fma(isa.fma(whole, scale, mins), x_scale, totals[t, p])
                     continue
-                total = isa.fma(sums[t, p].to(F32), scale * x_scale, totals[t, p])
+                total = isa.fma(whole, scale * x_scale, totals[t, p])
                 if scheme.min_sign:
                     total = isa.fma(panel.min(), isa.broadcast_one(token + record.sums_at, F32), total)
                 totals[t, p] = total
@@ -135,6 +139,7 @@ class _Run:
 
     isa: Isa
     layout: Layout
+    plan: arithmetic.Arithmetic
     panels: Sequence[UnpackedInts]
     tokens: list[Value]
     strip: Value
@@ -143,24 +148,24 @@ class _Run:
     def add_to(self, sums: Running, cells: list[Cell]) -> None:
         isa, scheme = self.isa, self.layout.scheme
         group = self.strip * (self.layout.strip_size // scheme.group_size) + self.first // scheme.group_size
-        if arithmetic.derive(scheme, isa).moves_sign:
+        if self.plan.moves_sign:
             scales = [panel.multiplier(group) for panel in self.panels]
             for weights, x in self._steps():
                 terms = ((sums[t, p], weights[p], x(t), scales[p]) for t, p in cells)
                 for cell, total in zip(cells, isa.signed_dots(terms), strict=True):
                     sums[cell] = total
             return
-        starts = [self._start(token) for token in self.tokens]
-        accumulators: Sequence[Any] = [starts[t] for t, _ in cells]
+        starts = [None if self.plan.folds else self._start(token) for token in self.tokens]
+        accumulators: Sequence[Any] = [sums[t, p] if self.plan.folds else starts[t] for t, p in cells]
         for weights, x in self._steps():
             accumulators = isa.dots(
                 (acc, weights[p], x(t)) for acc, (t, p) in zip(accumulators, cells, strict=True)
             )
         for acc, (t, p) in zip(accumulators, cells, strict=True):
-            sums[t, p] += self.panels[p].scaled(acc, group)
+            sums[t, p] = acc if self.plan.folds else self.panels[p].add_scaled(sums[t, p], acc, group)
 
     def _start(self, token: Value) -> Value | None:
-        record = activations.quantized_block(self.layout.scheme, self.isa)
+        record = activations.quantized_block(self.layout.scheme, self.isa, self.plan)
         index = self.strip * (self.layout.strip_size // record.run) + self.first // record.run
         return (
             self.isa.broadcast_one(token + record.starts_at + index * 4, I32) if record.zero_point else None
@@ -168,7 +173,7 @@ class _Run:
 
     def _steps(self) -> Iterator[tuple[list[Value], Callable[[int], Value]]]:
         """Each quad's weights by panel, and its activations by token, loaded late to spare registers."""
-        run = arithmetic.derive(self.layout.scheme, self.isa).run
+        run = min(self.plan.run, self.layout.strip_size)
         for step in range(self.first // 4, (self.first + run) // 4):
             weights = [panel.quad(self.strip, step) for panel in self.panels]
             yield weights, functools.cache(functools.partial(self._activations, step))

@@ -6,8 +6,8 @@ With many tokens it pays to make them once, into a buffer that stays in the firs
 from __future__ import annotations
 
 from qbench_kernels.codegen.isa.base import Isa
-from qbench_kernels.codegen.vector import F32, Function, Value
-from qbench_kernels.cpu import arithmetic
+from qbench_kernels.codegen.vector import F32, I16, I32, Function, Value
+from qbench_kernels.cpu.arithmetic import Arithmetic
 from qbench_kernels.cpu.layout import Layout
 from qbench_kernels.cpu.records import PackedRecord, byte_of
 
@@ -15,10 +15,10 @@ from qbench_kernels.cpu.records import PackedRecord, byte_of
 class _Slots:
     """Where each vector of an unpacked int8 block lies. The group multipliers come first."""
 
-    def __init__(self, isa: Isa, layout: Layout) -> None:
+    def __init__(self, layout: Layout, has_multipliers: bool) -> None:
         scheme = layout.scheme
         self.per_strip = layout.strip_size // 4
-        self.min_pairs = scheme.groups if scheme.group_scales else 0
+        self.min_pairs = scheme.groups if scheme.group_scales and has_multipliers else 0
         self.codes = self.min_pairs + (scheme.groups // 2 if scheme.group_mins else 0)
         self.scale = self.codes + layout.strips * self.per_strip
         self.min = self.scale + 1
@@ -28,16 +28,16 @@ class _Slots:
         return strip * self.per_strip + (self.codes + step)
 
 
-def unpacked_int_bytes(isa: Isa, layout: Layout) -> int:
-    return _Slots(isa, layout).count * isa.vector_bytes
+def unpacked_int_bytes(isa: Isa, layout: Layout, plan: Arithmetic) -> int:
+    return _Slots(layout, not plan.folds).count * isa.vector_bytes
 
 
 class UnpackedInts:
     """The int8 operands that `unpack_ints` wrote at `address`."""
 
-    def __init__(self, isa: Isa, layout: Layout, address: Value) -> None:
+    def __init__(self, isa: Isa, layout: Layout, plan: Arithmetic, address: Value) -> None:
         self._isa, self._scheme, self._address = isa, layout.scheme, address
-        self._plan, self._slots = arithmetic.derive(layout.scheme, isa), _Slots(isa, layout)
+        self._plan, self._slots = plan, _Slots(layout, not plan.folds)
 
     def slot(self, index: Value | int) -> Value:
         return self._address + index * self._isa.vector_bytes
@@ -60,36 +60,54 @@ class UnpackedInts:
     def multiplier(self, group: Value) -> Value:
         isa = self._isa
         if self._scheme.group_scales:
-            return self.slot(group).load(isa.ints)
+            return self.slot(group).load(isa.floats if self._plan.in_floats else isa.ints)
         return isa.multiplier(group.f.constant(isa.ints, 1), fits_int16=self._plan.fits_int16)
 
-    def scaled(self, acc: Value, group: Value) -> Value:
-        """A run's accumulator as an int32, times its group's scale."""
-        if not self._scheme.group_scales and self._isa.accumulator_bits == 32:
-            return acc
-        return self._isa.scale_sum(acc, self.multiplier(group), fits_int16=self._plan.fits_int16)
+    def add_scaled(self, total: Value, acc: Value, group: Value) -> Value:
+        """A block's sum so far, plus a run's accumulator times its group's scale."""
+        isa = self._isa
+        if self._plan.in_floats:
+            return isa.fma(acc.to(F32), self.multiplier(group), total)
+        if not self._scheme.group_scales and isa.accumulator_bits == 32:
+            return total + acc
+        return total + isa.scale_sum(acc, self.multiplier(group), fits_int16=self._plan.fits_int16)
 
 
 class IntOperands(UnpackedInts):
     """The same from a packed record. Only the group factors go through memory: `address`, or the stack."""
 
-    def __init__(self, isa: Isa, layout: Layout, record: PackedRecord, address: Value | None = None) -> None:
+    def __init__(
+        self, isa: Isa, layout: Layout, plan: Arithmetic, record: PackedRecord, address: Value | None = None
+    ) -> None:
         if address is None:
-            address = record.f.stack(_Slots(isa, layout).codes * isa.vector_bytes)
-        super().__init__(isa, layout, address)
-        self._record = record
-        if layout.scheme.group_scales:
-            for group, scale in enumerate(record.group_factors("group_scales")):
-                self.slot(group).store(isa.multiplier(scale, fits_int16=self._plan.fits_int16))
+            address = record.f.stack(_Slots(layout, not plan.folds).codes * isa.vector_bytes)
+        super().__init__(isa, layout, plan, address)
+        self._record, self._strip_size = record, layout.strip_size
+        scales = record.group_factors("group_scales") if layout.scheme.group_scales else []
+        if plan.folds:
+            self._folded = record.f.stack(len(scales) * isa.vector_bytes)
+        for group, scale in enumerate(scales):
+            if plan.folds:
+                twice = scale.view(I16).pick([index & ~1 for index in range(2 * isa.lanes)])
+                (self._folded + group * isa.vector_bytes).store(twice)
+            else:
+                self.slot(group).store(
+                    scale.to(F32) if plan.in_floats else isa.multiplier(scale, fits_int16=plan.fits_int16)
+                )
         if layout.scheme.group_mins:
             mins = record.group_factors("group_mins")
             for index, (even, odd) in enumerate(zip(mins[::2], mins[1::2], strict=True)):
                 self.slot(self._slots.min_pairs + index).store(even & 0xFFFF | odd << 16)
 
     def quad(self, strip: Value, step: int) -> Value:
-        return self._record.values(
-            self._record.stored_codes(strip, step), self._scheme.codes, self._plan.zero_point
-        )
+        stored, scheme = self._record.stored_codes(strip, step), self._scheme
+        if not self._plan.folds:
+            return self._record.values(stored, scheme.codes, self._plan.zero_point)
+        group = strip * (self._strip_size // scheme.group_size) + 4 * step // scheme.group_size
+        scale = (self._folded + group * self._isa.vector_bytes).load(I16 * (2 * self._isa.lanes))
+        # Two bytes in each 16-bit product. Whatever one borrows from the other, the sum gives back.
+        shift = scale * (-0x0101 * scheme.codes.offset) + 0x0101 * self._plan.zero_point
+        return (stored.view(I16) * scale + shift).view(I32)
 
     def scale(self) -> Value:
         return self._record.scale()
@@ -99,13 +117,15 @@ class IntOperands(UnpackedInts):
 
 
 def unpack_ints(
-    f: Function, isa: Isa, layout: Layout, *, stream: Value, columns: Value, buffer: Value
+    f: Function, isa: Isa, layout: Layout, plan: Arithmetic, *, stream: Value, columns: Value, buffer: Value
 ) -> None:
     """From one panel's records into the slots that `UnpackedInts` reads."""
-    slots = _Slots(isa, layout)
+    slots = _Slots(layout, not plan.folds)
     with f.range(columns // layout.scheme.block_size) as block:
         record = PackedRecord(isa, layout, stream + block * layout.record_bytes)
-        operands = IntOperands(isa, layout, record, buffer + block * unpacked_int_bytes(isa, layout))
+        operands = IntOperands(
+            isa, layout, plan, record, buffer + block * unpacked_int_bytes(isa, layout, plan)
+        )
         with f.range(layout.strips) as strip:
             for step in range(layout.strip_size // 4):
                 operands.slot(slots.of_quad(strip, step)).store(operands.quad(strip, step))

@@ -7,27 +7,15 @@ so a matmul reads the patches through a row stride, and nothing is copied once f
 
 from __future__ import annotations
 
-import ctypes
-
 import numpy as np
 
 from qbench_kernels.codegen import isa as instruction_sets
-from qbench_kernels.codegen import memory, parallel
+from qbench_kernels.codegen import memory, native, parallel
 from qbench_kernels.codegen.isa.base import Isa
+from qbench_kernels.codegen.tables import Frame
 from qbench_kernels.codegen.vector import F32, Function, Value
 
 _BLOCK = 16  # columns that are transposed together: one cache line of the images
-
-
-class _Gather(ctypes.Structure):
-    _fields_ = parallel.int64_fields(
-        "images lines channels height width padded_width depth first_line lines_per_image kernel_height "
-        "stride top left"
-    )
-
-
-class _Scatter(ctypes.Structure):
-    _fields_ = parallel.int64_fields("products images channels height width pitch first_line")
 
 
 def gather(
@@ -45,22 +33,28 @@ def gather(
     """
     count, width, depth = lines.shape
     geometry = (*images.shape[1:], width, depth, first_line, lines_per_image, kernel_height, stride, *padding)
-    job = _Gather(memory.address(images), memory.address(lines), *geometry)
-    parallel.run_task(_gather, instruction_sets.current(), job, count * -(-width // _BLOCK), lines.size)
+    job = (memory.address(images), memory.address(lines), *geometry)
+    isa = instruction_sets.current()
+    parallel.run_kernel(native.address(_gather, isa), isa, job, count * -(-width // _BLOCK), 1, lines.size)
 
 
 def scatter(products: np.ndarray, images: np.ndarray, first_line: int) -> None:
     """From contiguous (lines, at least width, channels) into contiguous (images, channels, height, width)."""
     count, pitch, _ = products.shape
     items = count * -(-images.shape[3] // _BLOCK)
-    job = _Scatter(memory.address(products), memory.address(images), *images.shape[1:], pitch, first_line)
-    parallel.run_task(_scatter, instruction_sets.current(), job, items, products.size)
+    job = (memory.address(products), memory.address(images), *images.shape[1:], pitch, first_line)
+    isa = instruction_sets.current()
+    parallel.run_kernel(native.address(_scatter, isa), isa, job, items, 1, products.size)
 
 
-def _gather(f: Function, isa: Isa, *, job_at: Value, item: Value, slot: Value) -> None:
-    job = job_at.fields(_Gather)
+def _gather(f: Function, isa: Isa, *, item: Value) -> None:
+    frame = Frame(item)
+    job = frame.named(
+        "images lines channels height width padded_width depth first_line lines_per_image kernel_height "
+        "stride top left"
+    )
     blocks, plane = (job.padded_width + _BLOCK - 1) // _BLOCK, job.height * job.width
-    line, first = item // blocks, item % blocks * _BLOCK
+    line, first = frame.start // blocks, frame.start % blocks * _BLOCK
     image, output_row = (
         (job.first_line + line) // job.lines_per_image,
         (job.first_line + line) % job.lines_per_image,
@@ -79,10 +73,11 @@ def _gather(f: Function, isa: Isa, *, job_at: Value, item: Value, slot: Value) -
             (target + channel * 4).store(f.constant(F32, 0))
 
 
-def _scatter(f: Function, isa: Isa, *, job_at: Value, item: Value, slot: Value) -> None:
-    job = job_at.fields(_Scatter)
+def _scatter(f: Function, isa: Isa, *, item: Value) -> None:
+    frame = Frame(item)
+    job = frame.named("products images channels height width pitch first_line")
     blocks = (job.width + _BLOCK - 1) // _BLOCK
-    line, first = item // blocks, item % blocks * _BLOCK
+    line, first = frame.start // blocks, frame.start % blocks * _BLOCK
     image, row = (job.first_line + line) // job.height, (job.first_line + line) % job.height
     with f.range(job.channels) as channel:
         source = job.products + ((line * job.pitch + first) * job.channels + channel) * 4

@@ -11,11 +11,11 @@ import numpy as np
 from qbench_kernels.codegen import isa as instruction_sets
 from qbench_kernels.codegen import memory, native, parallel, threads
 from qbench_kernels.codegen.isa.base import Isa
+from qbench_kernels.codegen.tables import Frame
 from qbench_kernels.codegen.vector import CACHE_LINE, Function, Value, Variable
 
 _ITEM_BYTES = 1 << 20
-_STREAMS = 4
-_PREFETCH_BYTES = 1024
+_STREAMS = 4  # with no prefetch hints, which on Zen cost a sixth of the bandwidth
 _ITEMS_PER_THREAD = 16
 _ITERATIONS = 1 << 14
 _CHAINS = 12  # independent sums: enough to hide a multiply's latency, few enough for 16 registers
@@ -52,26 +52,28 @@ def _arithmetic_probe(emit: native.Emitter, products: int) -> Probe:
 
 
 def _probe(emit: native.Emitter, data: np.ndarray, items: int, work_per_item: int) -> Probe:
-    isa = instruction_sets.current()
-    task = native.address(emit, isa)
+    isa, work = instruction_sets.current(), items * work_per_item
     return Probe(
-        lambda: parallel.run(isa, task, memory.address(data), items, threads.get_num_threads()),
-        items * work_per_item,
+        lambda: parallel.run_kernel(native.address(emit, isa), isa, [memory.address(data)], items, 1, work),
+        work,
     )
 
 
-def _read(f: Function, isa: Isa, *, data: Value, item: Value, slot: Value) -> None:
+def _read(f: Function, isa: Isa, *, item: Value) -> None:
+    frame = Frame(item)
+    (data,) = frame.operands(1)
     total, share = Variable(f.constant(isa.ints, 0)), _ITEM_BYTES // _STREAMS
     with f.range(share, step=CACHE_LINE) as offset:
         for stream in range(_STREAMS):
-            line = data + item * _ITEM_BYTES + offset + stream * share
-            (line + _PREFETCH_BYTES).prefetch()
+            line = data + frame.start * _ITEM_BYTES + offset + stream * share
             total.set(total.get() | line.load(isa.ints))
     with f.when(total.get().pick([0]).equals(0)):  # never, but the loads must have a use
         data.store(total.get())
 
 
-def _int8(f: Function, isa: Isa, *, data: Value, item: Value, slot: Value) -> None:
+def _int8(f: Function, isa: Isa, *, item: Value) -> None:
+    frame = Frame(item)
+    (data,) = frame.operands(1)
     sums = [Variable((data + CACHE_LINE * (1 + chain)).load(isa.ints)) for chain in range(_CHAINS)]
     with f.range(_ITERATIONS):
         x = data.load(isa.ints)
@@ -83,7 +85,9 @@ def _int8(f: Function, isa: Isa, *, data: Value, item: Value, slot: Value) -> No
     (data + CACHE_LINE).store(functools.reduce(lambda a, b: a | b, (total.get() for total in sums)))
 
 
-def _float(f: Function, isa: Isa, *, data: Value, item: Value, slot: Value) -> None:
+def _float(f: Function, isa: Isa, *, item: Value) -> None:
+    frame = Frame(item)
+    (data,) = frame.operands(1)
     sums = [Variable((data + CACHE_LINE * (1 + chain)).load(isa.floats)) for chain in range(_CHAINS)]
     x = data.load(isa.floats)
     with f.range(_ITERATIONS):

@@ -4,19 +4,14 @@ from __future__ import annotations
 
 import ctypes
 from dataclasses import dataclass
+from typing import Any
 
-from qbench_kernels.codegen import memory, native, parallel
+from qbench_kernels.codegen import native, tables
 from qbench_kernels.codegen.isa.base import Isa
-from qbench_kernels.codegen.vector import CACHE_LINE
-from qbench_kernels.cpu import activations, loops, microkernel, operands
+from qbench_kernels.codegen.tables import Address, Call, Task, in_lines
+from qbench_kernels.cpu import activations, arithmetic, loops, microkernel, operands
 from qbench_kernels.cpu.float_microkernel import float_microkernel
 from qbench_kernels.cpu.layout import Layout
-
-# Prepared activations beyond this wait for the next token block, so that scratch stays small and in cache.
-_TOKEN_BLOCK_BYTES = 8 << 20
-# Below these sizes, waking other threads costs more than they save.
-_PARALLEL_PRODUCTS = 1 << 19
-_PARALLEL_ACTIVATIONS = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -57,48 +52,71 @@ def _even_share(total: int, most: int, multiple: int = 1) -> int:
 
 
 class Plan:
-    """Generated code can run one too: `loops.multiply` takes `address`, and `scratch_bytes` of scratch.
+    """A product as two steps: `prepare` turns x into records, and `multiply` reads them.
 
-    A run leaves the quantized x at the start of the scratch. With `prepared`, a plan takes it from there,
-    which is right if the last plan on that scratch had the same `activations`, and those are not None.
+    Plans with equal `activations` make the same records, so products of one x can share them. With
+    `is_expert`, the matrix may start anywhere in a panel, and the tokens come in whole tiles.
     """
 
-    def __init__(self, problem: Problem, config: Config, *, prepared: bool = False) -> None:
-        layout = problem.layout
-        self._nest = nest = loops.Nest(
+    def __init__(self, problem: Problem, config: Config, *, is_expert: bool = False) -> None:
+        self.problem, self.isa, layout = problem, problem.isa, problem.layout
+        skipped = layout.lanes - 1 if is_expert and problem.rows % layout.lanes else 0
+        self.nest = nest = loops.Nest(
             rows=problem.rows,
             columns=problem.cols,
             tokens=problem.tokens,
-            panels=_ceil_div(problem.rows, layout.lanes),
-            block_size=layout.scheme.block_size,
-            strip_size=layout.strip_size,
+            panels=_ceil_div(skipped + problem.rows, layout.lanes),
+            blocks=problem.cols // problem.block_size,
+            block_size=problem.block_size,
+            strips=layout.strips,
             packed_bytes=layout.record_bytes,
             tile_panels=config.panels,
             tile_tokens=_even_share(problem.tokens, config.tokens),
         )
-        _choose_kernels(nest, problem, config)
-        _split_work(nest, problem, config)
-        self.scratch_bytes = _lay_out_scratch(nest, problem)
-        is_whole = nest.block_tokens >= nest.tokens
-        self.activations = (nest.prepare, nest.columns, nest.tokens, nest.tile_tokens) if is_whole else None
-        if prepared:
-            nest.prepare = 0
-        self.address, self._entry = ctypes.addressof(nest), native.function(loops.multiply, problem.isa)
+        _choose_kernels(nest, problem, config, 0 if is_expert else problem.tokens % nest.tile_tokens)
+        _split_work(nest, problem, config, is_expert)
+        nest.totals_at = in_lines(nest.tile_panels * nest.span_blocks * nest.unpacked_bytes)
+        totals = nest.item_bands * nest.item_tokens * nest.tile_panels * problem.isa.vector_bytes
+        self.scratch_bytes: int = nest.totals_at + totals
+        self.records_bytes: int = nest.tokens * nest.blocks * nest.token_bytes
+        self.activations = (nest.prepare, nest.columns, nest.tile_tokens)
+        self.address, self._items = (
+            ctypes.addressof(nest),
+            nest.row_items * _ceil_div(nest.tokens, nest.item_tokens),
+        )
+        self._prepare, self._multiply = (
+            native.address(each, self.isa) for each in (loops.prepare, loops.multiply)
+        )
 
-    def run(self, weights: int, x: int, x_stride: int, y: int, bias: int) -> None:
-        """Multiply, without the GIL. The addresses are of panels and of float32; `bias` may be zero."""
-        self._entry(self.address, weights, x, x_stride, y, bias, memory.scratch(self.scratch_bytes))
+    def prepare(self, x: Address, x_stride: Address, records: Address) -> Call:
+        """Its units are tokens."""
+        return Call(self._prepare, ((tables.ABSOLUTE, self.address), x, x_stride, records), owner=self)
+
+    def multiply(
+        self, weights: Address, records: Address, y: Address, bias: Address, owner: object = None
+    ) -> Task:
+        """A missing bias is at absolute zero. `owner` is that of the weights."""
+        given = ((tables.ABSOLUTE, self.address), weights, records, y, bias)
+        return Task([Call(self._multiply, given, 1, self.scratch_bytes, (self, owner))], self._items)
 
 
-def _choose_kernels(nest: loops.Nest, problem: Problem, config: Config) -> None:
+def arithmetic_of(problem: Problem, unpack: bool, tile_tokens: int) -> arithmetic.Arithmetic:
+    """Folding takes an operation for each quad, and saves one for every four quads of each token."""
+    scheme, isa = problem.layout.scheme, problem.isa
+    return arithmetic.derive(scheme, isa, (unpack or tile_tokens > 4) and arithmetic.can_fold(scheme, isa))
+
+
+def _choose_kernels(nest: loops.Nest, problem: Problem, config: Config, left_over: int) -> None:
     isa, layout = problem.isa, problem.layout
+    unpack: tuple[Any, ...]
     if problem.precision == "int8":
-        block = activations.quantized_block(layout.scheme, isa)
-        emit_tile, emit_unpack = microkernel.int8_microkernel, operands.unpack_ints
+        plan = arithmetic_of(problem, config.unpack, nest.tile_tokens)
+        block, folds = activations.quantized_block(layout.scheme, isa, plan), plan.folds
+        emit_kernel, unpack = microkernel.int8_microkernel, (operands.unpack_ints, isa, layout, plan)
         nest.prepare = native.address(activations.quantize_token, isa, block)
-        nest.token_bytes, unpacked_bytes = block.record_bytes, operands.unpacked_int_bytes(isa, layout)
+        nest.token_bytes, unpacked_bytes = block.record_bytes, operands.unpacked_int_bytes(isa, layout, plan)
     else:
-        emit_tile, emit_unpack = float_microkernel, operands.unpack_floats
+        emit_kernel, unpack, folds = float_microkernel, (operands.unpack_floats, isa, layout), False
         unpacked_bytes = nest.block_size * isa.vector_bytes
         if config.unpack:
             nest.prepare = native.address(activations.copy_token, isa, layout.strip_size)
@@ -108,48 +126,28 @@ def _choose_kernels(nest: loops.Nest, problem: Problem, config: Config) -> None:
             nest.prepare = native.address(activations.normalize_token, isa, record)
             nest.token_bytes = layout.strips * record.record_bytes
     if config.unpack:
-        nest.unpack, nest.unpacked_bytes = native.address(emit_unpack, isa, layout), unpacked_bytes
+        nest.unpack, nest.unpacked_bytes = native.address(*unpack), unpacked_bytes
 
-    def tile_for(tokens: int) -> int:
+    def kernel_for(tokens: int) -> int:
         shape = microkernel.Tile(
-            config.panels, tokens, config.unpack, 0 if config.unpack else config.prefetch
+            config.panels, tokens, config.unpack, 0 if config.unpack else config.prefetch, folds
         )
-        return native.address(emit_tile, isa, layout, shape)
+        return native.address(emit_kernel, isa, layout, shape)
 
-    nest.tile = tile_for(nest.tile_tokens)
-    nest.last_tile = tile_for(problem.tokens % nest.tile_tokens or nest.tile_tokens)
-    nest.parallel_for, (nest.team, nest.work) = parallel.parallel_for(isa), parallel.launcher(isa)
-    nest.prepare_task = native.address(loops.prepare_task, isa)
-    nest.multiply_task = native.address(loops.multiply_task, isa)
+    nest.kernel, nest.last_kernel = kernel_for(nest.tile_tokens), kernel_for(left_over or nest.tile_tokens)
 
 
-def _split_work(nest: loops.Nest, problem: Problem, config: Config) -> None:
-    blocks, bands = problem.cols // nest.block_size, _ceil_div(nest.panels, config.panels)
-    activations = problem.tokens * problem.cols
-    nest.threads = problem.threads if activations * problem.rows >= _PARALLEL_PRODUCTS else 1
-    nest.prepare_threads = nest.threads if activations >= _PARALLEL_ACTIVATIONS else 1
-    nest.span_blocks = _even_share(blocks, (config.span or problem.cols) // nest.block_size)
-
-    fitting = max(1, _TOKEN_BLOCK_BYTES // (blocks * nest.token_bytes))
+def _split_work(nest: loops.Nest, problem: Problem, config: Config, is_expert: bool) -> None:
+    bands = _ceil_div(nest.panels, config.panels)
+    nest.span_blocks = _even_share(nest.blocks, (config.span or problem.cols) // nest.block_size)
     # With fewer bands than threads, the tokens are what can be shared out.
-    tokens_each = _ceil_div(problem.tokens, _ceil_div(nest.threads, bands))
-    nest.item_tokens = _even_share(
-        problem.tokens, min(config.item_tokens, fitting, tokens_each), nest.tile_tokens
-    )
-    token_items = min(max(1, fitting // nest.item_tokens), _ceil_div(problem.tokens, nest.item_tokens))
-    nest.block_tokens = token_items * nest.item_tokens
+    tokens_each = _ceil_div(problem.tokens, _ceil_div(problem.threads, bands))
+    nest.item_tokens = _even_share(problem.tokens, min(config.item_tokens, tokens_each), nest.tile_tokens)
+    if is_expert:  # one that is in demand gets more tokens than the average
+        nest.item_tokens = _ceil_div(2 * config.item_tokens, nest.tile_tokens) * nest.tile_tokens
+    token_items = _ceil_div(problem.tokens, nest.item_tokens)
     # As many items for each thread, so that none is left to finish alone.
     row_items = _ceil_div(bands, max(1, config.item_rows // (config.panels * problem.isa.lanes)))
-    items = _ceil_div(row_items * token_items, nest.threads) * nest.threads
+    items = _ceil_div(row_items * token_items, problem.threads) * problem.threads
     nest.item_bands = _ceil_div(bands, _ceil_div(items, token_items))
-
-
-def _lay_out_scratch(nest: loops.Nest, problem: Problem) -> int:
-    def in_lines(nbytes: int) -> int:
-        return _ceil_div(nbytes, 2 * CACHE_LINE) * 2 * CACHE_LINE  # lines are fetched in pairs
-
-    totals = nest.item_bands * nest.item_tokens * nest.tile_panels * problem.isa.vector_bytes
-    nest.slots_at = in_lines(nest.block_tokens * problem.cols // nest.block_size * nest.token_bytes)
-    nest.totals_at = in_lines(nest.tile_panels * nest.span_blocks * nest.unpacked_bytes)
-    nest.slot_bytes = nest.totals_at + in_lines(totals)
-    return int(nest.slots_at + nest.threads * nest.slot_bytes)
+    nest.row_items = _ceil_div(bands, nest.item_bands)

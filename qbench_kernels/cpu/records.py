@@ -63,17 +63,13 @@ class PackedRecord:
         return self._float(self._layout.min_at, 0) * self._layout.scheme.min_sign
 
     def prefetch(self, strip: Value, distance: int) -> None:
-        """Ask for a strip of the stream, `distance` bytes ahead."""
-        start = self._address + self._layout.codes_at + strip * self._layout.strip_bytes
-        for line in range(0, self._layout.strip_bytes if distance else 0, CACHE_LINE):
-            (start + (distance + line)).prefetch()
+        """Ask for a strip's share of the stream, `distance` bytes ahead.
 
-    def prefetch_factors(self, distance: int) -> None:
-        """Likewise for what lies between this record's strips and the next one's."""
-        layout = self._layout
-        covered = layout.scale_at + -layout.strip_bytes % CACHE_LINE
-        for line in range(covered, layout.record_bytes + layout.codes_at if distance else 0, CACHE_LINE):
-            (self._address + (distance + line)).prefetch()
+        Into the second level, which can wait for many more lines at once than the first.
+        """
+        share = -(-self._layout.record_bytes // self._layout.strips)
+        for line in range(0, share if distance else 0, CACHE_LINE):
+            (self._address + strip * share + (distance + line)).prefetch(level=2)
 
     def _quad(self, words: Value, pieces: Sequence[Piece]) -> Value:
         def part(piece: Piece) -> Value:

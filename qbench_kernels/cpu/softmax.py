@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 import operator
 from collections.abc import Iterator
@@ -10,17 +9,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from qbench_kernels.codegen import isa as instruction_sets
-from qbench_kernels.codegen import memory, parallel
+from qbench_kernels.codegen import memory, native, parallel
 from qbench_kernels.codegen.functions import exponential
 from qbench_kernels.codegen.isa.base import Isa
+from qbench_kernels.codegen.tables import Frame
 from qbench_kernels.codegen.vector import F32, Function, Type, Value, Variable
 
 _ITEM_ELEMENTS = 1 << 14
 _PARTIAL_VECTORS = 128  # summed on their own, or a very long row would lose its small terms
-
-
-class _Rows(ctypes.Structure):
-    _fields_ = parallel.int64_fields("x y rows cols step")
 
 
 def softmax(x: np.ndarray) -> np.ndarray:
@@ -31,15 +27,15 @@ def softmax(x: np.ndarray) -> np.ndarray:
     y = np.empty_like(x)
     if x.size:
         cols = x.shape[-1]
-        job = _Rows(
-            memory.address(x), memory.address(y), x.size // cols, cols, max(1, _ITEM_ELEMENTS // cols)
-        )
-        parallel.run_task(_softmax_rows, instruction_sets.current(), job, -(-job.rows // job.step), x.size)
+        operands, share = (memory.address(x), memory.address(y), cols), max(1, _ITEM_ELEMENTS // cols)
+        isa = instruction_sets.current()
+        parallel.run_kernel(native.address(_softmax_rows, isa), isa, operands, x.size // cols, share, x.size)
     return y
 
 
-def _softmax_rows(f: Function, isa: Isa, *, job_at: Value, item: Value, slot: Value) -> None:
-    job = job_at.fields(_Rows)
+def _softmax_rows(f: Function, isa: Isa, *, item: Value) -> None:
+    frame = Frame(item)
+    job = frame.named("x y cols")
     size, kinds = job.cols * 4, (isa.floats, F32)
 
     def sweep(start: Value | int, stop: Value) -> Iterator[tuple[Value, Type]]:
@@ -48,7 +44,7 @@ def _softmax_rows(f: Function, isa: Isa, *, job_at: Value, item: Value, slot: Va
             with f.range(last, start=first, step=kind.nbytes) as offset:
                 yield offset, kind
 
-    with f.range((item * job.step + job.step).min(job.rows), start=item * job.step) as row:
+    with f.range(frame.stop, start=frame.start) as row:
         x, y = job.x + row * size, job.y + row * size
         # A NaN may be lost here, but it reaches every result through the sum.
         peaks = {kind: Variable(f.constant(kind, -math.inf)) for kind in kinds}

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from qbench_kernels.codegen import native
 from qbench_kernels.codegen.isa.base import Isa
+from qbench_kernels.codegen.tables import Address, Call, Task, absolute
 from qbench_kernels.codegen.vector import F32, Function, Value, Variable
 from qbench_kernels.graph import sizes, steps
 from qbench_kernels.graph.sizes import Size, Sizes
@@ -43,17 +44,23 @@ class Matmul:
             return "rows", self.rows, _TILE_ROWS[0]
         return "columns", self.columns, panel_width(isa)
 
-    def call(self, isa: Isa, operands: Sequence[steps.Address], batch: int, threads: int) -> steps.Call:
-        _, axis, unit = self.split(isa)
+    def work(self, batch: int) -> int:
         # A single row takes as long as a tile of them: reading `b` is what counts.
         rows = max(sizes.at(self.rows, batch), _TILE_ROWS[0])
-        products = rows * sizes.at(sizes.product((*self.stack, self.depth, self.columns)), batch)
-        function, work = native.address(_matmul, isa, self), products // _PRODUCTS_PER_OPERATION
-        return steps.shared_out(function, operands, sizes.at(axis, batch), unit, work, threads)
+        return (
+            rows
+            * sizes.at(sizes.product((*self.stack, self.depth, self.columns)), batch)
+            // _PRODUCTS_PER_OPERATION
+        )
+
+    def task(self, isa: Isa, operands: Sequence[Address], batch: int, threads: int) -> Task:
+        _, axis, unit = self.split(isa)
+        call = Call(native.address(_matmul, isa, self), [*absolute(batch), *operands])
+        return steps.shared_out(call, sizes.at(axis, batch), unit, self.work(batch), threads)
 
 
-def _matmul(f: Function, isa: Isa, matmul: Matmul, *, context: Value, item: Value, slot: Value) -> None:
-    frame = steps.Frame(context, item)
+def _matmul(f: Function, isa: Isa, matmul: Matmul, *, item: Value) -> None:
+    frame = steps.Frame(item)
     _each_matrix(frame, isa, matmul, 0, frame.operands(3))
 
 

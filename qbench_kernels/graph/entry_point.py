@@ -16,11 +16,10 @@ from typing import Any
 
 from llvmlite import ir
 
-from qbench_kernels.codegen import native, threads
+from qbench_kernels.codegen import native, parallel, tables, threads
 from qbench_kernels.codegen.isa.base import Isa
-from qbench_kernels.codegen.parallel import int64_fields
+from qbench_kernels.codegen.tables import int64_fields
 from qbench_kernels.codegen.vector import F32, I32, I64, Function, Value, Variable
-from qbench_kernels.graph import steps
 
 MOST_SLOTS = 64
 UNUSED_SLOT = MOST_SLOTS  # for an input that no step reads
@@ -117,7 +116,7 @@ def make(
     values = (otherwise, entries, tensor_type, *methods, mode_probes, allocate, arenas, sys.intern("arena"))
     objects = dict(zip(_OBJECTS.split(), (*values, threads.get_num_threads, float), strict=True))
     functions = {name: getattr(ctypes.pythonapi, name) for name in _PYTHON_API.split()} | {
-        "run": steps.driver(isa)
+        "run": parallel.driver(isa)
     }
     setup = _Setup(
         **{name: ctypes.cast(function, ctypes.c_void_p).value for name, function in functions.items()},
@@ -267,7 +266,11 @@ def _enter(f: Function, isa: Isa, *, own: Value, arguments: Value, count: Value)
     call.held.append(arena)
     size, address = (setup.PyLong_AsSsize_t.call(_item(arena, place).load(I64)) for place in range(2))
     call.hand_over_if(size < (words + 8).load(I64))
-    for number, value in {steps.IN_SLOTS: words.load(I64), steps.ABSOLUTE: 0, steps.ARENA: address}.items():
+    for number, value in {
+        tables.IN_SLOTS: words.load(I64),
+        tables.ABSOLUTE: 0,
+        tables.ARENA: address,
+    }.items():
         (slots + 8 * number).store(slots.like(value))
 
     results = setup.PyTuple_New.call(setup.outputs)

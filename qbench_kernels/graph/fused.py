@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from qbench_kernels.codegen import native
 from qbench_kernels.codegen.functions import FUNCTIONS, IN_LIBRARY, call_library, from_lanes, library_address
 from qbench_kernels.codegen.isa.base import Isa
+from qbench_kernels.codegen.tables import ABSOLUTE, Address, Call, Task, absolute
 from qbench_kernels.codegen.vector import F32, I32, Function, Value, Variable
 from qbench_kernels.graph import sizes, steps
 from qbench_kernels.graph.sizes import Size, Sizes
@@ -32,21 +34,30 @@ class Loop:
     program: tuple[Instruction, ...]
     reduction: str = ""
 
-    @property
+    @functools.cached_property
     def library(self) -> list[str]:
         """The C functions whose addresses follow the operands."""
         return [name for name in IN_LIBRARY if any(name == used for used, _ in self.program)]
 
-    def call(self, isa: Isa, operands: Sequence[steps.Address], batch: int, threads: int) -> steps.Call:
-        operands = [*operands, *((steps.ABSOLUTE, library_address(name)) for name in self.library)]
-        cost = sum(16 if name in _COSTLY else 1 for name, _ in self.program)
-        work = sizes.at(sizes.product(self.shape), batch) * cost
+    @functools.cached_property
+    def _work(self) -> Size:
+        return sizes.product(self.shape) * sum(16 if name in _COSTLY else 1 for name, _ in self.program)
+
+    def work(self, batch: int) -> int:
+        return sizes.at(self._work, batch)
+
+    def call(self, isa: Isa, operands: Sequence[Address], batch: int, scale: int = 1) -> Call:
+        """Its units are the first axis, if that is kept."""
+        operands = [(ABSOLUTE, batch), *operands, *absolute(*map(library_address, self.library))]
+        return Call(native.address(_fused_loop, isa, self), operands, scale)
+
+    def task(self, isa: Isa, operands: Sequence[Address], batch: int, threads: int) -> Task:
         axis, unit = sizes.at(self.shape[0], batch) if self.kept else 1, isa.lanes if self.kept == 1 else 1
-        return steps.shared_out(native.address(_fused_loop, isa, self), operands, axis, unit, work, threads)
+        return steps.shared_out(self.call(isa, operands, batch), axis, unit, self.work(batch), threads)
 
 
-def _fused_loop(f: Function, isa: Isa, loop: Loop, *, context: Value, item: Value, slot: Value) -> None:
-    frame = steps.Frame(context, item)
+def _fused_loop(f: Function, isa: Isa, loop: Loop, *, item: Value) -> None:
+    frame = steps.Frame(item)
     count = len(loop.strides)
     operands = frame.operands(count + len(loop.library))
     _Nest(frame, isa, loop, dict(zip(loop.library, operands[count:], strict=True))).fill(

@@ -60,6 +60,8 @@ def _size(coefficients: Iterable[int]) -> Size:
 
 def at(size: Size, batch: Any) -> Any:
     """The size for a batch, which is an int or a run-time value."""
+    if type(size) is int:
+        return size
     *lower, total = terms(size)
     for coefficient in reversed(lower):
         total = total * batch + coefficient
@@ -84,6 +86,12 @@ def divide(size: Size, by: Size) -> Size | None:
         term = _size([0] * power + [factor])
         quotient, size = quotient + term, size - term * by
     return quotient if size == 0 and by != 0 else None
+
+
+def per_token(size: Size) -> int:
+    """The factor by which this size is a multiple of the batch; zero if it is not one."""
+    coefficients = terms(size)
+    return coefficients[1] if len(coefficients) == 2 and not coefficients[0] else 0
 
 
 def dense_strides(shape: Sizes) -> Sizes:

@@ -18,7 +18,7 @@ from torch.testing import assert_close
 import qbench
 from qbench.runtime import _memory, compile
 from qbench.suites import runtime_models
-from qbench_kernels.codegen import native
+from qbench_kernels.codegen import memory, native
 from qbench_kernels.graph import entry_point
 
 
@@ -144,7 +144,7 @@ def test_code_comes_from_the_disk_and_serves_every_batch(monkeypatch, tmp_path):
 def test_calls_leak_no_references():
     x = torch.randn(4, 8)
     fast = compile(lambda x, k: (x.softmax(1) * k, x + 1), (x, 0.5))
-    watched = [x, fast(x, 0.5) and _memory.arenas.arena, fast._program.bind(4)]
+    watched = [x, fast(x, 0.5) and memory.arenas.arena, fast._program.bind(4)]
     before = list(map(sys.getrefcount, watched))
     for inputs in [(x, 0.5), (x, 2), (torch._neg_view(x), 0.5), (torch.randn(8, 4).t(), 0.5)] * 10:
         results = fast(*inputs)

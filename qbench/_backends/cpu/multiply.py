@@ -8,12 +8,15 @@ from typing import Any
 import numpy as np
 
 from qbench import _arrays
-from qbench._backends.cpu.plans import plan_for
+from qbench._backends.cpu.plans import product_for, row_major_product
 from qbench._backends.storage import elsewhere
+from qbench_kernels.codegen import floats
 from qbench_kernels.codegen.memory import address
+from qbench_kernels.codegen.threads import get_num_threads
 from qbench_kernels.cpu.panels import Panels
 
 _FLOAT32 = np.dtype(np.float32)
+_TOKEN_BLOCK_ELEMENTS = 1 << 23  # of x in one native call, which bounds the memory for its records
 
 
 def multiply_arrays(panels: Panels, x: np.ndarray, bias: Any, out: Any, precision: str) -> np.ndarray:
@@ -34,8 +37,15 @@ def multiply_arrays(panels: Panels, x: np.ndarray, bias: Any, out: Any, precisio
             stride = x.strides[0]
         if bias is not None:
             bias = np.ascontiguousarray(_arrays.as_numpy(bias, "bias"), _FLOAT32)
-        plan = plan_for(panels.geometry, y.size // rows, precision)
-        plan.run(panels.address, address(x), stride, address(y), 0 if bias is None else address(bias))
+        _run(
+            panels,
+            y.size // rows,
+            precision,
+            address(x),
+            stride,
+            address(y),
+            0 if bias is None else address(bias),
+        )
     return y
 
 
@@ -48,14 +58,71 @@ def multiply_tensors(panels: Panels, x: Any, bias: Any, out: Any, precision: str
         in_place = dtype is torch.float32 and out.is_contiguous() and not out.is_neg()
     y = out if in_place else x.new_empty(*x.shape[:-1], rows)  # a list or a keyword would double its cost
     if count := y.numel():
-        plan = plan_for(panels.geometry, count // rows, precision)
-        plan.run(panels.address, x.data_ptr(), 4 * cols, y.data_ptr(), 0 if bias is None else bias.data_ptr())
+        _run(
+            panels,
+            count // rows,
+            precision,
+            x.data_ptr(),
+            4 * cols,
+            y.data_ptr(),
+            0 if bias is None else bias.data_ptr(),
+        )
     if out is None:
         return y if dtype is torch.float32 else y.to(dtype)
     if not in_place:
         return out.copy_(y)
     torch.autograd.graph.increment_version(out)
     return out
+
+
+def multiply_experts(panels: Panels, x: np.ndarray, ids: np.ndarray, rows: int, precision: str) -> np.ndarray:
+    y, k = np.empty((*ids.shape, rows), _FLOAT32), ids.shape[1]
+    with np.errstate(over="ignore"):
+        inputs, ids = np.ascontiguousarray(x, _FLOAT32), ids.astype(_FLOAT32)
+        if y.size:
+            step = max(1, _TOKEN_BLOCK_ELEMENTS // (k * panels.cols))
+            for first in range(0, len(x), step):
+                product = product_for(panels.geometry, min(step, len(x) - first), precision, rows, k)
+                product.run(
+                    panels.address, address(inputs[first:]), 0, address(y[first:]), address(ids[first:])
+                )
+        return y.astype(x.dtype, copy=False)
+
+
+def takes_row_major(x: Any, weight: Any) -> bool:
+    is_matrix = (
+        weight.is_cpu
+        and weight.ndim == 2
+        and weight.is_contiguous()
+        and weight.numel()
+        and not weight.is_neg()
+    )
+    return bool(
+        is_matrix
+        and str(weight.dtype).removeprefix("torch.") in floats.SIZES
+        and x.shape[-1:] == weight.shape[1:]
+    )
+
+
+def multiply_row_major(x: Any, weight: Any) -> Any:
+    """x @ weight.T in float32, for tensors that `takes_row_major` has passed."""
+    check_reachable(weight, "the weight")
+    x, (rows, cols) = plain_tensor(x, "x"), weight.shape
+    y = x.new_empty(*x.shape[:-1], rows)
+    if y.numel():
+        product = row_major_product(
+            str(weight.dtype).removeprefix("torch."), rows, cols, y.numel() // rows, get_num_threads()
+        )
+        product.run(weight.data_ptr(), x.data_ptr(), 0, y.data_ptr(), 0)
+    return y
+
+
+def _run(panels: Panels, tokens: int, precision: str, x: int, x_stride: int, y: int, bias: int) -> None:
+    while tokens > 1 and tokens * panels.cols > _TOKEN_BLOCK_ELEMENTS:
+        count = max(1, _TOKEN_BLOCK_ELEMENTS // panels.cols)
+        product_for(panels.geometry, count, precision).run(panels.address, x, x_stride, y, bias)
+        tokens, x, y = tokens - count, x + count * x_stride, y + count * 4 * panels.rows
+    product_for(panels.geometry, tokens, precision).run(panels.address, x, x_stride, y, bias)
 
 
 def check_reachable(tensor: Any, name: str) -> None:

@@ -7,17 +7,27 @@ import functools
 from qbench._backends.cpu.tuning import client
 from qbench.tune import _cache
 from qbench_kernels.codegen.threads import get_num_threads
+from qbench_kernels.cpu import experts
 from qbench_kernels.cpu.panels import Geometry
 from qbench_kernels.cpu.plan import Plan, Problem
+from qbench_kernels.cpu.product import Product, RowMajorProduct
+
+row_major_product = functools.lru_cache(maxsize=1024)(RowMajorProduct)
 
 
-def plan_for(geometry: Geometry, tokens: int, precision: str, prepared: bool = False) -> Plan:
-    return _plan(geometry, tokens, precision, prepared, get_num_threads(), _cache.generation)
+def product_for(geometry: Geometry, tokens: int, precision: str, rows: int = 0, k: int = 0) -> Product:
+    """With `k`, by that many experts of `rows` rows for each token."""
+    return _product(geometry, tokens, precision, rows, k, get_num_threads(), _cache.generation)
 
 
 @functools.lru_cache(maxsize=4096)
-def _plan(
-    geometry: Geometry, tokens: int, precision: str, prepared: bool, threads: int, generation: int
-) -> Plan:
-    problem = Problem(geometry.isa, geometry.layout, precision, geometry.rows, geometry.cols, tokens, threads)
-    return Plan(problem, client.config_for(problem), prepared=prepared)
+def _product(
+    geometry: Geometry, tokens: int, precision: str, rows: int, k: int, threads: int, generation: int
+) -> Product:
+    count = geometry.rows // rows if k else 1
+    batch = experts.tokens_per_expert(tokens * k, count) if k else tokens
+    problem = Problem(
+        geometry.isa, geometry.layout, precision, geometry.rows // count, geometry.cols, batch, threads
+    )
+    plan = Plan(problem, client.config_for(problem), is_expert=bool(k))
+    return Product(plan, experts.Routing(plan, count, tokens, k) if k else None)

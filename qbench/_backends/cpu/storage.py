@@ -9,7 +9,13 @@ from typing import Any
 import numpy as np
 
 from qbench import _arrays
-from qbench._backends.cpu.multiply import check_reachable, multiply_arrays, multiply_tensors, plain_tensor
+from qbench._backends.cpu.multiply import (
+    check_reachable,
+    multiply_arrays,
+    multiply_experts,
+    multiply_tensors,
+    plain_tensor,
+)
 from qbench._backends.storage import Rows, row_count
 from qbench._errors import BadIndexError
 from qbench_kernels import locks
@@ -21,6 +27,7 @@ from qbench_kernels.planes import Planes
 
 # The backward pass decodes this many weights at a time, so that the float matrix never exists.
 _BACKWARD_CHUNK_WEIGHTS = 1 << 22
+_MOST_EXPERTS = 1 << 24  # the kernels take their ids as float32
 
 
 class CpuStorage:
@@ -88,12 +95,9 @@ class CpuStorage:
         if _arrays.is_torch(x):
             y = self.multiply_experts(plain_tensor(x, "x").detach().numpy(), ids, rows, precision)
             return sys.modules["torch"].from_numpy(y).to(x.dtype)
-        y, panels = np.empty((*ids.shape, rows), x.dtype), self.panels()
-        for expert, tokens, places in _by_expert(ids) if y.size else ():
-            view = panels.view(slice(expert * rows - expert * rows % panels.isa.lanes, (expert + 1) * rows))
-            assert view
-            y[tokens, places] = multiply_arrays(view, x[tokens], None, None, precision)[:, -rows:]
-        return y
+        if self.rows > rows * _MOST_EXPERTS:
+            raise ValueError(f"{self.rows // rows:,} experts are past the limit of {_MOST_EXPERTS:,}")
+        return multiply_experts(self.panels(), x, ids, rows, precision)
 
     def multiply_experts_transposed(self, grad: Any, ids: np.ndarray, rows: int) -> Any:
         floats = plain_tensor(grad, "the gradient")

@@ -12,6 +12,7 @@ from qbench_kernels.codegen import memory
 from qbench_kernels.cpu import configs
 from qbench_kernels.cpu.panels import Panels
 from qbench_kernels.cpu.plan import Config, Plan, Problem
+from qbench_kernels.cpu.product import Product
 from qbench_kernels.formats.sample import random_planes
 
 _MOST_BYTES = 512 << 20  # of weights, all copies together
@@ -31,7 +32,7 @@ class Trial:
 
     def __init__(self, problem: Problem) -> None:
         self._default = configs.default(problem)
-        self._plans: dict[Config | None, Plan] = {}
+        self._plans: dict[Config | None, Product] = {}
         budget = min(machine.cold_bytes(), _MOST_BYTES, machine.available_memory() // 4)
         self.problem = problem = _bounded(problem, budget)
         random, scheme, lanes = np.random.default_rng(0), problem.layout.scheme, problem.isa.lanes
@@ -64,7 +65,7 @@ class Trial:
         """Multiply with a config, or with the default."""
         plan = self._plans.get(config)
         if plan is None:
-            plan = self._plans[config] = Plan(self.problem, config or self._default)
+            plan = self._plans[config] = Product(Plan(self.problem, config or self._default))
         plan.run(next(self._turns), memory.address(self._x), self._x.strides[0], memory.address(out), 0)
         return out
 

@@ -7,9 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from qbench_kernels import host
-from qbench_kernels.codegen.vector import F32, I8, I16, I32, Type, Value
+from qbench_kernels.codegen.vector import F32, I8, I16, I32, Function, Type, Value
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,12 @@ class Isa:
     accumulator_bits: int = 32
     architecture: str = ""
     features: tuple[str, ...] = ()
+
+    # Whether a conversion and a float multiply-add are cheaper than a 32-bit multiply and an add.
+    scales_in_floats: ClassVar[bool] = False
+
+    def __hash__(self) -> int:
+        return hash(self.name)  # it is in the key of every kernel, and its fields take long to hash
 
     def runs_here(self) -> bool:
         return self.architecture in ("", host.architecture()) and host.cpu_features() >= set(self.features)
@@ -51,6 +58,11 @@ class Isa:
     def in_order(self, value: Value) -> Value:
         """A hint to compute values in the order written, which the tiles' register budgets assume."""
         return value
+
+    def pause(self, f: Function) -> None:
+        """A short rest in a loop that waits, which leaves the core to its other thread."""
+        if text := {"x86_64": "pause", "aarch64": "isb"}.get(self.architecture or host.architecture()):
+            f.instruction(text)
 
     def dots(self, terms: Iterable[tuple[Value | None, Value, Value]]) -> list[Value]:
         """`dot` for each of a step's (accumulator, weights, activations), in the order that runs best.
@@ -112,3 +124,11 @@ class Isa:
         normal = ((magnitude << 13) + rebias).view(F32)
         value = (magnitude < 0x400).select(magnitude.to(F32) * 2.0**-24, normal)
         return (value.view(I32) | (bits & 0x8000) << 16).view(F32)
+
+    def float_to_half(self, value: Value) -> Value:
+        """To the nearest, ties to even."""
+        magnitude = value.view(I32) & 0x7FFFFFFF
+        normal = (magnitude - (112 << 23) + 0xFFF + (magnitude >> 13 & 1) >> 13).min(0x7C00)
+        subnormal = (magnitude.view(F32) + 0.5).view(I32) - (126 << 23)  # the sum's last bit is worth 2**-24
+        finite = (magnitude < 113 << 23).select(subnormal, normal)
+        return ((magnitude < 0x7F800001).select(finite, 0x7E00) | value.view(I32) >> 16 & 0x8000).to(I16)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from qbench_kernels.codegen.isa.base import Isa
-from qbench_kernels.codegen.vector import F16, F32, Value
+from qbench_kernels.codegen.vector import F16, F32, I16, Value
 
 
 class FusedIsa(Isa):
@@ -12,3 +12,6 @@ class FusedIsa(Isa):
 
     def half_to_float(self, halves: Value) -> Value:
         return halves.view(F16).to(F32)
+
+    def float_to_half(self, value: Value) -> Value:
+        return value.to(F16).view(I16)

@@ -24,6 +24,8 @@ class X86(FusedIsa):
 
 
 class Vnni(X86):
+    scales_in_floats = True
+
     def dot(self, acc: Value, weights: Value, activations: Value) -> Value:
         # LLVM 22 takes byte vectors here, but upgrades this older form as it parses.
         name = f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}"

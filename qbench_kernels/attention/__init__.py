@@ -1,0 +1,1 @@
+"""Causal attention over a KV cache: a decode kernel for few queries, and a tiled prefill kernel for many."""

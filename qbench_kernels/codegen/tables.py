@@ -1,0 +1,129 @@
+"""Work as native code sees it: a table of phases, each of which ends before the next begins.
+
+A phase has tasks that may run at the same time. A task is split into items, each a range of its units, and an
+item runs all of the task's calls on that range, in order.
+
+A run passes an array of 64-bit slots: the table's address, a zero, the arena's address, and then the caller's
+own. An operand is a slot and a number that is added to it, so one table serves every caller.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import numpy as np
+
+from qbench_kernels.codegen import memory, threads
+from qbench_kernels.codegen.vector import CACHE_LINE, I64, Value
+
+# An operand in IN_SLOTS is at an offset into the slots themselves, where a scalar's value is.
+IN_SLOTS, ABSOLUTE, ARENA, FIRST_FREE_SLOT = range(4)
+
+Address = tuple[int, int]  # slot, offset
+
+
+def int64_fields(names: str) -> list[tuple[str, type[ctypes.c_int64]]]:
+    return [(name, ctypes.c_int64) for name in names.split()]
+
+
+def absolute(*numbers: int) -> list[Address]:
+    return [(ABSOLUTE, number) for number in numbers]
+
+
+def in_lines(nbytes: int) -> int:
+    """Rounded up to a pair of cache lines, as they are fetched, so that no two threads share one."""
+    return nbytes + -nbytes % (2 * CACHE_LINE)
+
+
+class Call(NamedTuple):
+    function: int  # takes the address of an `Item`
+    operands: Sequence[Address]
+    scale: int = 1  # its own units for each of the task's
+    scratch_bytes: int = 0  # for each thread
+    owner: object = None  # of what its absolute operands point into
+
+
+class Task(NamedTuple):
+    calls: Sequence[Call]
+    units: int
+    share: int = 1  # units in an item
+
+
+Phase = Sequence[Task]
+
+
+# In a table, the phases follow the header. Places are in bytes from its start.
+class Header(ctypes.Structure):
+    _fields_ = int64_fields("phases threads scratch_bytes team")
+
+
+class PhaseRecord(ctypes.Structure):
+    _fields_ = int64_fields("items first_task")
+
+
+class TaskRecord(ctypes.Structure):
+    """Its calls follow it."""
+
+    _fields_ = int64_fields("items units share next_task")
+
+
+class CallRecord(ctypes.Structure):
+    """Its operands follow it."""
+
+    _fields_ = int64_fields("function scale nbytes")
+
+
+class Item(ctypes.Structure):
+    _fields_ = int64_fields("slots call start stop scratch")
+
+
+def scratch_bytes(phases: Sequence[Phase]) -> int:
+    """What each thread has to itself, at the start of the arena."""
+    return in_lines(
+        max((call.scratch_bytes for phase in phases for task in phase for call in task.calls), default=0)
+    )
+
+
+class Table:
+    """It keeps alive all that it points into."""
+
+    def __init__(self, phases: Sequence[Phase], thread_count: int) -> None:
+        self.phases, self.threads = phases, thread_count
+        self.scratch_bytes = scratch_bytes(phases)
+        words = [len(phases), thread_count, self.scratch_bytes, ctypes.addressof(threads.team())]
+        start, body = len(words) + 2 * len(phases), list[int]()
+        for phase in phases:
+            items = [-(-task.units // task.share) for task in phase]
+            words += sum(items), 8 * (start + len(body))
+            for task, count in zip(phase, items, strict=True):
+                body += count, task.units, task.share, 0
+                end_at = len(body) - 1
+                for call in task.calls:
+                    body += call.function, call.scale, ctypes.sizeof(CallRecord) + 16 * len(call.operands)
+                    for operand in call.operands:
+                        body += operand
+                body[end_at] = 8 * (start + len(body))
+        self._words = np.array(words + body, np.int64)
+        self.address = memory.address(self._words)
+
+
+class Frame:
+    """What a kernel knows of its item: its range of units, this thread's scratch, and its operands."""
+
+    def __init__(self, item: Value) -> None:
+        self.f, self._item = item.f, item.fields(Item)
+        self.start, self.stop, self.scratch = self._item.start, self._item.stop, self._item.scratch
+
+    def operands(self, count: int) -> list[Value]:
+        slots, addresses = self._item.slots, []
+        for index in range(count):
+            operand = self._item.call + (ctypes.sizeof(CallRecord) + 16 * index)
+            slot, offset = operand.load(I64), (operand + 8).load(I64)
+            addresses.append(slot.equals(IN_SLOTS).select(slots, (slots + slot * 8).load(I64)) + offset)
+        return addresses
+
+    def named(self, names: str) -> SimpleNamespace:
+        return SimpleNamespace(**dict(zip(names.split(), self.operands(len(names.split())), strict=True)))
