@@ -15,6 +15,7 @@ from qbench_kernels.codegen.tables import Call, Task
 from qbench_kernels.graph.steps import WORK_PER_THREAD
 
 _CHAIN_WORK = 1 << 19  # in an item: its values then fit in the second-level cache
+_MERGED_WORK = 1 << 20
 
 
 class Piece(NamedTuple):
@@ -28,7 +29,7 @@ class Piece(NamedTuple):
 
 @dataclass
 class Phase:
-    tasks: list[Task] = field(default_factory=list)
+    apart: list[Piece] = field(default_factory=list)
     chains: dict[int, list[Piece]] = field(default_factory=dict)  # by their number of tokens
     work: int = 0
 
@@ -41,7 +42,11 @@ class Phase:
             ]
             return Call(given.function, placed, *given[2:])
 
-        found = [Task(list(map(call, task.calls)), task.units, task.share) for task in self.tasks]
+        found, most = [], min(_MERGED_WORK, self.work // threads)
+        for task, _, work, _ in self.apart:
+            # Each task was split for all threads. Beside others it can have fewer and longer items.
+            merged = max(1, most * task.units // max(1, work * task.share)) if len(self.apart) > 1 else 1
+            found.append(Task(list(map(call, task.calls)), task.units, task.share * merged))
         for tokens, chain in self.chains.items():
             work = sum(piece.work for piece in chain)
             items = max(1, min(threads, work // WORK_PER_THREAD), work // _CHAIN_WORK)
@@ -53,7 +58,7 @@ class Phase:
 
     @property
     def scratch_bytes(self) -> int:
-        tasks = [*self.tasks, *(piece.task for chain in self.chains.values() for piece in chain)]
+        tasks = [piece.task for pieces in (self.apart, *self.chains.values()) for piece in pieces]
         return tables.scratch_bytes([tasks])
 
 
@@ -76,12 +81,9 @@ class Scheduler:
             number = max(number, phase + (not chain or written_by != chain))
         if number == len(self.phases):
             self.phases.append(Phase())
-        (
-            self.phases[number].chains.setdefault(chain, []).append(piece)
-            if chain
-            else self.phases[number].tasks.append(piece.task)
-        )
-        self.phases[number].work += piece.work
+        target = self.phases[number]
+        (target.chains.setdefault(chain, []) if chain else target.apart).append(piece)
+        target.work += piece.work
         self._written[piece.writes] = (number, chain)
         for slot in slots:
             if type(slot) is Block:

@@ -15,7 +15,7 @@ _UNPACKED_BYTES = 20 << 10  # of a tile's span: leaves a 32 KB first-level cache
 # Ahead, summed over a tile's panels. Half as far leaves the arithmetic of several tokens waiting for memory.
 _PREFETCH_BYTES = 8 << 10
 _FEW_TOKENS = 8
-_ITEM_TOKENS = 128
+_ITEM_TOKENS, _ITEM_ROWS, _ITEM_WEIGHTS = 128, 128, 1 << 20
 _LONG_ROW = 4096
 
 
@@ -29,7 +29,11 @@ def candidates(problem: Problem) -> list[Config]:
     """The default first. Each of the others changes its tile, blocking, prefetch or split of the work."""
     first = default(problem)
     panels, tokens = _gemm_tile(problem)
-    found = [first, replace(first, item_rows=first.item_rows // 2), replace(first, item_rows=512)]
+    found = [
+        first,
+        replace(first, item_rows=first.item_rows // 2),
+        replace(first, item_rows=first.item_rows * 4),
+    ]
     if first.unpack:
         shapes = [(max(1, panels // 2), 2 * tokens), (panels + 1, tokens - 1), (panels, tokens + 1)]
         shapes += [(panels, tokens + 2)] if problem.isa.registers > 16 else []
@@ -82,11 +86,11 @@ def _gemv_tile(problem: Problem) -> tuple[int, int]:
     """
     if problem.precision == "float":
         return 2, 4
-    return (4, 2) if _needs_no_hints(problem) else (1, _FEW_TOKENS)
+    return (4, 2) if _takes_four_streams(problem) else (1, _FEW_TOKENS)
 
 
-def _needs_no_hints(problem: Problem) -> bool:
-    """On Zen 3, four long streams are a fifth faster than one with hints."""
+def _takes_four_streams(problem: Problem) -> bool:
+    """On Zen 3, four long streams with no hints are a fifth faster than one with them."""
     return (
         problem.precision == "int8"
         and problem.tokens <= 2
@@ -96,8 +100,17 @@ def _needs_no_hints(problem: Problem) -> bool:
 
 
 def _packed(problem: Problem, panels: int, tokens: int) -> Config:
-    prefetch = 0 if panels > 1 and _needs_no_hints(problem) else _PREFETCH_BYTES // panels
-    return Config(panels, tokens, False, 0, 128, _ITEM_TOKENS, prefetch)
+    # With so little arithmetic, the core's own prefetcher keeps ahead, and hints only get in its way.
+    is_memory_bound = (
+        _takes_four_streams(problem) if panels > 1 else problem.tokens == 1 and _is_wide(problem)
+    )
+    # Each item starts its stream cold, so few tokens call for long items.
+    item_rows = (
+        max(_ITEM_ROWS, _ITEM_WEIGHTS // problem.cols) if problem.tokens <= 2 * _FEW_TOKENS else _ITEM_ROWS
+    )
+    return Config(
+        panels, tokens, False, 0, item_rows, _ITEM_TOKENS, 0 if is_memory_bound else _PREFETCH_BYTES // panels
+    )
 
 
 def _unpacked(problem: Problem, panels: int, tokens: int) -> Config:
@@ -106,4 +119,4 @@ def _unpacked(problem: Problem, panels: int, tokens: int) -> Config:
     if problem.precision == "int8":
         block_bytes = operands.unpacked_int_bytes(isa, layout, arithmetic_of(problem, True, tokens))
     span = max(1, _UNPACKED_BYTES // (panels * block_bytes)) * problem.block_size
-    return Config(panels, tokens, True, span, 128, _ITEM_TOKENS, 0)
+    return Config(panels, tokens, True, span, _ITEM_ROWS, _ITEM_TOKENS, 0)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 from qbench_kernels.codegen import floats, native
 from qbench_kernels.codegen.functions import LaneSums
@@ -14,7 +15,7 @@ from qbench_kernels.cpu.loops import ceil_div
 
 _TILE_ROWS = 4
 _TOKEN_BLOCK_BYTES = 256 << 10  # of x, which stays in L2 while an item's rows go by
-_ITEM_ROWS = 128
+_ITEM_ROWS, _ITEM_PRODUCTS = 128, 1 << 19  # an item has at least one of these
 _PREFETCH_BYTES = 8 << 10
 
 
@@ -30,8 +31,8 @@ def task(
     rows, cols, tokens = shape
     most = 6 if isa.registers > 16 else 2
     tile = next(count for count in (1, 2, 4, most) if count >= min(tokens, most))
-    block = max(1, _TOKEN_BLOCK_BYTES // (4 * max(1, cols) * tile)) * tile
-    row_items = -(-rows // (_ITEM_ROWS * threads)) * threads
+    block = max(1, _TOKEN_BLOCK_BYTES // (4 * cols * tile)) * tile
+    row_items = -(-rows // (max(_ITEM_ROWS, _ITEM_PRODUCTS // (cols * tokens)) * threads)) * threads
     chunk = -(-rows // (row_items * _TILE_ROWS)) * _TILE_ROWS
     call = Call(
         native.address(_multiply, isa, dtype, tile), [*operands, *absolute(*shape, chunk, block)], owner=owner
@@ -43,11 +44,11 @@ def _multiply(f: Function, isa: Isa, dtype: str, tile_tokens: int, *, item: Valu
     frame, size = Frame(item), floats.SIZES[dtype]
     given = frame.named("y x weights rows cols tokens chunk block")
     row_items, whole = ceil_div(given.rows, given.chunk), given.cols - given.cols % isa.lanes
-    first_row, first_token = frame.start % row_items * given.chunk, frame.start // row_items * given.block
     cells = list(itertools.product(range(tile_tokens), range(_TILE_ROWS)))
     with (
-        f.range((first_row + given.chunk).min(given.rows), start=first_row, step=_TILE_ROWS) as row,
-        f.range((first_token + given.block).min(given.tokens), start=first_token, step=tile_tokens) as token,
+        f.range(frame.stop, start=frame.start) as unit,
+        _part(unit % row_items, given.chunk, given.rows, _TILE_ROWS) as row,
+        _part(unit // row_items, given.block, given.tokens, tile_tokens) as token,
     ):
         # Past the last row or token, a tile repeats it.
         w = [
@@ -89,6 +90,10 @@ def _multiply(f: Function, isa: Isa, dtype: str, tile_tokens: int, *, item: Valu
                         whole,
                         given.cols,
                     )
+
+
+def _part(index: Value, size: Value, total: Value, step: int) -> AbstractContextManager[Value]:
+    return index.f.range((index * size + size).min(total), start=index * size, step=step)
 
 
 def _finish_edge(
