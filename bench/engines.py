@@ -129,10 +129,8 @@ class IkLlama(_Llama):
         }.items():
             C.c_uint32.from_buffer(running, at).value = value
         model = C.c_void_p(api.llama_model_load_from_file(os.fsencode(path), loading))
-        self.context, self.vocabulary = (
-            C.c_void_p(api.llama_init_from_model(model, running)),
-            api.llama_n_vocab(model),
-        )
+        self.context = C.c_void_p(api.llama_init_from_model(model, running))
+        self.vocabulary = api.llama_n_vocab(model)
 
     def decode(self, ids: list[int], position: int) -> np.ndarray:
         api, tokens = self.api, (C.c_int32 * len(ids))(*ids)

@@ -33,6 +33,7 @@ from qbench_kernels.codegen import isa, memory
 from qbench_kernels.cpu import configs
 from qbench_kernels.cpu.panels import layout_for
 from qbench_kernels.cpu.plan import Config, Plan, Problem
+from qbench_kernels.cpu.product import Product
 from qbench_kernels.formats.sample import random_blocks
 
 MOST_SECONDS = 20
@@ -70,10 +71,12 @@ def medians(name: str, problem: Problem, contenders: dict[str, Config]) -> list[
     x = random.standard_normal((problem.tokens, problem.cols), np.float32)
     y = np.empty((problem.tokens, problem.rows), np.float32)
 
-    def call(plan: Plan) -> None:
-        plan.run(next(turns).address, memory.address(x), x.strides[0], memory.address(y), 0)
+    def call(product: Product) -> None:
+        product.run(next(turns).address, memory.address(x), x.strides[0], memory.address(y), 0)
 
-    calls = {label: functools.partial(call, Plan(problem, config)) for label, config in contenders.items()}
+    calls = {
+        label: functools.partial(call, Product(Plan(problem, each))) for label, each in contenders.items()
+    }
     return [found.median for found in timing.measure(calls, seconds=0.6, min_rounds=9).values()]
 
 

@@ -1,9 +1,8 @@
-"""Runs the generated AArch64 code under unicorn: the whole loop nest, on one thread."""
+"""Runs the generated AArch64 code under unicorn, on one thread, in this process's own memory."""
 
+import contextlib
 import ctypes
 import io
-import itertools
-import struct
 from unittest import mock
 
 import numpy as np
@@ -13,10 +12,10 @@ from elftools.elf.elffile import ELFFile
 from elftools.elf.enums import ENUM_RELOC_TYPE_AARCH64 as RELOCATIONS
 from unicorn import arm64_const as arm
 
-from qbench_kernels.codegen import native, threads
-from qbench_kernels.cpu import loops, plan
+from qbench_kernels.codegen import isa, native, parallel
 
-_START, _BYTES, _STACK_BYTES = 1 << 20, 64 << 20, 1 << 20
+NEON = isa.known()["neon"]
+_BYTES, _STACK_BYTES, _PAGE, _REGION = 64 << 20, 1 << 20, 1 << 12, 1 << 28
 # The low 12 bits of an address, in units of what the instruction loads.
 _LDST128_ABS_LO12_NC = 299
 _LOW_BITS_SHIFT = {RELOCATIONS["R_AARCH64_ADD_ABS_LO12_NC"]: 0, _LDST128_ABS_LO12_NC: 4} | {
@@ -28,31 +27,38 @@ class ArmMachine:
     def __init__(self):
         self._cpu = unicorn.Uc(unicorn.UC_ARCH_ARM64, unicorn.UC_MODE_ARM)
         self._cpu.ctl_set_cpu_model(arm.UC_CPU_ARM64_MAX)  # the default model lacks the dot product
-        self._cpu.mem_map(_START, _BYTES)
+        self._cpu.ctl_set_tlb_mode(unicorn.UC_TLB_VIRTUAL)  # for addresses as wide as the host's
         self._cpu.reg_write(arm.UC_ARM64_REG_CPACR_EL1, 3 << 20)  # turns the vector unit on
-        self._free, self._functions = _START + _STACK_BYTES, {}
+        self._cpu.hook_add(unicorn.UC_HOOK_MEM_UNMAPPED, self._map)
+        self._memory, self._functions = np.zeros(_BYTES, np.uint8), {}
+        self._end = self._memory.ctypes.data + -self._memory.ctypes.data % _PAGE
+        self._free = self._end + _STACK_BYTES
 
-    def multiply(self, problem, config, panels, x):
-        with mock.patch.object(native, "address", self._address), mock.patch.object(native, "function"):
-            made = plan.Plan(problem, config)
-        nest = loops.Nest.from_address(made.address)
-        nest.team = self._place(bytes(ctypes.sizeof(threads.Team)))
-        y = self._place(bytes(size := 4 * problem.tokens * problem.rows))
-        inputs = map(self._place, (bytes(nest), panels.data.tobytes(), x.tobytes()))
-        scratch = self._place(bytes(made.scratch_bytes))
-        self._call(self._address(loops.multiply, problem.isa), *inputs, 4 * problem.cols, y, 0, scratch)
-        return np.frombuffer(self._cpu.mem_read(y, size), np.float32).reshape(problem.tokens, problem.rows)
+    @contextlib.contextmanager
+    def running(self):
+        """Within this, kernels are compiled for the emulator, and tables run there."""
+        with (
+            mock.patch.object(native, "address", self._address),
+            mock.patch.object(parallel, "driver", lambda _: self._run),
+        ):
+            yield
 
-    def _call(self, function, *arguments):
-        for register, value in zip(itertools.count(arm.UC_ARM64_REG_X0), arguments):
-            self._cpu.reg_write(register, value)
-        self._cpu.reg_write(arm.UC_ARM64_REG_SP, _START + _STACK_BYTES)
-        self._cpu.reg_write(arm.UC_ARM64_REG_LR, _START)
-        self._cpu.emu_start(function, _START)
+    def _map(self, cpu, access, address, *_):
+        start = address - address % _REGION
+        cpu.mem_map_ptr(start, _REGION, unicorn.UC_PROT_ALL, start)
+        return True
+
+    def _run(self, slots):
+        slots = ctypes.create_string_buffer(slots)
+        self._cpu.reg_write(arm.UC_ARM64_REG_X0, ctypes.addressof(slots))
+        self._cpu.reg_write(arm.UC_ARM64_REG_SP, self._end + _STACK_BYTES)
+        self._cpu.reg_write(arm.UC_ARM64_REG_LR, self._end)
+        self._cpu.emu_start(self._address(parallel.run_table, NEON), self._end)
 
     def _place(self, data):
-        address, self._free = self._free, self._free + len(data) + -len(data) % 4096
-        self._cpu.mem_write(address, data)
+        address, self._free = self._free, self._free + len(data) + -len(data) % _PAGE
+        assert self._free < self._end + _BYTES - _PAGE
+        ctypes.memmove(address, data, len(data))
         return address
 
     def _address(self, *key):
@@ -72,11 +78,10 @@ class ArmMachine:
             symbol, at = symbols.get_symbol(entry["r_info_sym"]), text + entry["r_offset"]
             assert symbol["st_shndx"] in places, f"the kernel needs {symbol.name}, which nothing links"
             target = places[symbol["st_shndx"]] + symbol["st_value"] + entry["r_addend"]
-            (word,) = struct.unpack("<I", self._cpu.mem_read(at, 4))
+            word = ctypes.c_uint32.from_address(at)
             if entry["r_info_type"] == RELOCATIONS["R_AARCH64_ADR_PREL_PG_HI21"]:
                 pages = (target >> 12) - (at >> 12)
-                word |= (pages & 3) << 29 | (pages >> 2 & 0x7FFFF) << 5
+                word.value |= (pages & 3) << 29 | (pages >> 2 & 0x7FFFF) << 5
             else:
-                word |= (target & 0xFFF) >> _LOW_BITS_SHIFT[entry["r_info_type"]] << 10
-            self._cpu.mem_write(at, struct.pack("<I", word))
-        return text
+                word.value |= (target & 0xFFF) >> _LOW_BITS_SHIFT[entry["r_info_type"]] << 10
+        return text + symbols.get_symbol_by_name("kernel")[0]["st_value"]

@@ -197,3 +197,9 @@ MISTAKES = {
 def test_a_mistake_names_its_cause(w, cause):
     with pytest.raises((ValueError, TypeError), match=cause):
         MISTAKES[cause](w)
+
+
+@pytest.mark.parametrize("precision", ["int8", "float"])
+def test_a_batch_that_takes_several_token_blocks(precision, monkeypatch):
+    monkeypatch.setattr("qbench._backends.cpu.multiply._TOKEN_BLOCK_ELEMENTS", 3000)
+    assert_qmatmul(gaussian(23, 544), random_tensor("q4_0", 33, 544), precision)

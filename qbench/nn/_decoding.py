@@ -17,7 +17,7 @@ _LEAST_ROOM = 256  # tokens; a longer text grows by half
 
 @dataclass
 class Decoding:
-    """What transformers' `generate` has prepared. `scores` and `logits` get each step's, if they are lists."""
+    """What transformers' `generate` has prepared. Lists of `scores` and `logits` get each step's."""
 
     sampler: Sampler
     criteria: Any
@@ -44,7 +44,7 @@ class Decoding:
     def run(
         self, step: Step, buffer: Buffer, prompt: np.ndarray, new: np.ndarray, positions: np.ndarray
     ) -> torch.Tensor:
-        """`new` are the tokens of `prompt` that the cache lacks, at `positions`. Gives the whole sequences."""
+        """The whole sequences. `new` are the tokens of `prompt` that the cache lacks, at `positions`."""
         sequences, length = prompt.shape
         text = np.pad(prompt.astype(np.int64), ((0, 0), (0, _LEAST_ROOM)))
         logits, is_live = np.empty((sequences, 1, step.vocabulary), np.float32), [True] * sequences
@@ -61,9 +61,8 @@ class Decoding:
             text[:, length], length = tokens, length + 1
             is_live = [live and token not in self._ends for token, live in zip(tokens, is_live, strict=True)]
             for criterion in self._others:
-                is_done = criterion(
-                    torch.tensor(text[:, :length]), None if self.scores is None else tuple(self.scores)
-                )
+                scores = None if self.scores is None else tuple(self.scores)
+                is_done = criterion(torch.tensor(text[:, :length]), scores)
                 is_live = (np.array(is_live) & ~np.asarray(is_done, bool)).tolist()
             if self.streamer is not None:
                 self.streamer.put(torch.tensor(tokens, device="cpu"))

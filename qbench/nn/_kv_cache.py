@@ -33,10 +33,7 @@ class Buffer:
         self.layers, self.sequences, self.length = layers, sequences, 0
         self.state = State(sequences=sequences)
         self._dtype: torch.dtype = getattr(torch, layers[0].dtype)
-        self._published = (
-            0,
-            0,
-        )  # the length that the cache was last given, and how many tensors then shared this
+        self._published = 0, 0  # the length that the cache was last given, and the storage's users then
         self._allocate(length)
 
     def reserve(self, length: int) -> None:
@@ -78,15 +75,13 @@ class Buffer:
         self.state.cache, self.state.capacity = self._data.data_ptr(), capacity
         self.set_mask(is_seen)
 
-    def _places(self) -> list[tuple[tuple[int, ...], tuple[int, ...], int]]:
+    def _places(self) -> Sequence[tuple[tuple[int, ...], tuple[int, ...], int]]:
         """The shape, strides and offset of each layer's keys, and then of its values."""
         found, offset = [], 0
         for layer in self.layers:
             head = self.state.capacity * layer.size
-            shape, strides = (
-                (self.sequences, layer.kv_heads, self.length, layer.size),
-                (layer.kv_heads * head, head, layer.size, 1),
-            )
+            shape = (self.sequences, layer.kv_heads, self.length, layer.size)
+            strides = (layer.kv_heads * head, head, layer.size, 1)
             found += [(shape, strides, offset), (shape, strides, offset + self.sequences * strides[0])]
             offset += 2 * self.sequences * strides[0]
         return found
@@ -99,7 +94,7 @@ class Buffer:
             view.copy_(tensor.detach())
 
     def _is_behind(self, tensors: Sequence[torch.Tensor]) -> bool:
-        """Whether these are its own views, and appending to them would overwrite nothing that anyone can see."""
+        """Whether these are its own views, and appending would overwrite nothing that anyone can see."""
         was_cropped = self.length < self._published[0]
         if self.length > self._published[0] or (
             was_cropped and private.storage_users(self._data) > self._published[1]
@@ -126,7 +121,8 @@ def buffer_for(cache: Any, layers: Sequence[Attention], sequences: int, added: i
     wanted = [(sequences, layer.kv_heads, past, layer.size) for layer in layers for _ in "kv"]
     if [getattr(tensor, "shape", None) for tensor in tensors] != wanted:
         raise ValueError(
-            f"the cache does not fit this model and batch: each of {len(layers)} layers needs keys and values of the shape {wanted[0]}"
+            f"the cache does not fit this model and batch: each of {len(layers)} layers "
+            f"needs keys and values of the shape {wanted[0]}"
         )
     for tensor in tensors:
         check_memory(tensor, "the cache")

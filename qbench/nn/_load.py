@@ -19,7 +19,7 @@ from qbench._families.family import EMBEDDING, OUTPUT, Part
 from qbench._families.settings import Config, MetadataKeys
 from qbench.gguf import GGUFFile, open_gguf
 from qbench.gguf._mapped import release
-from qbench.nn import _native
+from qbench.nn import _generate
 from qbench.nn._convert import replace
 from qbench.nn._model_layers import (
     FloatExperts,
@@ -58,7 +58,7 @@ def load_gguf(
         except ValueError as error:
             raise ValueError(f"cannot load {os.fsdecode(path)}: {error}") from None
     if fuse:
-        _native.attach(model, precision)
+        _generate.attach(model, precision)
     return model
 
 

@@ -33,9 +33,7 @@ class Sampler:
         """A token for each row."""
         if not self._samples:
             return scores.argmax(1).tolist()
-        draws = torch.rand(
-            len(scores), dtype=torch.float64, device="cpu"
-        ).tolist()  # so that torch's seed counts
+        draws = torch.rand(len(scores), dtype=torch.float64, device="cpu").tolist()  # under torch's seed
         return [self._draw(row, draw, **self._settings) for row, draw in zip(scores, draws, strict=True)]
 
     @staticmethod
@@ -82,13 +80,12 @@ def _least_in_nucleus(weights: np.ndarray, top_p: float) -> float:
     total = float(weights.sum())
     # All that are below this bound together fall short of what is left out, so they need no sorting.
     likely = np.sort(weights[weights >= min(1.0, (1 - top_p) * total / len(weights))])[::-1]
-    return float(
-        likely[min(len(likely) - 1, np.searchsorted(likely.cumsum(dtype=np.float64), top_p * total))]
-    )
+    last = int(np.searchsorted(likely.cumsum(dtype=np.float64), top_p * total))
+    return float(likely[min(last, len(likely) - 1)])
 
 
 def _pick(weights: np.ndarray, draw: float) -> int:
-    """The place at which the running sum passes `draw` of the total. It finds the block first, and then the place."""
+    """The place at which the running sum passes `draw` of the total: first its block, then within that."""
     sums = weights
     if len(weights) > _BLOCK:
         sums = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK))
@@ -97,7 +94,5 @@ def _pick(weights: np.ndarray, draw: float) -> int:
     if sums is weights:
         return place
     start = place * _BLOCK
-    return start + _pick(
-        weights[start : start + _BLOCK],
-        max(0.0, 1 - (running[place] - draw * running[-1]) / float(sums[place])),
-    )
+    within = max(0.0, 1 - (running[place] - draw * running[-1]) / float(sums[place]))
+    return start + _pick(weights[start : start + _BLOCK], within)

@@ -15,7 +15,7 @@ from torch import nn
 from qbench import _families
 from qbench._families.family import Pairing
 from qbench._torch import private
-from qbench.nn import _native
+from qbench.nn import _forward
 from qbench.nn._collectives import ColumnShard, EmbeddingShard, RowShard, Split
 from qbench.nn._convert import replace
 from qbench.nn._model_layers import QExperts
@@ -56,7 +56,7 @@ def shard(model: nn.Module, *, split: str = "auto", group: Any = None) -> nn.Mod
     for name, layer in layers.items():
         if name:
             replace(model, name, cutter.shards[layer])
-    _native.forget_step(model)
+    _forward.forget_step(model)
     return cutter.shards.get(model, model)
 
 

@@ -1,4 +1,4 @@
-"""A transformers model's own forward, captured as a native step, and what tells whether it still is that model."""
+"""A transformers model's own forward, captured as a native step."""
 
 from __future__ import annotations
 
@@ -18,12 +18,7 @@ from qbench_kernels.codegen import memory
 _ATTENTION = "qbench_step"  # in transformers' registries, for the twin that is traced
 _CHUNK_TOKENS = 512  # in one native call, which bounds the arena
 # Code from elsewhere may count, print or record as it runs, which a graph would not.
-_OWN_PACKAGES = (
-    "transformers",
-    "kernels",
-    "torch",
-    "qbench",
-)  # transformers decorates layers with the second
+_OWN_PACKAGES = ("torch", "qbench", "transformers", "kernels")  # the last decorates transformers' layers
 _IDLE_OPTIONS = {"position_ids", "use_cache", "cache_position", "output_router_logits", "return_dict"}
 
 
@@ -33,9 +28,8 @@ class Step:
     def __init__(self, model: Any, precision: str) -> None:
         _check_modules(model)
         twin, config = _twin(model), model.config
-        is_float = "float" in (
-            {module.precision for module in model.modules() if hasattr(module, "precision")} or {precision}
-        )
+        precisions = {module.precision for module in model.modules() if hasattr(module, "precision")}
+        is_float = "float" in (precisions or {precision})
         # With a mask, transformers does not look for sequences that are packed into one row.
         options = {"attention_mask": torch.ones(1, 1, device="cpu"), "use_cache": False, "return_dict": True}
 
@@ -73,7 +67,7 @@ class Step:
             )
 
     def run(self, ids: np.ndarray, positions: np.ndarray, buffer: Buffer, logits: np.ndarray) -> None:
-        """Append checked tokens, (sequences, length), and fill `logits` for the last `logits.shape[1]` of each."""
+        """Append checked tokens, (sequences, length), and fill `logits` for the last few of each."""
         sequences, length = ids.shape
         chunks = -(-length // max(1, _CHUNK_TOKENS // sequences))
         size, first_kept = -(-length // chunks), length - logits.shape[1]
@@ -94,58 +88,6 @@ class Step:
         buffer.state.past = buffer.length
         self._decoder.run(ids, positions, buffer.state, logits.shape[1], memory.address(logits))
         buffer.length += ids.shape[1]
-
-
-class Fingerprint:
-    """All of a model that a step has taken for granted."""
-
-    def __init__(self, model: Any) -> None:
-        self._modules = modules = list(model.modules())
-        self._tables = [vars(model.config), *map(vars, modules[1:])]
-        for module in modules:
-            self._tables += private.own_tables(module)
-        self._classes = list(map(type, modules))
-        self._tensors = [*model.parameters(), *model.buffers()]
-        self._copied = [
-            each for each in self._tensors if each.numel() <= _decoder.MOST_COPIED and each.is_cpu
-        ]
-        self._saved_tables = [table.copy() for table in self._tables]
-        self._saved_forwards, self._saved_places = self._forwards(), self._places()
-        is_readable = (
-            each.is_contiguous() and each.untyped_storage().nbytes() >= each.nbytes for each in self._copied
-        )
-        self._arrays = [
-            each.detach().view(-1).view(torch.uint8).numpy()
-            for each, can in zip(self._copied, is_readable, strict=True)
-            if can
-        ]
-        self._saved_values = self._values()
-
-    def still_holds(self) -> bool:
-        try:
-            return (
-                self._tables == self._saved_tables
-                and list(map(type, self._modules)) == self._classes
-                and self._forwards() == self._saved_forwards
-                # Before the values: once a tensor has moved, its array may look into freed memory.
-                and self._places() == self._saved_places
-                and self._values() == self._saved_values
-            )
-        except (
-            RuntimeError,
-            ValueError,
-        ):  # a tensor or an array was replaced, and two do not compare as one truth value
-            return False
-
-    def _forwards(self) -> list[Any]:
-        return [kind.forward for kind in dict.fromkeys(self._classes)]
-
-    def _places(self) -> list[Any]:
-        return [(tensor.data_ptr(), tensor.stride()) for tensor in self._tensors]
-
-    def _values(self) -> bytes:
-        # The bytes themselves, since a write through `.data` leaves no other trace.
-        return b"".join(self._arrays)  # type: ignore[arg-type]
 
 
 def _check_modules(model: Any) -> None:
@@ -174,7 +116,7 @@ def _check_modules(model: Any) -> None:
 
 
 def _is_users(hook: Any) -> bool:
-    """transformers leaves its own hooks in place once hidden states have been asked for, and they lie idle."""
+    """Once it has given hidden states, transformers leaves its own hooks in place, idle."""
     return getattr(hook, "__module__", "") != "transformers.utils.output_capturing"
 
 

@@ -117,10 +117,8 @@ class Binding:
     ) -> Iterator[Piece]:
         """Products that quantize one input in the same way share its records."""
         panels, source = node.panels, node.operands[0]
-        tokens, k = (
-            sizes.at(source.numel, rows) // panels.cols,
-            sizes.at(node.shape[1], rows) if node.by_experts else 0,
-        )
+        tokens = sizes.at(source.numel, rows) // panels.cols
+        k = sizes.at(node.shape[1], rows) if node.by_experts else 0
         product = product_for(
             panels.geometry, tokens, node.precision, sizes.at(node.shape[-1], 0) * bool(k), k
         )
@@ -137,10 +135,8 @@ class Binding:
             yield Piece(routing.sort(third, records), records[0], tokens * k)
             yield Piece(routing.prepare(x, records), records[0], 4 * tokens * k * panels.cols)
         else:
-            call, work = (
-                plan.prepare(x, (tables.ABSOLUTE, 4 * panels.cols), records),
-                4 * tokens * panels.cols,
-            )
+            call = plan.prepare(x, (tables.ABSOLUTE, 4 * panels.cols), records)
+            work = 4 * tokens * panels.cols
             if scale := source.units_per_token(panels.cols):
                 yield Piece(Task([call._replace(scale=scale)], rows), records[0], work, True)
             else:

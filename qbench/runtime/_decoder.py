@@ -28,19 +28,10 @@ from qbench_kernels.graph import sizes
 
 # A tensor of up to this many elements is copied into the graph. A larger one is read where it lies.
 MOST_COPIED = 1 << 14
-# Indices and 16-bit rows are held as float32 too. Only these operators may give them, since they do no arithmetic.
+# Indices and 16-bit rows are held as float32 too. Only operators without arithmetic may give them.
 _CARRIED_DTYPES = (torch.int64, torch.float16, torch.bfloat16)
-_CARRYING = {
-    "topk",
-    "embedding",
-    "view",
-    "reshape",
-    "flatten",
-    "getitem",
-    "unsqueeze",
-    "squeeze",
-    "contiguous",
-}
+_RESHAPING = {"view", "reshape", "flatten", "unsqueeze", "squeeze", "contiguous"}
+_CARRYING = {"topk", "embedding", "getitem", *_RESHAPING}
 _STATE = 2  # its number among the inputs
 _EXAMPLE_TOKENS = 2
 
@@ -48,7 +39,7 @@ _EXAMPLE_TOKENS = 2
 def attention(
     q: Any, k: Any, v: Any, sinks: Any, *, layer: int, scale: float, window: int, softcap: float
 ) -> Any:
-    """What the traced model calls, on (batch, heads, tokens, size), for a result of (batch, tokens, heads, size).
+    """What the traced model calls: from (batch, heads, tokens, size) to (batch, tokens, heads, size).
 
     On real tensors it is only a stand-in, which depends on all three but keeps the tokens apart.
     """
@@ -99,7 +90,7 @@ class _DecoderTracer(Tracer):
 
 
 class Decoder:
-    """`forward(ids, positions)` gives logits, and calls `attention`. Raises ValueError if it cannot be captured."""
+    """`forward(ids, positions)` calls `attention` and gives logits. A failed capture is a ValueError."""
 
     def __init__(self, forward: Callable[[Any, Any], Any], cache_dtype: str) -> None:
         tracer = _DecoderTracer(cache_dtype)
@@ -134,7 +125,7 @@ class Decoder:
             raise ValueError("a layer's weights cannot be read where they lie")
 
     def run(self, ids: np.ndarray, positions: np.ndarray, state: State, kept: int, logits: int) -> None:
-        """`ids` and `positions` are contiguous float32 (sequences, length), and the ids are in the vocabulary.
+        """`ids` and `positions` are contiguous float32 (sequences, length), with ids in the vocabulary.
 
         The cache has room for the tokens. `logits` is the address of float32 (sequences, kept, vocabulary).
         """
@@ -147,7 +138,7 @@ class Decoder:
 
 
 def _keep_last_tokens(logits: View, last: Attend) -> None:
-    """Mark the nodes after the last attention, and give them the kept rows of the earlier ones that they read."""
+    """Mark the nodes after the last attention, and give them the kept rows of the earlier ones."""
     last.is_last, kept = True, dict[Node, Operator]()
 
     def rerouted(view: View) -> View:

@@ -1,4 +1,4 @@
-"""The further operators that a decoder's step needs. They read weights where they lie, and trust their indices."""
+"""The further operators of a decoder's step. They read weights where they lie, and trust their indices."""
 
 from __future__ import annotations
 
@@ -108,7 +108,7 @@ class Attend(Operator):
     is_last: bool = False
 
     def pieces(self, binding: Any, rows: int, *addresses: Any) -> Iterator[Piece]:
-        y, state, queries, keys, values, sinks, *_ = *addresses, *absolute(0)
+        y, state, queries, keys, values, sinks = [*addresses, *absolute(0)][:6]
         tasks = AttentionTasks(
             binding.isa, self.attention, self.before, rows, binding.batch.length, binding.threads
         )

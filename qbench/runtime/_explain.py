@@ -37,9 +37,9 @@ def explain(program: Program, binding: Binding) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     total = sum(block.nbytes for block in binding.blocks.values())
+    arena = binding.arena_bytes - binding.blocks_at
     lines.append(
-        f"At batch {binding.batch.tokens}, an arena of {binding.arena_bytes - binding.blocks_at:,} bytes holds "
-        f"{total:,} bytes of values."
+        f"At batch {binding.batch.tokens}, an arena of {arena:,} bytes holds {total:,} bytes of values."
     )
     return "\n".join(lines)
 

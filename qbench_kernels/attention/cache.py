@@ -1,7 +1,8 @@
 """What the attention kernels share: a layer's shape, the KV cache's layout, and the scores' last steps.
 
-The cache is one allocation. It has each layer's keys and then its values, as (sequences, heads, capacity, size).
-A step's tokens come sequence by sequence, `length` of each, and follow the `past` positions that are cached.
+The cache is one allocation. It has each layer's keys and then its values, which both have the shape
+(sequences, heads, capacity, size). A step's tokens come sequence by sequence, `length` of each, and follow
+the `past` positions that are cached.
 """
 
 from __future__ import annotations
@@ -67,7 +68,7 @@ class State(ctypes.Structure):
 
 
 class Layer:
-    """A kernel's view of its step. The first operands are the state, `length`, and the layers' bytes before it."""
+    """A kernel's view of its step. Its first operands are the state, `length` and earlier layers' bytes."""
 
     def __init__(self, item: Value, shape: Attention, names: str) -> None:
         self.frame, self.shape = Frame(item), shape

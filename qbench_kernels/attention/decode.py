@@ -1,7 +1,7 @@
 """Attention for a few tokens, where reading the cache is what takes the time.
 
 The query heads that share a key-value head go through it together. A long cache is split among threads, each
-of which leaves a partial result for `combine`: the weighted values, the largest score, and the sum of weights.
+of which leaves a partial result for `combine`: the weighted values, the largest score and the weights' sum.
 """
 
 from __future__ import annotations
@@ -97,10 +97,8 @@ class _Split:
     def _score(self, first: Value, offset: Value, head: Value, heads: int) -> None:
         """As many positions as a vector has lanes."""
         f, isa, shape, vector = self.f, self.isa, self.shape, F32 * self.width
-        keys, sums = (
-            (self.keys + (first + offset) * shape.row_bytes).opaque(),
-            [LaneSums() for _ in range(heads)],
-        )
+        keys = (self.keys + (first + offset) * shape.row_bytes).opaque()
+        sums = [LaneSums() for _ in range(heads)]
         for position in range(self.width):
             # Hidden from LLVM, or it would load every query once, and spill them.
             queries, products = (self.queries + head * (4 * shape.size)).opaque(), dict[int, Value]()
@@ -149,10 +147,8 @@ class _Split:
             places = {(h, c): self._partial(head + h) + 4 * c for h in range(heads) for c in columns}
             sums = {cell: Variable(place.load(vector)) for cell, place in places.items()}
             with f.range(count) as position:
-                values, scores = (
-                    self.values + (first + position) * shape.row_bytes,
-                    self.scores + (head * _TILE + position) * 4,
-                )
+                values = self.values + (first + position) * shape.row_bytes
+                scores = self.scores + (head * _TILE + position) * 4
                 weights = [(scores + 4 * h * _TILE).load(F32).splat(self.width) for h in range(heads)]
                 for column in columns:
                     value = self._row(values, column)

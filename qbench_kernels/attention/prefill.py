@@ -48,16 +48,8 @@ class _Block:
         self.line, places = 4 * self.count, [layer.frame.scratch]
         for lines in (self.shape.size, self.shape.size, _TILE, 1, 1, 1, 1):
             places.append(places[-1] + lines * self.line)
-        (
-            self.queries,
-            self.sums,
-            self.scores,
-            self.peaks,
-            self.totals,
-            self.shrinks,
-            self.positions,
-            self.widened,
-        ) = places
+        self.queries, self.sums, self.scores, self.peaks, self.totals = places[:5]
+        self.shrinks, self.positions, self.widened = places[5:]
 
     def run(self) -> None:
         f, shape, layer = self.f, self.shape, self.layer
@@ -206,9 +198,7 @@ class _Block:
         f, given = self.f, self.layer.given
         with f.range((self.rows - self.first_row).min(self.count)) as query:
             total, peak = ((line + query * 4).load(F32) for line in (self.totals, self.peaks))
-            inverse, y = (
-                inverse_total(self.isa, total, peak, given.sinks, self._head(query)),
-                given.y + self._offset(query),
-            )
+            inverse = inverse_total(self.isa, total, peak, given.sinks, self._head(query))
+            y = given.y + self._offset(query)
             with f.range(self.shape.size) as column:
                 (y + column * 4).store((self.sums + column * self.line + query * 4).load(F32) * inverse)

@@ -60,7 +60,7 @@ def _power_of_two_series() -> list[float]:
 
 
 def power_of_two(isa: Isa, x: Value) -> Value:
-    """2**x for x <= 0, as softmax needs it: in half the operations of `exponential`, and zero below 2**-126."""
+    """2**x for x <= 0, for softmax: in half the operations of `exponential`, and zero below 2**-126."""
     x = x.like(-127).max(x)
     rounded = x + (_ROUNDER + 127)
     return _polynomial(isa, x - (rounded - (_ROUNDER + 127)), _power_of_two_series()) * (
@@ -69,7 +69,7 @@ def power_of_two(isa: Isa, x: Value) -> Value:
 
 
 class LaneSums:
-    """Takes a power of two of vectors, and gives one that has each one's sum. Few of them are alive at once."""
+    """Takes a power of two of vectors, and gives one with each one's sum. Few are alive at once."""
 
     def __init__(self) -> None:
         self._pending: list[tuple[int, Value]] = []  # how many vectors each stands for

@@ -22,11 +22,8 @@ _PARALLEL_ELEMENTS = 1 << 15  # below this, waking other threads costs more than
 _SPINS, _SLEEP_MICROSECONDS = 1 << 12, 20
 
 # A region's state. The ticket is the open phase's number, above the next item's in the low 32 bits.
-_SLOTS_AT, _NEXT_THREAD_AT, _TICKET_AT, _DONE_AT, _STATE_BYTES = (
-    0,
-    8,
-    *(2 * CACHE_LINE * n for n in (1, 2, 3)),
-)
+_SLOTS_AT, _NEXT_THREAD_AT = 0, 8
+_TICKET_AT, _DONE_AT, _STATE_BYTES = (2 * CACHE_LINE * n for n in (1, 2, 3))
 
 
 @functools.cache
@@ -97,14 +94,13 @@ def run_table(f: Function, isa: Isa, *, slots: Value) -> None:
         first = table.run_alone(slots.like(0))
         with f.when(first < table.header.phases):
             state = f.stack(_STATE_BYTES)
-            for at, value in dict[int, Any](
-                {
-                    _SLOTS_AT: slots,
-                    _NEXT_THREAD_AT: 0,
-                    _TICKET_AT: first << 32,
-                    _DONE_AT: 0,
-                }
-            ).items():
+            start: dict[int, Any] = {
+                _SLOTS_AT: slots,
+                _NEXT_THREAD_AT: 0,
+                _TICKET_AT: first << 32,
+                _DONE_AT: 0,
+            }
+            for at, value in start.items():
                 (state + at).store(state.like(value))
             _launch(f.inner(lambda worker, state: _work(worker, isa, state), "state"), state, table.header)
 

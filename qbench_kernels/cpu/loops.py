@@ -114,10 +114,8 @@ def multiply_rows(
                 nest.unpack.call(
                     packed + panel * panel_stride, columns, buffer + panel * span * nest.unpacked_bytes
                 )
-            source, stride = (
-                unpacks.select(buffer, packed),
-                unpacks.select(span * nest.unpacked_bytes, panel_stride),
-            )
+            source = unpacks.select(buffer, packed)
+            stride = unpacks.select(span * nest.unpacked_bytes, panel_stride)
             following = (band + 1 < bands).select(
                 packed + nest.tile_panels * panel_stride, span_start + span * nest.packed_bytes
             )

@@ -55,10 +55,8 @@ def _gather(f: Function, isa: Isa, *, item: Value) -> None:
     )
     blocks, plane = (job.padded_width + _BLOCK - 1) // _BLOCK, job.height * job.width
     line, first = frame.start // blocks, frame.start % blocks * _BLOCK
-    image, output_row = (
-        (job.first_line + line) // job.lines_per_image,
-        (job.first_line + line) % job.lines_per_image,
-    )
+    image = (job.first_line + line) // job.lines_per_image
+    output_row = (job.first_line + line) % job.lines_per_image
     with (
         f.range(job.kernel_height) as kernel_row,
         f.range((first + _BLOCK).min(job.padded_width), start=first) as column,

@@ -80,10 +80,8 @@ class Plan:
         self.scratch_bytes: int = nest.totals_at + totals
         self.records_bytes: int = nest.tokens * nest.blocks * nest.token_bytes
         self.activations = (nest.prepare, nest.columns, nest.tile_tokens)
-        self.address, self._items = (
-            ctypes.addressof(nest),
-            nest.row_items * _ceil_div(nest.tokens, nest.item_tokens),
-        )
+        self.address = ctypes.addressof(nest)
+        self._items = nest.row_items * _ceil_div(nest.tokens, nest.item_tokens)
         self._prepare, self._multiply = (
             native.address(each, self.isa) for each in (loops.prepare, loops.multiply)
         )

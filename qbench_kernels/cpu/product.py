@@ -33,10 +33,8 @@ class _Runnable:
 
 class RowMajorProduct(_Runnable):
     def __init__(self, dtype: str, rows: int, cols: int, tokens: int, threads: int) -> None:
-        isa, threads = (
-            instruction_sets.current(),
-            threads if rows * cols * tokens >= _PARALLEL_PRODUCTS else 1,
-        )
+        isa = instruction_sets.current()
+        threads = threads if rows * cols * tokens >= _PARALLEL_PRODUCTS else 1
         task = row_major.task(isa, dtype, (rows, cols, tokens), threads, (_Y, _X, _WEIGHTS), None)
         self.table, self._run = Table([[task]], threads), parallel.driver(isa)
 
@@ -67,9 +65,7 @@ class Product(_Runnable):
 
         work_at = threads * tables.scratch_bytes(phases((tables.ARENA, 0)))
         self.routing = routing
-        self.plan, self.table, self._run = (
-            plan,
-            Table(phases((tables.ARENA, work_at)), threads),
-            parallel.driver(plan.isa),
-        )
+        self.plan = plan
+        self.table = Table(phases((tables.ARENA, work_at)), threads)
+        self._run = parallel.driver(plan.isa)
         self.arena_bytes = work_at + (routing.work_bytes if routing else plan.records_bytes)

@@ -79,17 +79,8 @@ def _multiply(f: Function, isa: Isa, dtype: str, tile_tokens: int, *, item: Valu
                 with f.when(is_plain):
                     y.store(total)
                 with f.when(is_plain ^ 1):
-                    _finish_edge(
-                        isa,
-                        dtype,
-                        y,
-                        total,
-                        x[t],
-                        w[0],
-                        (given.rows - row).min(_TILE_ROWS),
-                        whole,
-                        given.cols,
-                    )
+                    rows = (given.rows - row).min(_TILE_ROWS)
+                    _finish_edge(isa, dtype, y, total, x[t], w[0], rows, whole, given.cols)
 
 
 def _part(index: Value, size: Value, total: Value, step: int) -> AbstractContextManager[Value]:

@@ -9,7 +9,7 @@ from qbench_kernels.codegen.vector import Value
 from qbench_kernels.graph import sizes
 from qbench_kernels.graph.sizes import Size
 
-# A thread's least share of a step, in simple operations on one element: less would not pay for handing it over.
+# A thread's least share of a step, in simple operations on one element: less is not worth handing over.
 WORK_PER_THREAD = 1 << 17
 
 

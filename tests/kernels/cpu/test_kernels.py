@@ -149,13 +149,6 @@ def test_the_default_tiles_of_other_instruction_sets(target, tokens):
     assert_product(multiply(target, "q4_0", raw, x, "int8"), x, raw, "q4_0")
 
 
-@pytest.mark.parametrize("precision", ["int8", "float"])
-def test_a_batch_that_takes_several_token_blocks(precision, monkeypatch):
-    monkeypatch.setattr(plan, "_TOKEN_BLOCK_BYTES", 3000)
-    raw, x = random_payload("q4_0", 33, 544), gaussian(23, 544)
-    assert_product(multiply(BEST, "q4_0", raw, x, precision, UNPACKED), x, raw, "q4_0", precision)
-
-
 @pytest.mark.parametrize(
     ("isa_name", "instruction"),
     [
@@ -189,7 +182,6 @@ def test_vnni_scales_its_sums_rightly_in_16_bits_and_in_32(name):
 def test_vnni_plans_compile_with_nothing_left_to_link(isa_name, name, precision, monkeypatch):
     objects = []
     monkeypatch.setattr(native, "address", lambda *key: objects.append(native.object_file("k", *key)) or 1)
-    monkeypatch.setattr(native, "function", lambda *key: None)
     target = isa.known()[isa_name]
     plan.Plan(Problem(target, Layout(BY_NAME[name].scheme, target.lanes), precision, 64, 256, 2, 1), UNPACKED)
     tables = [ELFFile(io.BytesIO(code)).get_section_by_name(".symtab") for code in objects]

@@ -1,16 +1,12 @@
 """NEON under an emulator. On an Arm host, test_kernels runs it natively instead."""
 
 import pytest
-from arm_emulator import ArmMachine
-from oracle import assert_product, gaussian, random_payload
+from arm_emulator import NEON, ArmMachine
+from oracle import assert_product, gaussian, multiply, random_payload
 
-from qbench_kernels.codegen import isa
-from qbench_kernels.cpu import configs
-from qbench_kernels.cpu.panels import Panels
-from qbench_kernels.cpu.plan import Config, Problem
+from qbench_kernels.cpu.plan import Config
 from qbench_kernels.formats import BY_NAME
 
-NEON = isa.known()["neon"]
 pytestmark = pytest.mark.skipif(NEON.runs_here(), reason="this host runs NEON itself")
 
 
@@ -20,11 +16,9 @@ def machine():
 
 
 def check(machine, name, tokens, precision, config=None):
-    fmt, rows, cols = BY_NAME[name], 21, 512
-    raw, x = random_payload(name, rows, cols), gaussian(tokens, cols)
-    panels = Panels.build(NEON, fmt.scheme, rows, cols, lambda chunk: fmt.to_planes(raw[chunk]))
-    problem = Problem(NEON, panels.layout, precision, rows, cols, tokens, 1)
-    y = machine.multiply(problem, config or configs.default(problem), panels, x)
+    raw, x = random_payload(name, 21, 512), gaussian(tokens, 512)
+    with machine.running():
+        y = multiply(NEON, name, raw, x, precision, config, threads=1)
     assert_product(y, x, raw, name, precision)
 
 

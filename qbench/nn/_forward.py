@@ -1,0 +1,116 @@
+"""A model's `forward`, which takes the native step where that gives what transformers would.
+
+Saved models name `NativeForward` here.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import inspect
+import logging
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from qbench._arrays import as_numpy
+from qbench._errors import import_for_models
+from qbench.nn import _calls
+from qbench.nn._fingerprint import Fingerprint
+from qbench.nn._step import Step
+from qbench_kernels.locks import lock_of
+
+log = logging.getLogger("qbench.nn")
+
+# The forward that a `generate` of this thread has found current, and its step.
+_checked = contextvars.ContextVar[tuple[Any, Step | str] | None]("checked", default=None)
+
+
+def forget_step(model: torch.nn.Module) -> None:
+    """Let go of the weights that a step holds, without waiting for the next call."""
+    for module in model.modules():
+        if isinstance(forward := vars(module).get("forward"), NativeForward):
+            forward.captured = None
+
+
+class NativeForward:
+    """`precision` decides the cache's type for a model that has no packed layer to ask."""
+
+    def __init__(self, model: Any, precision: str) -> None:
+        self.model, self._precision = model, precision
+        self.captured: tuple[Fingerprint, Step | str] | None = None  # the step, or why there is none
+        self._last_reason: str | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return NativeForward, (self.model, self._precision)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """transformers reads the signature."""
+        return types.MethodType(type(self.model).forward, self.model)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            names = list(inspect.signature(self.__wrapped__).parameters) if len(args) > 1 else ["input_ids"]
+            given = dict(zip(names, args, strict=False)) | kwargs
+            if len(given) == len(args) + len(kwargs) and (step := self.step_for(given)):
+                return self._run(step, given)
+        return type(self.model).forward(self.model, *args, **kwargs)
+
+    @contextlib.contextmanager
+    def checked_once(self) -> Iterator[Step | str]:
+        """Within this, calls of this thread do not look for a changed model."""
+        token = _checked.set((self, step := self._current_step()))
+        try:
+            yield step
+        finally:
+            _checked.reset(token)
+
+    def step_for(self, given: dict[str, Any]) -> Step | None:
+        """None if this call has to run as transformers wrote it. The log says so whenever that changes."""
+        found = _calls.obstacle(self.model, given) or self._current_step()
+        reason = found if isinstance(found, str) else ""
+        if reason != self._last_reason:
+            self._last_reason = reason
+            path = f"in transformers, since {reason}" if reason else "natively"
+            log.info("%s runs %s", type(self.model).__name__, path)
+        if reason and (captured := self.captured) and not (_checked.get() or captured[0].still_holds()):
+            self.captured = None  # it would keep old weights alive
+        return None if isinstance(found, str) else found
+
+    def _current_step(self) -> Step | str:
+        if (checked := _checked.get()) and checked[0] is self:
+            return checked[1]
+        with lock_of(self):
+            if (captured := self.captured) is None or not captured[0].still_holds():
+                self.captured = captured = None  # first, so that old weights go before new ones are repacked
+                self.captured = captured = Fingerprint(self.model), self._step_or_reason()
+            return captured[1]
+
+    def _step_or_reason(self) -> Step | str:
+        try:
+            return Step(self.model, self._precision)
+        except ValueError as error:
+            return str(error)
+
+    def _setting(self, given: dict[str, Any], name: str) -> Any:
+        return getattr(self.model.config, name) if given.get(name) is None else given[name]
+
+    def _run(self, step: Step, given: dict[str, Any]) -> Any:
+        model, cache, ids = self.model, _calls.cache_in(given), as_numpy(given["input_ids"], "input_ids")
+        if cache is None and self._setting(given, "use_cache"):
+            cache = import_for_models("transformers").DynamicCache()
+        buffer, positions = _calls.prepare(step, cache, ids, given)
+        step.check(ids, positions)
+        kept = min(given.get("logits_to_keep") or ids.shape[1], ids.shape[1])
+        logits = torch.empty((len(ids), kept, step.vocabulary), dtype=torch.float32, device="cpu")
+        step.run(ids, positions, buffer, logits.numpy())
+        if cache is not None:
+            buffer.publish(cache)
+        name = "MoeCausalLMOutputWithPast" if hasattr(model, "num_experts") else "CausalLMOutputWithPast"
+        kind, labels = getattr(import_for_models("transformers.modeling_outputs"), name), given.get("labels")
+        loss = None if labels is None else model.loss_function(logits, labels, step.vocabulary)
+        result = kind(loss=loss, logits=logits, **{_calls.cache_field(kind): cache})
+        return result if self._setting(given, "return_dict") else result.to_tuple()
