@@ -237,9 +237,10 @@ class Function:
         other.builder.ret(I64.llvm(0))
         return Value(self, self.builder.ptrtoint(other.builder.function, I64.llvm), I64)
 
-    def instruction(self, text: str) -> None:
-        """One with no operands, which LLVM leaves where it is."""
-        self.builder.asm(ir.FunctionType(ir.VoidType(), []), text, "", [], True)
+    def hint(self, intrinsic: str, *numbers: int) -> None:
+        """Call an intrinsic that takes 32-bit constants and gives nothing."""
+        arguments = list(map(I32.llvm, numbers))
+        self.builder.call(self.declare(intrinsic, ir.VoidType(), arguments), arguments)
 
     def constant(self, of: Type, value: float | Sequence[float]) -> Value:
         elements = value if isinstance(value, Sequence) or of.count == 1 else [value] * of.count

@@ -1,9 +1,12 @@
 import numpy as np
 import pytest
 import torch
-from oracle import decode, gaussian, random_payload
+from hypothesis import given
+from hypothesis import strategies as st
+from oracle import assert_product, decode, gaussian, random_payload
 
 import qbench
+from qbench_kernels.cpu.product import Product
 
 EXPERTS, ROWS, COLS = 5, 11, 64  # no expert but the first starts a panel
 RAW = random_payload("q4_0", EXPERTS * ROWS, COLS)
@@ -23,6 +26,30 @@ def test_each_result_equals_that_experts_own(w):
         assert np.array_equal(y[token, place], qbench.qmatmul(x[token], w[expert]))
     assert qbench.qmatmul_experts(x[:0], w, IDS[:0]).shape == (0, 2, ROWS)
     assert qbench.qmatmul_experts(x.astype(np.float16), w, IDS[:, :0]).dtype == np.float16
+
+
+@pytest.mark.parametrize(("name", "precision"), [("q4_k", "int8"), ("q4_0", "int8"), ("q4_0", "float")])
+@given(
+    rows=st.sampled_from([3, 16, 141]),
+    tokens=st.sampled_from([1, 2, 9, 300]),
+    k=st.integers(1, 3),
+    in_demand=st.sampled_from([1, 2, EXPERTS]),
+)
+def test_any_routing_matches_float64(name, precision, rows, tokens, k, in_demand):
+    raw, x = random_payload(name, EXPERTS * rows, 256), gaussian(tokens, 256)
+    ids = EXPERTS - 1 - np.random.default_rng(tokens).integers(in_demand, size=(tokens, k))
+    w = qbench.QTensor.from_bytes(raw, name, (EXPERTS, rows, 256))
+    y = qbench.qmatmul_experts(x, w, ids, precision=precision)
+    for expert in np.unique(ids):
+        token, place = (ids == expert).nonzero()
+        assert_product(y[token, place], x[token], raw[expert * rows :][:rows], name, precision)
+
+
+def test_all_experts_run_in_one_native_call(w, monkeypatch):
+    calls, run = [], Product.run
+    monkeypatch.setattr(Product, "run", lambda *arguments: calls.append(run(*arguments)))
+    qbench.qmatmul_experts(gaussian(3, COLS), w, IDS)
+    assert len(calls) == 1
 
 
 def test_values_and_gradients_match_float64(w):

@@ -61,8 +61,11 @@ class Isa:
 
     def pause(self, f: Function) -> None:
         """A short rest in a loop that waits, which leaves the core to its other thread."""
-        if text := {"x86_64": "pause", "aarch64": "isb"}.get(self.architecture or host.architecture()):
-            f.instruction(text)
+        architecture = self.architecture or host.architecture()
+        if architecture == "x86_64":
+            f.hint("llvm.x86.sse2.pause")
+        elif architecture == "aarch64":
+            f.hint("llvm.aarch64.isb", 15)
 
     def dots(self, terms: Iterable[tuple[Value | None, Value, Value]]) -> list[Value]:
         """`dot` for each of a step's (accumulator, weights, activations), in the order that runs best.

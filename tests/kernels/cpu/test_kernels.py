@@ -9,6 +9,7 @@ import pytest
 from elftools.elf.elffile import ELFFile
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from instruction_sets import WIDE
 from oracle import assert_product, gaussian, multiply, random_payload
 
 import qbench
@@ -21,12 +22,6 @@ from qbench_kernels.cpu.plan import Config, Problem
 from qbench_kernels.formats import BY_NAME
 from qbench_kernels.planes import ScaleType
 
-
-class PortableVnni(Isa):
-    """The 512-bit layout, tiles and arithmetic, with a dot product that any host runs."""
-
-
-WIDE = PortableVnni("portable512", rank=0, lanes=16, registers=32, unsigned_weights=True)
 BEST = isa.current()
 ISAS = [*isa.available(), WIDE]
 # Formats of one scheme share their kernels.

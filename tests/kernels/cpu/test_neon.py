@@ -1,7 +1,8 @@
 """NEON under an emulator. On an Arm host, test_kernels runs it natively instead."""
 
 import pytest
-from arm_emulator import NEON, ArmMachine
+from arm_emulator import NEON
+from instruction_sets import running
 from oracle import assert_product, gaussian, multiply, random_payload
 
 from qbench_kernels.cpu.plan import Config
@@ -10,26 +11,21 @@ from qbench_kernels.formats import BY_NAME
 pytestmark = pytest.mark.skipif(NEON.runs_here(), reason="this host runs NEON itself")
 
 
-@pytest.fixture(scope="module")
-def machine():
-    return ArmMachine()
-
-
-def check(machine, name, tokens, precision, config=None):
+def check(name, tokens, precision, config=None):
     raw, x = random_payload(name, 21, 512), gaussian(tokens, 512)
-    with machine.running():
+    with running(NEON):
         y = multiply(NEON, name, raw, x, precision, config, threads=1)
     assert_product(y, x, raw, name, precision)
 
 
 @pytest.mark.parametrize("name", BY_NAME)
-def test_every_format(machine, name):
-    check(machine, name, 2, "int8", Config(1, 2, False, 0, 64, 128, 512))
+def test_every_format(name):
+    check(name, 2, "int8", Config(1, 2, False, 0, 64, 128, 512))
 
 
 @pytest.mark.parametrize("name", ["q4_0", "q4_k"])
 @pytest.mark.parametrize(
     ("tokens", "precision"), [(1, "int8"), (8, "int8"), (11, "int8"), (1, "float"), (8, "float")]
 )
-def test_the_default_tiles(machine, name, tokens, precision):
-    check(machine, name, tokens, precision)
+def test_the_default_tiles(name, tokens, precision):
+    check(name, tokens, precision)

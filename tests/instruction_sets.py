@@ -1,0 +1,28 @@
+"""Every instruction set that a test can run here: natively, in plain IR at AVX-512's width, or emulated."""
+
+import contextlib
+import functools
+
+import pytest
+from arm_emulator import NEON, ArmMachine
+
+from qbench_kernels.codegen import isa
+from qbench_kernels.codegen.isa.base import Isa
+
+
+class PortableVnni(Isa):
+    """The 512-bit layout, tiles and arithmetic, with a dot product that any host runs."""
+
+
+WIDE = PortableVnni("portable512", rank=0, lanes=16, registers=32, unsigned_weights=True)
+every_target = pytest.mark.parametrize(
+    "target", dict.fromkeys([*isa.available(), WIDE, NEON]), ids=lambda target: target.name
+)
+_machine = functools.cache(ArmMachine)
+
+
+@contextlib.contextmanager
+def running(target, threads=2):
+    """Within this, the target's tables run. It gives the number of threads that they may have."""
+    with contextlib.nullcontext() if target.runs_here() else _machine().running():
+        yield threads if target.runs_here() else 1
