@@ -6,10 +6,10 @@ dtype, and whether anything was written in place.
 
 from __future__ import annotations
 
-import functools
 import inspect
 import itertools
 import operator
+import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -185,7 +185,12 @@ class _SizeMode(torch.overrides.TorchFunctionMode):
         return self._tracer.create_proxy("call_function", function, args, kwargs)
 
 
-_signature = functools.lru_cache(maxsize=512)(inspect.signature)
+# Weak, since an operator may be a tracer's method, and a tracer holds weights.
+_signatures = weakref.WeakKeyDictionary[Any, inspect.Signature]()
+
+
+def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    return _signatures.get(function) or _signatures.setdefault(function, inspect.signature(function))
 
 
 def _method(name: str) -> Callable[..., Any]:

@@ -1,0 +1,159 @@
+"""`generate` on the native step against transformers' own loop."""
+
+import logging
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+from tiny_models import IDS, float_model, nmse, write
+
+from qbench.nn import _fingerprint, load_gguf
+from qbench.nn._sampling import Sampler
+
+BATCH = {
+    "input_ids": torch.cat([IDS, IDS.flip(1)]),
+    "attention_mask": (torch.arange(8) >= torch.tensor([[3], [0]])).long(),
+}
+WHOLE = {"output_logits": True, "output_scores": True, "return_dict_in_generate": True}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    exact = float_model("llama", max_position_embeddings=512)
+    return load_gguf(write(tmp_path_factory.mktemp("llama") / "m.gguf", exact), precision="float"), exact
+
+
+@pytest.fixture
+def loops(caplog):
+    caplog.set_level(logging.DEBUG, "qbench.nn")
+    return lambda: [message.split()[2] for message in caplog.messages if message.startswith("decoding")]
+
+
+def stop_first_sequence(ids, scores):
+    return torch.tensor([ids.shape[1] > 10, False])
+
+
+OPTIONS = {
+    "greedy": {},
+    "long": {"max_new_tokens": 300, "eos_token_id": None},
+    "penalties": {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2, "min_new_tokens": 4},
+    "ends": {"eos_token_id": list(range(0, 262, 5)), "pad_token_id": 1},
+    "processor": {"logits_processor": [lambda ids, scores: scores.roll(int(ids.sum()), 1)]},
+    "criterion": {"stopping_criteria": [stop_first_sequence], "pad_token_id": 1},
+    "one to sample": {"do_sample": True, "top_k": 1, "temperature": 0.7, "num_return_sequences": 2},
+}
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_our_loop_gives_what_transformers_does(models, steps, loops, name):
+    options = BATCH | {"max_new_tokens": 12, "eos_token_id": 261} | OPTIONS[name]
+    found, wanted = (model.generate(**options, **WHOLE) for model in models)
+    assert torch.equal(found.sequences, wanted.sequences)
+    assert len(steps) == len(wanted.logits)
+    assert nmse(torch.stack(found.logits), torch.stack(wanted.logits)) < 1e-10
+    torch.testing.assert_close(found.scores, wanted.scores, rtol=1e-4, atol=1e-4)
+    assert found.cache.get_seq_length() == wanted.cache.get_seq_length()
+    assert torch.equal(models[0].generate(**options), wanted.sequences)
+    assert loops() == ["qbench's"] * 2
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"num_beams": 3}, {"prompt_lookup_num_tokens": 3}, {"use_cache": False}, {"assistant_model": None}],
+    ids=lambda options: next(iter(options)),
+)
+def test_other_ways_to_decode_run_on_the_native_step(models, steps, loops, options):
+    if "assistant_model" in options:
+        options = {"assistant_model": float_model("llama", num_hidden_layers=1)}
+    found, wanted = (model.generate(IDS.repeat(1, 2), max_new_tokens=9, **options) for model in models)
+    assert torch.equal(found, wanted)
+    assert steps and "qbench's" not in loops()
+
+
+def test_a_users_cache_serves_a_second_turn(models, steps):
+    def talk(model):
+        cache = transformers.DynamicCache(config=model.config)
+        first = model.generate(IDS, cache=cache, max_new_tokens=3)
+        return model.generate(torch.cat([first, IDS], 1), cache=cache, max_new_tokens=2, **WHOLE)
+
+    found, wanted = map(talk, models)
+    assert torch.equal(found.sequences, wanted.sequences)
+    assert nmse(torch.stack(found.logits), torch.stack(wanted.logits)) < 1e-10
+    assert [length for _, length in steps] == [8, 1, 1, 9, 1]
+
+
+def test_a_streamer_gets_what_transformers_would_give_it(models, loops):
+    class Streamer(list):
+        def put(self, ids):
+            self.append(ids.tolist())
+
+        def end(self):
+            self.append("end")
+
+    streamers = [Streamer(), Streamer()]
+    for model, streamer in zip(models, streamers, strict=True):
+        model.generate(IDS, max_new_tokens=4, streamer=streamer)
+    assert streamers[0] == streamers[1] and len(streamers[0]) == 6
+    assert loops() == ["qbench's"]
+
+
+def test_a_changed_model_is_looked_for_once_in_a_call(models, monkeypatch):
+    models[0].generate(IDS, max_new_tokens=1)
+    checks = []
+    monkeypatch.setattr(_fingerprint.Fingerprint, "still_holds", lambda _: checks.append(1) or True)
+    for beams in (1, 2):
+        models[0].generate(IDS, max_new_tokens=5, num_beams=beams)
+    assert len(checks) == 2
+
+
+def test_running_past_the_context_is_an_error(models):
+    with pytest.raises(ValueError, match="513 tokens are past the model's context length of 512"):
+        models[0].generate(IDS.repeat(1, 63) // 2, max_new_tokens=20, eos_token_id=None)
+
+
+def test_a_misspelt_option_is_refused(models):
+    with pytest.raises(ValueError, match="temprature"):
+        models[0].generate(IDS, max_new_tokens=1, temprature=2)
+
+
+def test_a_seed_decides_the_samples(models):
+    def sample(seed):
+        torch.manual_seed(seed)
+        return models[0].generate(IDS, max_new_tokens=8, do_sample=True).tolist()
+
+    assert sample(0) == sample(0) != sample(1)
+
+
+@given(
+    size=st.sampled_from([5, 128, 1000]),
+    temperature=st.sampled_from([0.3, 1.0, 2.0]),
+    top_k=st.sampled_from([1, 7, 200, 5000]),
+    top_p=st.sampled_from([0.1, 0.9, 1.0]),
+    min_p=st.sampled_from([0.0, 0.05]),
+)
+def test_sampling_follows_the_distribution_of_transformers_warpers(size, temperature, top_k, top_p, min_p):
+    warpers = [
+        transformers.TemperatureLogitsWarper(temperature),
+        transformers.TopKLogitsWarper(top_k),
+        transformers.TopPLogitsWarper(top_p),
+        transformers.MinPLogitsWarper(min_p),
+    ]
+    logits = 3 * torch.randn(1, size, generator=torch.Generator().manual_seed(size))
+    logits[0, 2] = -torch.inf
+    wanted = transformers.LogitsProcessorList(warpers)(None, logits).softmax(1)[0].numpy()
+    sampler, draws = Sampler(warpers, samples=True, keeps_scores=False), 400
+    with pytest.MonkeyPatch.context() as patch:  # even draws, so that the counts have no noise
+        patch.setattr(torch, "rand", lambda count, **_: (torch.arange(count) + 0.5) / count)
+        counts = np.bincount(sampler.choose(logits.expand(draws, -1).numpy()), minlength=size)
+    assert not sampler.processors and not counts[wanted == 0].any()
+    assert np.abs(counts - draws * wanted).max() < 1.01
+
+
+@pytest.mark.parametrize("top_k", [0, 3])
+def test_logits_that_are_not_finite_cannot_be_sampled(top_k):
+    sampler = Sampler([transformers.TopKLogitsWarper(3)][:top_k], samples=True, keeps_scores=False)
+    with pytest.raises(ValueError, match="NaN or infinite"):
+        sampler.choose(np.float32([[0, 1, np.nan, 2, 3]]))
