@@ -10,7 +10,9 @@ from oracle import random_tensor
 from torch.nn import functional as F
 
 import qbench
+from qbench._torch.products import widened_linear
 from qbench.runtime._operators import OPERATORS
+from qbench.runtime._reductions import WIDENED_LINEAR
 
 
 def randn(*shape, seed=0):
@@ -87,6 +89,7 @@ ALONG = {
     ),
     "linear": lambda x, d: F.linear(x, randn(9, x.shape[-1]), randn(9)),
     "qbench::linear": lambda x, d: packed(x),
+    WIDENED_LINEAR: lambda x, d: widened_linear(x, randn(5, x.shape[-1]).half()),
     "view": lambda x, d: x.contiguous().view(x.shape[0], -1),
     "reshape": lambda x, d: x.reshape(-1, x.shape[-1]),
     "view_as": lambda x, d: x.transpose(0, d).contiguous().view_as(x),
