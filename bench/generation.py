@@ -16,6 +16,8 @@ import math
 import multiprocessing
 import os
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -46,6 +48,8 @@ def contenders(arguments: argparse.Namespace) -> dict[str, Callable[[], engines.
         found["the checkout"] = functools.partial(engines.Qbench, *common, arguments.checkout)
     if arguments.unfused:
         found["fuse=False"] = functools.partial(engines.Qbench, *common, fuse=False)
+    if arguments.busy:
+        found["one thread"] = functools.partial(engines.Qbench, arguments.model, 1, common[2])
     for setting in () if arguments.no_peers else (True, False):
         if importlib.util.find_spec("llama_cpp"):
             found[f"llama.cpp, flash attention {setting}"] = functools.partial(
@@ -113,7 +117,9 @@ def cells(samples: dict[str, list[Any]], tokens: int, least_seconds: Callable[..
     row = {name: f"{tokens / statistics.median(best[name]):.1f}" for name in names}
     peers = [seconds for name, seconds in best.items() if "llama.cpp" in name]
     rivals = {"the better peer": min(peers, key=statistics.median)} if peers else {}
-    for name, seconds in (rivals | {name: best[name] for name in best.keys() & {"the checkout"}}).items():
+    for name, seconds in (
+        rivals | {name: best[name] for name in best.keys() & {"the checkout", "one thread"}}
+    ).items():
         row[f"× {name}"] = f"{statistics.median(np.divide(seconds, ours)):.2f}"
     return row | {
         "Of the roofline": f"{statistics.median(np.divide(list(map(least_seconds, limits)), ours)):.0%}"
@@ -129,6 +135,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--checkout", help="another checkout of qbench, to time beside this one")
     parser.add_argument("--unfused", action="store_true", help="also time fuse=False")
+    parser.add_argument("--busy", action="store_true", help="beside a busy process, and also on one thread")
     parser.add_argument("--no-peers", action="store_true")
     arguments = parser.parse_args()
     work, spawn = Work(arguments.model), multiprocessing.get_context("spawn")
@@ -140,15 +147,13 @@ def main() -> None:
         }
         for method, argument in (("prompt", ids[:512]), ("generate", 2)):  # repacks and compiles
             measure(pools, method, argument, 1)
+        if arguments.busy:
+            stack.callback(subprocess.Popen([sys.executable, "-c", "while True: pass"]).kill)
         is_first = True
         for depth in arguments.depth:
+            prompts = arguments.rounds // (3 if depth > 1024 else 1)
             jobs = {
-                f"A prompt of {depth:,}": (
-                    "prompt",
-                    ids[:depth],
-                    depth,
-                    arguments.rounds // (3 if depth > 1024 else 1),
-                ),
+                f"A prompt of {depth:,}": ("prompt", ids[:depth], depth, prompts),
                 f"Generating after {depth:,}": (
                     "generate",
                     arguments.tokens,

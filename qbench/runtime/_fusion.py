@@ -36,9 +36,8 @@ class Step:
     operands: Sequence[tuple[Node, Size]]  # each with its offset; the first is the one written
     kernel: Loop | Matmul | None
     names: Sequence[str]  # of the torch calls that it serves
-    units_per_token: int = (
-        0  # of a loop's first axis, if each token touches only its own part of each operand
-    )
+    # Of a loop's first axis, if each token touches only its own part of each operand.
+    units_per_token: int = 0
 
 
 @dataclass(eq=False)

@@ -30,10 +30,7 @@ class Node:
     # Operands are older than their users, so this orders a graph.
     serial: float = field(init=False, default_factory=_serial_numbers.__next__)
     origin: tuple[int, str] = field(init=False, default_factory=origin.get)
-
-    is_late: bool = field(
-        init=False, default=False
-    )  # whether it is computed only for the tokens that are kept
+    is_late: bool = field(init=False, default=False)  # computed only for the tokens that are kept
 
     @functools.cached_property
     def numel(self) -> Size:

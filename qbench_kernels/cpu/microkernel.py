@@ -85,9 +85,8 @@ def int8_microkernel(
     record = activations.quantized_block(scheme, isa, plan)
     # Beside the accumulators, a step needs its weights, two broadcasts or products, and a mask.
     spare = isa.registers - len(tile.cells) - tile.panels - 4
-    sums_apart = layout.strips > 1 and not (
-        plan.moves_sign or plan.folds
-    )  # or else they are the accumulators
+    # Otherwise the sums are the accumulators.
+    sums_apart = layout.strips > 1 and not (plan.moves_sign or plan.folds)
     sums_fit = not sums_apart or spare >= len(tile.cells)
     totals_fit = spare >= len(tile.cells) * (1 + sums_apart)
     totals = Running(isa, tile, totals_at, f.constant(isa.floats, 0), in_registers=totals_fit)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -19,10 +20,7 @@ class Polynomial:
         return _size(map(sum, itertools.zip_longest(self.coefficients, terms(other), fillvalue=0)))
 
     def __mul__(self, other: Size) -> Size:
-        total: Size = 0
-        for power, factor in enumerate(terms(other)):
-            total += _size([0] * power + [factor * own for own in self.coefficients])
-        return total
+        return _times(self.coefficients, terms(other))
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -56,6 +54,11 @@ def _size(coefficients: Iterable[int]) -> Size:
     while len(kept) > 1 and not kept[-1]:
         kept.pop()
     return Polynomial(tuple(kept)) if len(kept) > 1 else kept[0]
+
+
+@functools.lru_cache(maxsize=4096)  # a model's layers ask for the same few products thousands of times
+def _times(a: tuple[int, ...], b: tuple[int, ...]) -> Size:
+    return sum(_size([0] * power + [factor * own for own in a]) for power, factor in enumerate(b))
 
 
 def at(size: Size, batch: Any) -> Any:
@@ -94,6 +97,7 @@ def per_token(size: Size) -> int:
     return coefficients[1] if len(coefficients) == 2 and not coefficients[0] else 0
 
 
+@functools.lru_cache(maxsize=4096)
 def dense_strides(shape: Sizes) -> Sizes:
     return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
 
