@@ -25,6 +25,7 @@ class Decoding:
     streamer: Any
     scores: list[torch.Tensor] | None = None
     logits: list[torch.Tensor] | None = None
+    cache: Any = None  # if the caller holds it, where the caller's own functions may look at it
     _ends: set[int] = field(default_factory=set)
     _most: float = np.inf
     _others: list[Any] = field(default_factory=list)
@@ -52,7 +53,10 @@ class Decoding:
         step.run(new, positions, buffer, logits)
         ids, places = np.empty((sequences, 1), np.float32), positions[:, -1:].astype(np.float32)
         furthest = int(places.max())
+        is_watched = self.cache is not None and (self.sampler.processors or self._others)
         while True:
+            if is_watched:
+                buffer.publish(self.cache)
             tokens = self.sampler.choose(self._processed(text[:, :length], logits[:, 0]))
             if self.pad is not None and not all(is_live):
                 tokens = [token if live else self.pad for token, live in zip(tokens, is_live, strict=True)]

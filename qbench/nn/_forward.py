@@ -1,6 +1,6 @@
 """A model's `forward`, which takes the native step where that gives what transformers would.
 
-Saved models name `NativeForward` here.
+A model that is saved with a wrapper around its `forward` names `NativeForward` here.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import inspect
 import logging
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -35,8 +35,26 @@ def forget_step(model: torch.nn.Module) -> None:
             forward.captured = None
 
 
-class NativeForward:
+class Method:
+    """Stands for a method of one model. transformers and torch read its signature, its name and its code."""
+
+    model: Any
+    name: ClassVar[str]
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return types.MethodType(getattr(type(self.model), self.name), self.model)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("__name__", "__qualname__", "__code__", "__func__", "__self__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+
+class NativeForward(Method):
     """`precision` decides the cache's type for a model that has no packed layer to ask."""
+
+    name = "forward"
 
     def __init__(self, model: Any, precision: str) -> None:
         self.model, self._precision = model, precision
@@ -45,11 +63,6 @@ class NativeForward:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return NativeForward, (self.model, self._precision)
-
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        """transformers reads the signature."""
-        return types.MethodType(type(self.model).forward, self.model)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling():

@@ -1,12 +1,10 @@
 """A model's `generate`: transformers prepares the call, and greedy or sampled decoding runs in our loop.
 
-Saved models name `NativeGenerate` here.
+Saved models name `new_model` here, and perhaps `NativeGenerate`.
 """
 
 from __future__ import annotations
 
-import types
-from collections.abc import Callable
 from typing import Any
 
 from qbench._arrays import as_numpy
@@ -14,11 +12,11 @@ from qbench._errors import import_for_models
 from qbench._torch import private
 from qbench.nn import _calls
 from qbench.nn._decoding import Decoding
-from qbench.nn._forward import NativeForward, log
+from qbench.nn._forward import Method, NativeForward, log
 from qbench.nn._sampling import Sampler
-from qbench.nn._step import Step
+from qbench.nn._step import Step, is_unpatched
 
-_OTHER_LOOPS = ("assistant_model", "custom_generate", "synced_gpus")
+_OTHER_LOOPS = ("assistant_model", "custom_generate")
 _OTHER_MODES = (
     "prompt_lookup_num_tokens",
     "assistant_early_exit",
@@ -27,25 +25,52 @@ _OTHER_MODES = (
     "dola_layers",
     "constraints",
     "force_words_ids",
+    # transformers gives these two no tokenizer when the loop is not its own.
+    "stop_strings",
+    "token_healing",
+)
+# What our loop stands for.
+_LOOP_METHODS = (
+    "_sample",
+    "_prefill",
+    "prepare_inputs_for_generation",
+    "_update_model_kwargs_for_generation",
 )
 
 
 def attach(model: Any, precision: str) -> None:
     """As attributes of the instance, so that its class stays transformers' own."""
-    model.forward = NativeForward(model, precision)
-    model.generate = NativeGenerate(model.forward)
+    forward = NativeForward(model, precision)
+    ours: dict[str, Any] = {"forward": forward, "generate": NativeGenerate(forward)}
+
+    def reduce(protocol: int) -> tuple[Any, ...]:
+        """So that even a shallow copy gets methods of its own."""
+        state = {
+            key: value for key, value in model.__getstate__().items() if value is not ours.get(key, ours)
+        }
+        return new_model, (type(model), precision), state
+
+    ours["__reduce_ex__"] = reduce
+    vars(model).update(ours)
 
 
-class NativeGenerate:
+def new_model(kind: Any, precision: str) -> Any:
+    attach(model := object.__new__(kind), precision)
+    return model
+
+
+class NativeGenerate(Method):
+    name = "generate"
+
     def __init__(self, forward: NativeForward) -> None:
         self._forward = forward
 
+    @property
+    def model(self) -> Any:
+        return self._forward.model
+
     def __reduce__(self) -> tuple[Any, ...]:
         return NativeGenerate, (self._forward,)
-
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        return types.MethodType(type(self._forward.model).generate, self._forward.model)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # transformers passes a function of ours no streamer, and checks no options that it would get.
@@ -59,14 +84,22 @@ class NativeGenerate:
 
     def _is_plain(self, kwargs: dict[str, Any]) -> bool:
         """Whether the call asks for greedy or sampled decoding, of a model whose calls nobody watches."""
-        model = self._forward.model
+        model = self.model
         is_watched = vars(model).get("forward") is not self._forward or private.forward_hooks(model)
+        is_patched = not all(
+            is_unpatched(getattr(model, name)) for name in _LOOP_METHODS if hasattr(model, name)
+        )
         configs = (kwargs.get("generation_config"), model.generation_config)
 
         def setting(name: str) -> Any:
             return kwargs.get(name, next(filter(None, (getattr(each, name, None) for each in configs)), None))
 
-        if is_watched or any(map(kwargs.get, _OTHER_LOOPS)):
+        if (
+            is_watched
+            or is_patched
+            or kwargs.get("synced_gpus")
+            or any(kwargs.get(name) is not None for name in _OTHER_LOOPS)
+        ):
             return False
         return (setting("num_beams") or 1) == 1 and not any(map(setting, _OTHER_MODES))
 
@@ -93,6 +126,7 @@ class NativeGenerate:
             streamer,
             [] if is_dict and config.output_scores else None,
             [] if is_dict and config.output_logits else None,
+            cache if getattr(cache, "_is_user_defined", False) else None,
         )
         try:
             sequences = decoding.run(step, buffer, as_numpy(input_ids), ids, positions)

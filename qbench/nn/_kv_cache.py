@@ -33,14 +33,15 @@ class Buffer:
         self.layers, self.sequences, self.length = layers, sequences, 0
         self.state = State(sequences=sequences)
         self._dtype: torch.dtype = getattr(torch, layers[0].dtype)
-        self._published = 0, 0  # the length that the cache was last given, and the storage's users then
+        self._published = 0  # the length that the cache was last given
         self._allocate(length)
 
     def reserve(self, length: int) -> None:
         if length + SLACK > self.state.capacity:
             old = self._views()
             self._allocate(length)
-            self._copy(old)
+            for view, tensor in zip(self._views(), old, strict=True):
+                view.numpy()[...] = tensor.numpy()  # torch's own copy hangs in a forked child
 
     def set_mask(self, is_seen: np.ndarray | None) -> None:
         """For the first positions of each sequence. Those that follow are all seen."""
@@ -59,7 +60,7 @@ class Buffer:
             if not layer.is_initialized:
                 layer.lazy_initialization(keys, values)
             layer.keys, layer.values = keys, values
-        self._published, _buffers[cache] = (self.length, private.storage_users(self._data)), self
+        self._published, _buffers[cache] = self.length, self
 
     def _allocate(self, length: int) -> None:
         capacity = length + max(_LEAST_ROOM, length // 4) + SLACK
@@ -73,6 +74,7 @@ class Buffer:
         with torch.inference_mode(False):  # or the cache could be used in no other mode
             self._data = torch.from_numpy(memory.zeros(nbytes)).view(self._dtype)
         self.state.cache, self.state.capacity = self._data.data_ptr(), capacity
+        self._own_users = private.storage_users(self._data)
         self.set_mask(is_seen)
 
     def _places(self) -> Sequence[tuple[tuple[int, ...], tuple[int, ...], int]]:
@@ -89,16 +91,10 @@ class Buffer:
     def _views(self) -> list[torch.Tensor]:
         return list(itertools.starmap(self._data.as_strided, self._places()))
 
-    def _copy(self, tensors: Sequence[torch.Tensor]) -> None:
-        for view, tensor in zip(self._views(), tensors, strict=True):
-            view.copy_(tensor.detach())
-
     def _is_behind(self, tensors: Sequence[torch.Tensor]) -> bool:
         """Whether these are its own views, and appending would overwrite nothing that anyone can see."""
-        was_cropped = self.length < self._published[0]
-        if self.length > self._published[0] or (
-            was_cropped and private.storage_users(self._data) > self._published[1]
-        ):
+        is_shared = private.storage_users(self._data) > self._own_users + len(tensors)
+        if self.length > self._published or (self.length < self._published and is_shared):
             return False
         start, size = self.state.cache, self._dtype.itemsize
         return all(
@@ -128,5 +124,6 @@ def buffer_for(cache: Any, layers: Sequence[Attention], sequences: int, added: i
         check_memory(tensor, "the cache")
     buffer = Buffer(layers, sequences, past + added)
     buffer.length = past
-    buffer._copy(tensors)
+    for view, tensor in zip(buffer._views(), tensors, strict=True):
+        view.copy_(tensor.detach())
     return buffer

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,10 @@ _WARPERS = {
     "TopPLogitsWarper": "top_p",
     "MinPLogitsWarper": "min_p",
 }
+_NO_TOKEN = (
+    "there is no token to choose, as the logits are NaN or infinite; "
+    'if keys or values have overflowed the float16 cache, precision="float" avoids that'
+)
 
 
 class Sampler:
@@ -32,7 +37,10 @@ class Sampler:
     def choose(self, scores: np.ndarray) -> list[int]:
         """A token for each row."""
         if not self._samples:
-            return scores.argmax(1).tolist()
+            tokens: list[int] = scores.argmax(1).tolist()  # which finds a NaN first
+            if any(math.isnan(scores[place]) for place in enumerate(tokens)):
+                raise ValueError(_NO_TOKEN)
+            return tokens
         draws = torch.rand(len(scores), dtype=torch.float64, device="cpu").tolist()  # under torch's seed
         return [self._draw(row, draw, **self._settings) for row, draw in zip(scores, draws, strict=True)]
 
@@ -43,7 +51,7 @@ class Sampler:
         tokens = _largest(row, top_k) if 0 < top_k < len(row) else None
         scores = row if tokens is None else row[tokens]
         if not len(scores) or not np.isfinite(peak := scores.max()):
-            raise ValueError("there is no token to sample: the logits are NaN or infinite")
+            raise ValueError(_NO_TOKEN)
         with np.errstate(over="ignore", under="ignore"):
             weights = np.exp((scores - peak) / np.float32(temperature))
         least = max(min_p, _least_in_nucleus(weights, top_p) if top_p < 1 else 0)

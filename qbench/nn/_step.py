@@ -98,7 +98,7 @@ def _check_modules(model: Any) -> None:
             raise ValueError(f"{name} is in training mode")
         if name and any(map(_is_users, private.forward_hooks(module))):
             raise ValueError(f"{name} has a hook")
-        if (name and "forward" in vars(module)) or not _is_unpatched(type(module).forward):
+        if (name and "forward" in vars(module)) or not is_unpatched(type(module).forward):
             raise ValueError(
                 f"{name or 'the model'} has a forward that is not from transformers, torch or qbench"
             )
@@ -120,10 +120,10 @@ def _is_users(hook: Any) -> bool:
     return getattr(hook, "__module__", "") != "transformers.utils.output_capturing"
 
 
-def _is_unpatched(forward: Any) -> bool:
+def is_unpatched(forward: Any) -> bool:
     """A patch may borrow a function's name, but not its globals."""
     is_own = getattr(forward, "__globals__", {}).get("__name__", "").partition(".")[0] in _OWN_PACKAGES
-    return is_own and (not hasattr(forward, "__wrapped__") or _is_unpatched(forward.__wrapped__))
+    return is_own and (not hasattr(forward, "__wrapped__") or is_unpatched(forward.__wrapped__))
 
 
 def _twin(model: Any) -> Any:

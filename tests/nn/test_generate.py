@@ -1,5 +1,7 @@
 """`generate` on the native step against transformers' own loop."""
 
+import copy
+import functools
 import logging
 
 import numpy as np
@@ -10,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tiny_models import IDS, float_model, nmse, write
 
-from qbench.nn import _fingerprint, load_gguf
+from qbench.nn import _fingerprint, load_gguf, load_tokenizer
 from qbench.nn._sampling import Sampler
 
 BATCH = {
@@ -67,7 +69,9 @@ def test_our_loop_gives_what_transformers_does(models, steps, loops, name):
 )
 def test_other_ways_to_decode_run_on_the_native_step(models, steps, loops, options):
     if "assistant_model" in options:
-        options = {"assistant_model": float_model("llama", num_hidden_layers=1)}
+        options = {
+            "assistant_model": torch.compile(float_model("llama", num_hidden_layers=1), backend="eager")
+        }
     found, wanted = (model.generate(IDS.repeat(1, 2), max_new_tokens=9, **options) for model in models)
     assert torch.equal(found, wanted)
     assert steps and "qbench's" not in loops()
@@ -98,6 +102,43 @@ def test_a_streamer_gets_what_transformers_would_give_it(models, loops):
         model.generate(IDS, max_new_tokens=4, streamer=streamer)
     assert streamers[0] == streamers[1] and len(streamers[0]) == 6
     assert loops() == ["qbench's"]
+
+
+def test_stop_strings(models, tmp_path):
+    tokenizer = load_tokenizer(write(tmp_path / "m.gguf", float_model("llama")))
+    options = {
+        "max_new_tokens": 30,
+        "tokenizer": tokenizer,
+        "stop_strings": list("abcdefghijklmnopqrstuvwxyz"),
+    }
+    found, wanted = (model.generate(IDS, **options) for model in models)
+    assert torch.equal(found, wanted) and found.shape[1] < 38
+
+
+def test_a_processor_sees_the_users_cache_grow(models):
+    cache, lengths = transformers.DynamicCache(), []
+    note = [lambda ids, scores: lengths.append(cache.get_seq_length()) or scores]
+    models[0].generate(IDS, cache=cache, max_new_tokens=3, logits_processor=note)
+    assert lengths == [8, 9, 10]
+
+
+def test_a_patch_to_transformers_loop_takes_effect(models):
+    def generate(model):
+        model, prepare = copy.copy(model), model.prepare_inputs_for_generation
+        model.prepare_inputs_for_generation = functools.wraps(prepare)(
+            lambda ids, **rest: prepare(ids // 2, **rest)
+        )
+        return model.generate(IDS, max_new_tokens=4)
+
+    found, wanted = map(generate, models)
+    assert torch.equal(found, wanted) and not torch.equal(found, models[0].generate(IDS, max_new_tokens=4))
+
+
+def test_a_shallow_copy_generates_by_its_own_settings(models, steps):
+    other = copy.copy(models[0])
+    other.generation_config = transformers.GenerationConfig(max_new_tokens=2)
+    assert other.generate(IDS).shape == (1, 10) and len(steps) == 2
+    assert other.generate.__self__ is other and other.forward.__name__ == "forward"
 
 
 def test_a_changed_model_is_looked_for_once_in_a_call(models, monkeypatch):
@@ -152,8 +193,8 @@ def test_sampling_follows_the_distribution_of_transformers_warpers(size, tempera
     assert np.abs(counts - draws * wanted).max() < 1.01
 
 
-@pytest.mark.parametrize("top_k", [0, 3])
-def test_logits_that_are_not_finite_cannot_be_sampled(top_k):
-    sampler = Sampler([transformers.TopKLogitsWarper(3)][:top_k], samples=True, keeps_scores=False)
+@pytest.mark.parametrize(("samples", "top_k"), [(True, 0), (True, 3), (False, 0)])
+def test_logits_that_are_not_finite_give_no_token(samples, top_k):
+    sampler = Sampler([transformers.TopKLogitsWarper(3)][:top_k], samples=samples, keeps_scores=False)
     with pytest.raises(ValueError, match="NaN or infinite"):
-        sampler.choose(np.float32([[0, 1, np.nan, 2, 3]]))
+        sampler.choose(np.float32([[0, 1, 2, 3, 4], [0, 1, np.nan, 2, 3]]))

@@ -97,18 +97,29 @@ def test_labels_and_tuples(file, steps):
 def test_the_cache_grows_in_place(file):
     model = load_gguf(file[0], precision="float")
     cache = model(TEXT[:, :5]).cache
-    first = cache.layers[1].values
+    first = cache.layers[1].values.data_ptr()
     model(TEXT[:, 5:9], cache=cache)
-    assert (cache.get_seq_length(), cache.layers[1].values.data_ptr()) == (9, first.data_ptr())
+    cache.crop(-2)
+    model(TEXT[:, 7:12], cache=cache)
+    assert (cache.get_seq_length(), cache.layers[1].values.data_ptr()) == (12, first)
 
 
-def test_a_cropped_cache_leaves_the_tensors_that_someone_holds(file):
+@pytest.mark.parametrize("later", [0, 2])
+def test_a_cropped_cache_leaves_the_tensors_that_someone_holds(file, later):
     model = load_gguf(file[0], precision="float")
     cache = model(TEXT[:, :9]).cache
     held, before = cache.layers[0].keys, cache.layers[0].keys.clone()
+    for token in range(later):
+        model(TEXT[:, token, None], cache=cache)
     cache.crop(-4)
     model(TEXT[:, 20:24], cache=cache)
     assert torch.equal(held, before)
+
+
+def test_a_model_exports(file):
+    model = load_gguf(file[0], precision="float")
+    graph = torch.export.export(model, (IDS,), {"use_cache": False}, strict=False).module()
+    assert nmse(graph(IDS, use_cache=False).logits, file[1](IDS).logits) < 1e-10
 
 
 EDITS = {
@@ -219,10 +230,10 @@ def test_a_patch_to_a_class_takes_effect(file, name, monkeypatch):
     assert nmse(model(IDS).logits, exact(IDS).logits) < 1e-10 < nmse(model(IDS).logits, before)
 
 
-def test_a_used_model_is_copied_inspected_and_freed_like_any_other(file):
+def test_a_used_model_is_copied_inspected_and_freed_like_any_other(file, steps):
     model, exact = load_gguf(file[0], precision="float"), copy.deepcopy(file[1])
     logits = model(IDS).logits
-    assert torch.equal(pickle.loads(pickle.dumps(model))(IDS).logits, logits)
+    assert torch.equal(pickle.loads(pickle.dumps(model))(IDS).logits, logits) and len(steps) == 2
     other = copy.deepcopy(model)
     found, wanted = (torch.stack(m(IDS, output_hidden_states=True).hidden_states) for m in (other, exact))
     assert nmse(found, wanted) < 1e-10
