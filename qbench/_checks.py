@@ -66,15 +66,17 @@ def checked_ids(ids: Any, tokens: int, w: QTensor) -> Any:
         _arrays.check_memory(ids, "ids")
     else:
         ids = _arrays.as_numpy(ids, "ids")
-    if "int" not in str(ids.dtype):
+    if not ("int" in str(ids.dtype) if stays else ids.dtype.kind in "iu"):
         raise TypeError(f"ids must be integers, not {ids.dtype}")
     if ids.ndim != 2 or len(ids) != tokens:
         raise ValueError(f"ids must have the shape ({tokens}, k) to match x, not {tuple(ids.shape)}")
     if stays:
         return ids.long().clone()
-    if (outside := ids[(ids < 0) | (ids >= len(w))]).size:
-        raise BadIndexError(f"ids has {outside[0]}, but w has experts 0 to {len(w) - 1}")
-    return ids.astype(np.int64, order="C")
+    copy = ids.astype(np.int64, order="C")
+    unsigned = copy.view(np.uint64)  # where a negative id is a huge one
+    if copy.size and unsigned.item(place := int(unsigned.argmax())) >= w._shape[0]:
+        raise BadIndexError(f"ids has {ids.flat[place]}, but w has experts 0 to {len(w) - 1}")
+    return copy
 
 
 def check_indices(indices: Any) -> None:

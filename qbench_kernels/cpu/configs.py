@@ -14,9 +14,9 @@ from qbench_kernels.cpu.plan import Config, Problem, arithmetic_of
 _UNPACKED_BYTES = 20 << 10  # of a tile's span: leaves a 32 KB first-level cache room for the activations
 # Ahead, summed over a tile's panels. Half as far leaves the arithmetic of several tokens waiting for memory.
 _PREFETCH_BYTES = 8 << 10
+_NEAR_PREFETCH_BYTES = 256
 _FEW_TOKENS = 8
-_ITEM_TOKENS, _ITEM_ROWS, _ITEM_WEIGHTS = 128, 128, 1 << 20
-_LONG_ROW = 4096
+_ITEM_TOKENS, _ITEM_ROWS, _ITEM_WEIGHTS = 128, 128, 1 << 21
 
 
 def default(problem: Problem) -> Config:
@@ -82,35 +82,23 @@ def _gemm_tile(problem: Problem) -> tuple[int, int]:
 def _gemv_tile(problem: Problem) -> tuple[int, int]:
     """Panels and tokens for packed weights: all of a few tokens at once, so that each is unpacked once.
 
-    Panels lie end to end, so one at a time is a single stream, which only starts cold once.
+    Each panel is a stream from memory, and on Zen 3 four of them are read up to 1.4 times as fast as one.
     """
     if problem.precision == "float":
         return 2, 4
-    return (4, 2) if _takes_four_streams(problem) else (1, _FEW_TOKENS)
-
-
-def _takes_four_streams(problem: Problem) -> bool:
-    """On Zen 3, four long streams with no hints are a fifth faster than one with them."""
-    return (
-        problem.precision == "int8"
-        and problem.tokens <= 2
-        and problem.cols >= _LONG_ROW
-        and not _is_wide(problem)
-    )
+    if _is_wide(problem) or problem.tokens > 4:
+        return 1, _FEW_TOKENS
+    return (4, 2) if problem.tokens == 1 else (2, 4)
 
 
 def _packed(problem: Problem, panels: int, tokens: int) -> Config:
-    # With so little arithmetic, the core's own prefetcher keeps ahead, and hints only get in its way.
-    is_memory_bound = (
-        _takes_four_streams(problem) if panels > 1 else problem.tokens == 1 and _is_wide(problem)
-    )
-    # Each item starts its stream cold, so few tokens call for long items.
-    item_rows = (
-        max(_ITEM_ROWS, _ITEM_WEIGHTS // problem.cols) if problem.tokens <= 2 * _FEW_TOKENS else _ITEM_ROWS
-    )
-    return Config(
-        panels, tokens, False, 0, item_rows, _ITEM_TOKENS, 0 if is_memory_bound else _PREFETCH_BYTES // panels
-    )
+    prefetch = _PREFETCH_BYTES // panels
+    if problem.tokens == 1 and problem.precision == "int8":
+        # With so little arithmetic, the core's own prefetcher keeps ahead, and far hints get in its way.
+        prefetch = 0 if _is_wide(problem) else _NEAR_PREFETCH_BYTES
+    # Each item starts its streams cold, so few tokens call for long items.
+    long_item = _ITEM_WEIGHTS // problem.cols if problem.tokens <= 2 * _FEW_TOKENS else 0
+    return Config(panels, tokens, False, 0, max(_ITEM_ROWS, long_item), _ITEM_TOKENS, prefetch)
 
 
 def _unpacked(problem: Problem, panels: int, tokens: int) -> Config:

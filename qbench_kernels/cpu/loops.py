@@ -6,6 +6,9 @@ for each item, in parallel:               some bands of rows by some tiles of to
         for each band:                    a tile's panels; unpacked, a span of them stays in L1
             for each tile of tokens:      add to the totals
     write the totals out, with the bias
+
+A band's panels lie far apart, each just after one of the band before. So an item reads a few long streams,
+which the core's prefetcher follows better than one, or than many short ones.
 """
 
 from __future__ import annotations
@@ -99,6 +102,7 @@ def multiply_rows(
     bands, band_bytes = ceil_div(panels, nest.tile_panels), nest.tile_panels * isa.vector_bytes
     totals = buffer + nest.totals_at  # [band][token][panel][lane]
     weights = part.weights + first_panel * panel_stride
+    stream_stride = bands * panel_stride
     unpacks, tiles = nest.unpack.differs(0), ceil_div(tokens, nest.tile_tokens)
 
     with f.range(bands * tokens * band_bytes, step=isa.vector_bytes) as offset:
@@ -108,16 +112,16 @@ def multiply_rows(
         columns, span_start = span * nest.block_size, weights + first_block * nest.packed_bytes
         share = span * nest.strips * CACHE_LINE  # what one tile prefetches
         with f.range(bands) as band:
-            packed = span_start + band * nest.tile_panels * panel_stride
-            live = (panels - band * nest.tile_panels).min(nest.tile_panels)
+            packed = span_start + band * panel_stride
+            live = ceil_div(panels - band, bands)
             with f.when(unpacks), f.range(live) as panel:
                 nest.unpack.call(
-                    packed + panel * panel_stride, columns, buffer + panel * span * nest.unpacked_bytes
+                    packed + panel * stream_stride, columns, buffer + panel * span * nest.unpacked_bytes
                 )
             source = unpacks.select(buffer, packed)
-            stride = unpacks.select(span * nest.unpacked_bytes, panel_stride)
+            stride = unpacks.select(span * nest.unpacked_bytes, stream_stride)
             following = (band + 1 < bands).select(
-                packed + nest.tile_panels * panel_stride, span_start + span * nest.packed_bytes
+                packed + panel_stride, span_start + span * nest.packed_bytes
             )
             with f.range(tiles) as index:
                 token = index * nest.tile_tokens
@@ -125,7 +129,7 @@ def multiply_rows(
                 x = part.records + (token * blocks + first_block * count) * nest.token_bytes
                 # The tiles take turns to fetch the weights that are unpacked next.
                 done = index // nest.tile_panels * share
-                upcoming = following + index % nest.tile_panels * panel_stride + done
+                upcoming = following + index % nest.tile_panels * stream_stride + done
                 upcoming = (done < span * nest.packed_bytes).select(upcoming, buffer)
                 kernel = count.equals(nest.tile_tokens).select(nest.kernel, nest.last_kernel)
                 kernel.call(
@@ -134,19 +138,20 @@ def multiply_rows(
 
     with f.range(part.results) as token:
         y = part.y(token)
-        with f.range(bands) as band:
-            row = (first_panel + band * nest.tile_panels) * isa.lanes - part.skipped
-            bias = part.bias.differs(0).select(part.bias + row * 4, 0)
-            first, count = (row * -1).max(0), (nest.rows - row).min(nest.tile_panels * isa.lanes)
-            whole = count - (count - first) % isa.lanes
-            source = totals + (band * tokens + token) * band_bytes
-            _write(f, isa.floats, source, bias, y + row * 4, first, whole)
-            _write(f, F32, source, bias, y + row * 4, whole, count)
+        with f.range(nest.tile_panels) as stream, f.range((panels - stream * bands).min(bands)) as band:
+            row = (first_panel + stream * bands + band) * isa.lanes - part.skipped
+            source = totals + (band * tokens + token) * band_bytes + stream * isa.vector_bytes
+            is_whole = (row > -1) & (row + isa.lanes - 1 < nest.rows)
+            with f.when(is_whole):
+                _write(isa.floats, source, part.bias, y, row)
+            with (
+                f.when(is_whole ^ 1),
+                f.range((nest.rows - row).min(isa.lanes), start=(row * -1).max(0)) as lane,
+            ):
+                _write(F32, source + lane * 4, part.bias, y, row + lane)
 
 
-def _write(f: Function, unit: Type, totals: Value, bias: Value, y: Value, start: Value, stop: Value) -> None:
-    with f.range(stop * 4, start=start * 4, step=unit.nbytes) as offset:
-        total = (totals + offset).load(unit)
-        (y + offset).store(total)
-        with f.when(bias.differs(0)):
-            (y + offset).store(total + (bias + offset).load(unit))
+def _write(unit: Type, source: Value, bias: Value, y: Value, row: Value) -> None:
+    (y + row * 4).store(total := source.load(unit))
+    with y.f.when(bias.differs(0)):
+        (y + row * 4).store(total + (bias + row * 4).load(unit))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,12 +56,13 @@ class Plan:
     """A product as two steps: `prepare` turns x into records, and `multiply` reads them.
 
     Plans with equal `activations` make the same records, so products of one x can share them. With
-    `is_expert`, the matrix may start anywhere in a panel, and the tokens come in whole tiles.
+    `experts`, it is for one of that many that run at once: the matrix may start anywhere in a panel, and
+    the tokens come in whole tiles.
     """
 
-    def __init__(self, problem: Problem, config: Config, *, is_expert: bool = False) -> None:
+    def __init__(self, problem: Problem, config: Config, *, experts: int = 0) -> None:
         self.problem, self.isa, layout = problem, problem.isa, problem.layout
-        skipped = layout.lanes - 1 if is_expert and problem.rows % layout.lanes else 0
+        skipped = layout.lanes - 1 if experts and problem.rows % layout.lanes else 0
         self.nest = nest = loops.Nest(
             rows=problem.rows,
             columns=problem.cols,
@@ -73,8 +75,8 @@ class Plan:
             tile_panels=config.panels,
             tile_tokens=_even_share(problem.tokens, config.tokens),
         )
-        _choose_kernels(nest, problem, config, 0 if is_expert else problem.tokens % nest.tile_tokens)
-        _split_work(nest, problem, config, is_expert)
+        _choose_kernels(nest, problem, config, 0 if experts else problem.tokens % nest.tile_tokens)
+        _split_work(nest, problem, config, experts)
         nest.totals_at = in_lines(nest.tile_panels * nest.span_blocks * nest.unpacked_bytes)
         totals = nest.item_bands * nest.item_tokens * nest.tile_panels * problem.isa.vector_bytes
         self.scratch_bytes: int = nest.totals_at + totals
@@ -135,17 +137,18 @@ def _choose_kernels(nest: loops.Nest, problem: Problem, config: Config, left_ove
     nest.kernel, nest.last_kernel = kernel_for(nest.tile_tokens), kernel_for(left_over or nest.tile_tokens)
 
 
-def _split_work(nest: loops.Nest, problem: Problem, config: Config, is_expert: bool) -> None:
+def _split_work(nest: loops.Nest, problem: Problem, config: Config, experts: int) -> None:
     bands = _ceil_div(nest.panels, config.panels)
     nest.span_blocks = _even_share(nest.blocks, (config.span or problem.cols) // nest.block_size)
     # With fewer bands than threads, the tokens are what can be shared out.
     tokens_each = _ceil_div(problem.tokens, _ceil_div(problem.threads, bands))
     nest.item_tokens = _even_share(problem.tokens, min(config.item_tokens, tokens_each), nest.tile_tokens)
-    if is_expert:  # one that is in demand gets more tokens than the average
+    if experts:  # one that is in demand gets more tokens than the average
         nest.item_tokens = _ceil_div(2 * config.item_tokens, nest.tile_tokens) * nest.tile_tokens
     token_items = _ceil_div(problem.tokens, nest.item_tokens)
     # As many items for each thread, so that none is left to finish alone.
     row_items = _ceil_div(bands, max(1, config.item_rows // (config.panels * problem.isa.lanes)))
-    items = _ceil_div(row_items * token_items, problem.threads) * problem.threads
+    multiple = problem.threads // math.gcd(problem.threads, experts or 1)
+    items = _ceil_div(row_items * token_items, multiple) * multiple
     nest.item_bands = _ceil_div(bands, _ceil_div(items, token_items))
     nest.row_items = _ceil_div(bands, nest.item_bands)

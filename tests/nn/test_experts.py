@@ -45,6 +45,12 @@ def test_any_routing_matches_float64(name, precision, rows, tokens, k, in_demand
         assert_product(y[token, place], x[token], raw[expert * rows :][:rows], name, precision)
 
 
+def test_a_batch_that_takes_several_token_blocks(w, monkeypatch):
+    whole = qbench.qmatmul_experts(gaussian(3, COLS), w, IDS)
+    monkeypatch.setattr("qbench._backends.cpu.multiply._TOKEN_BLOCK_ELEMENTS", 4 * COLS)
+    assert np.array_equal(qbench.qmatmul_experts(np.asfortranarray(gaussian(3, COLS)), w, IDS), whole)
+
+
 def test_all_experts_run_in_one_native_call(w, monkeypatch):
     calls, run = [], Product.run
     monkeypatch.setattr(Product, "run", lambda *arguments: calls.append(run(*arguments)))
@@ -65,7 +71,7 @@ def test_values_and_gradients_match_float64(w):
     ("x", "ids", "error", "message"),
     [
         (gaussian(3, COLS), IDS + 1, ValueError, "ids has 5"),
-        (gaussian(3, COLS), -IDS, ValueError, "ids has -4"),
+        (gaussian(3, COLS), -IDS, ValueError, "ids has -1"),
         (gaussian(3, COLS), IDS * 1.0, TypeError, "integers"),
         (gaussian(3, COLS), IDS[:2], ValueError, r"\(3, k\)"),
         (gaussian(3, 32), IDS, ValueError, r"\(tokens, 64\)"),

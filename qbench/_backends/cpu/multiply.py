@@ -76,17 +76,21 @@ def multiply_tensors(panels: Panels, x: Any, bias: Any, out: Any, precision: str
 
 
 def multiply_experts(panels: Panels, x: np.ndarray, ids: np.ndarray, rows: int, precision: str) -> np.ndarray:
-    y, k = np.empty((*ids.shape, rows), _FLOAT32), ids.shape[1]
-    with np.errstate(over="ignore"):
-        inputs, ids = np.ascontiguousarray(x, _FLOAT32), ids.astype(_FLOAT32)
-        if y.size:
-            step = max(1, _TOKEN_BLOCK_ELEMENTS // (k * panels.cols))
-            for first in range(0, len(x), step):
-                product = product_for(panels.geometry, min(step, len(x) - first), precision, rows, k)
-                product.run(
-                    panels.address, address(inputs[first:]), 0, address(y[first:]), address(ids[first:])
-                )
-        return y.astype(x.dtype, copy=False)
+    if x.dtype is not _FLOAT32 or not x.flags.c_contiguous:
+        with np.errstate(over="ignore"):
+            plain = np.ascontiguousarray(x, _FLOAT32).view(_FLOAT32)
+            return multiply_experts(panels, plain, ids, rows, precision).astype(x.dtype, copy=False)
+    (tokens, k), cols = ids.shape, panels.cols
+    y, ids = np.empty((tokens, k, rows), _FLOAT32), ids.astype(_FLOAT32)
+    if y.size:
+        step = max(1, _TOKEN_BLOCK_ELEMENTS // (k * cols))
+        for first in range(0, tokens, step):
+            product = product_for(panels.geometry, min(step, tokens - first), precision, rows, k)
+            at = 4 * first
+            product.run(
+                panels.address, address(x) + at * cols, 0, address(y) + at * k * rows, address(ids) + at * k
+            )
+    return y
 
 
 def takes_row_major(x: Any, weight: Any) -> bool:

@@ -29,5 +29,5 @@ def _product(
     problem = Problem(
         geometry.isa, geometry.layout, precision, geometry.rows // count, geometry.cols, batch, threads
     )
-    plan = Plan(problem, client.config_for(problem), is_expert=bool(k))
+    plan = Plan(problem, client.config_for(problem), experts=min(tokens * k, count))
     return Product(plan, experts.Routing(plan, count, tokens, k) if k else None)
