@@ -20,7 +20,7 @@ from qbench._torch import private
 from qbench_kernels.attention.cache import SLACK, Attention, State
 from qbench_kernels.codegen import memory
 
-_LEAST_ROOM = 128  # positions; a longer cache grows by a quarter
+_LEAST_ROOM = 128  # positions; a longer cache grows by an eighth
 _ASKING_BYTES = 64 << 20  # below this, asking the system for its free memory costs more than it is worth
 
 _buffers: weakref.WeakKeyDictionary[Any, Buffer] = weakref.WeakKeyDictionary()
@@ -63,7 +63,7 @@ class Buffer:
         self._published, _buffers[cache] = self.length, self
 
     def _allocate(self, length: int) -> None:
-        capacity = length + max(_LEAST_ROOM, length // 4) + SLACK
+        capacity = length + max(_LEAST_ROOM, length // 8) + SLACK
         nbytes = self.sequences * capacity * sum(layer.position_bytes for layer in self.layers)
         if nbytes > _ASKING_BYTES and nbytes > (free := machine.available_memory()):
             raise MemoryError(

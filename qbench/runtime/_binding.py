@@ -11,6 +11,7 @@ from qbench.runtime._fusion import Step
 from qbench.runtime._graph import Constant, InTorch, Node, Operator, PackedProduct, Scalar
 from qbench.runtime._memory import Block
 from qbench.runtime._phases import Piece, Scheduler
+from qbench.runtime._throttle import Throttle
 from qbench_kernels.codegen import tables
 from qbench_kernels.codegen.isa.base import Isa
 from qbench_kernels.codegen.tables import Table, Task
@@ -48,6 +49,7 @@ class Binding:
         share: bool,
     ) -> None:
         self.isa, self.batch, self.threads, self._slots, self._fuse = isa, batch, threads, slots, fuse
+        self.throttle = Throttle(threads)
         self.blocks: dict[Hashable, Block] = {}  # by node, or by what else they hold
         self.quantized_by: dict[Step, Step] = {}  # the products whose input another has quantized
         self._first_user: dict[Block, Step] = {}

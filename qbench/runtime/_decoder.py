@@ -8,6 +8,7 @@ only for the tokens whose logits are wanted.
 from __future__ import annotations
 
 import ctypes
+import time
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -132,9 +133,12 @@ class Decoder:
         program, binding = self._program, self.bind(ids.size, ids.shape[1], kept)
         addresses = (memory.address(ids), memory.address(positions), ctypes.addressof(state))
         inputs = [addresses[index] for index in self._inputs]
+        throttle, start, cpu_start = binding.throttle, time.perf_counter(), time.process_time()
         with memory.reserved_arena(binding.arena_bytes) as arena:
             for table, _ in binding.segments:
-                program.driver(program.pack(table.address, arena, *inputs, logits))
+                program.driver(program.pack(table.address_for(throttle.threads), arena, *inputs, logits))
+        if ids.shape[1] == 1:  # a prompt's steps are long enough to bear a shared core
+            throttle.record(time.perf_counter() - start, time.process_time() - cpu_start)
 
 
 def _keep_last_tokens(logits: View, last: Attend) -> None:

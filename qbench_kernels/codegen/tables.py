@@ -108,6 +108,16 @@ class Table:
                 body[end_at] = 8 * (start + len(body))
         self._words = np.array(words + body, np.int64)
         self.address = memory.address(self._words)
+        self._copies: dict[int, np.ndarray] = {}
+
+    def address_for(self, thread_count: int) -> int:
+        """Of the same items, for at most this many threads. They give the same bits."""
+        if thread_count >= self.threads:
+            return self.address
+        if thread_count not in self._copies:
+            Header.from_buffer(words := self._words.copy()).threads = thread_count
+            self._copies.setdefault(thread_count, words)
+        return memory.address(self._copies[thread_count])
 
 
 class Frame:

@@ -16,6 +16,7 @@ from torch import nn
 import qbench
 from qbench.nn import QLinear, _step, load_gguf
 from qbench.runtime import _binding
+from qbench_kernels.codegen.tables import Header
 
 
 @pytest.fixture(scope="module")
@@ -83,6 +84,18 @@ def test_a_long_prompt_goes_in_chunks_and_short_tables(file, steps, monkeypatch,
     assert nmse(model(TEXT, logits_to_keep=kept).logits, file[1](TEXT, logits_to_keep=kept).logits) < 1e-10
     assert steps == [(2, 10)] * 5
     assert len(model.forward.captured[1]._decoder.bind(20, 10, 1).segments) > 2
+
+
+def test_a_throttled_step_gives_the_same_bits(file, monkeypatch):
+    monkeypatch.setattr(_binding, "_PARALLEL_WORK", 0)
+    monkeypatch.setattr("qbench_kernels.codegen.threads._count", 3)
+    model, used = load_gguf(file[0]), []
+    wanted, binding = in_turns(model, [20, 1]), model.forward.captured[1]._decoder.bind(2)
+    monkeypatch.setattr(binding.throttle, "record", lambda *_: used.append(binding.throttle.threads))
+    for binding.throttle.threads in (2, 1):
+        assert torch.equal(in_turns(model, [20, 1]), wanted)
+    table = binding.segments[0][0]
+    assert used == [2, 1] and [Header.from_address(table.address_for(n)).threads for n in (2, 9)] == [2, 3]
 
 
 def test_labels_and_tuples(file, steps):
