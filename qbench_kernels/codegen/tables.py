@@ -115,7 +115,7 @@ class Table:
         if thread_count >= self.threads:
             return self.address
         if thread_count not in self._copies:
-            Header.from_buffer(words := self._words.copy()).threads = thread_count
+            Header.from_address(memory.address(words := self._words.copy())).threads = thread_count
             self._copies.setdefault(thread_count, words)
         return memory.address(self._copies[thread_count])
 
