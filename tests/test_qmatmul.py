@@ -203,3 +203,10 @@ def test_a_mistake_names_its_cause(w, cause):
 def test_a_batch_that_takes_several_token_blocks(precision, monkeypatch):
     monkeypatch.setattr("qbench._backends.cpu.multiply._TOKEN_BLOCK_ELEMENTS", 3000)
     assert_qmatmul(gaussian(23, 544), random_tensor("q4_0", 33, 544), precision)
+
+
+@pytest.mark.parametrize("precision", ["int8", "float"])
+@pytest.mark.parametrize("tokens", [3, 11, 40])
+def test_long_rows_whose_columns_the_threads_share(precision, tokens, monkeypatch):
+    monkeypatch.setattr("qbench_kernels.codegen.threads._count", 3)
+    assert_qmatmul(gaussian(tokens, 67 * 256), random_tensor("q4_k", 12, 67 * 256), precision)

@@ -15,6 +15,7 @@ _UNPACKED_BYTES = 20 << 10  # of a tile's span: leaves a 32 KB first-level cache
 # Ahead, summed over a tile's panels. Half as far leaves the arithmetic of several tokens waiting for memory.
 _PREFETCH_BYTES = 8 << 10
 _NEAR_PREFETCH_BYTES = 256
+_CACHED_WEIGHTS = 1 << 19  # fewer may well be in the second-level cache already
 _FEW_TOKENS = 8
 _ITEM_TOKENS, _ITEM_ROWS, _ITEM_WEIGHTS = 128, 128, 1 << 21
 
@@ -95,7 +96,8 @@ def _packed(problem: Problem, panels: int, tokens: int) -> Config:
     prefetch = _PREFETCH_BYTES // panels
     if problem.tokens == 1 and problem.precision == "int8":
         # With so little arithmetic, the core's own prefetcher keeps ahead, and far hints get in its way.
-        prefetch = 0 if _is_wide(problem) else _NEAR_PREFETCH_BYTES
+        is_small = problem.rows * problem.cols < _CACHED_WEIGHTS
+        prefetch = 0 if _is_wide(problem) or is_small else _NEAR_PREFETCH_BYTES
     # Each item starts its streams cold, so few tokens call for long items.
     long_item = _ITEM_WEIGHTS // problem.cols if problem.tokens <= 2 * _FEW_TOKENS else 0
     return Config(panels, tokens, False, 0, max(_ITEM_ROWS, long_item), _ITEM_TOKENS, prefetch)

@@ -138,7 +138,7 @@ def _prepare(f: Function, isa: Isa, *, item: Value) -> None:
     nest, places = given.nest.fields(loops.Nest), given.sorted.fields(_Sorted).places
     with f.range(frame.stop.min(places), start=frame.start) as place:
         row = given.x + (given.places + 8 * place).load(I64) // given.k * nest.columns * 4
-        loops.prepare_token(nest, row, given.records, place, places)
+        loops.prepare_token(nest, row, given.records, place, places, 0, nest.blocks)
 
 
 def _multiply(f: Function, isa: Isa, *, item: Value) -> None:

@@ -55,19 +55,31 @@ def ceil_div(a: Value, b: Value | int) -> Value:
     return (a + b - 1) // b
 
 
-def prepare_token(nest: SimpleNamespace, row: Value, records: Value, token: Value, tokens: Value) -> None:
+def prepare_token(
+    nest: SimpleNamespace,
+    row: Value,
+    records: Value,
+    token: Value,
+    tokens: Value,
+    start: Value | int,
+    stop: Value,
+) -> None:
+    """The blocks from `start` to `stop`."""
     first = token - token % nest.tile_tokens
-    tile = records + first * nest.blocks * nest.token_bytes
-    nest.prepare.call(row, nest.columns, tile, token - first, (tokens - first).min(nest.tile_tokens))
+    count = (tokens - first).min(nest.tile_tokens)
+    tile = records + (first * nest.blocks + count * start) * nest.token_bytes
+    columns = (stop - start) * nest.block_size
+    nest.prepare.call(row + nest.block_size * start * 4, columns, tile, token - first, count)
 
 
 def prepare(f: Function, isa: Isa, *, item: Value) -> None:
     """Its units are tokens. `x` is float32, and `x_stride` is in bytes."""
     frame = Frame(item)
-    given = frame.named("nest x x_stride records")
+    given = frame.named("nest start stop x x_stride records")
     nest = given.nest.fields(Nest)
     with f.range(frame.stop, start=frame.start) as token:
-        prepare_token(nest, given.x + token * given.x_stride, given.records, token, nest.tokens)
+        row = given.x + token * given.x_stride
+        prepare_token(nest, row, given.records, token, nest.tokens, given.start, given.stop)
 
 
 def multiply(f: Function, isa: Isa, *, item: Value) -> None:

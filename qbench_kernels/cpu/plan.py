@@ -88,9 +88,12 @@ class Plan:
             native.address(each, self.isa) for each in (loops.prepare, loops.multiply)
         )
 
-    def prepare(self, x: Address, x_stride: Address, records: Address) -> Call:
-        """Its units are tokens."""
-        return Call(self._prepare, ((tables.ABSOLUTE, self.address), x, x_stride, records), owner=self)
+    def prepare(self, x: Address, x_stride: Address, records: Address, part: int = 0, parts: int = 1) -> Call:
+        """For one of some equal parts of the columns. Its units are tokens."""
+        start, stop = (self.nest.blocks * edge // parts for edge in (part, part + 1))
+        return Call(
+            self._prepare, (*tables.absolute(self.address, start, stop), x, x_stride, records), owner=self
+        )
 
     def multiply(
         self, weights: Address, records: Address, y: Address, bias: Address, owner: object = None

@@ -55,11 +55,14 @@ class Product(_Runnable):
                     [routing.multiply(_WEIGHTS, _Y, work)],
                 ]
             # Whole tiles, since the records of a tile's tokens share their cache lines.
-            share = (
-                -(-_ACTIVATIONS_PER_ITEM // (problem.cols * plan.nest.tile_tokens)) * plan.nest.tile_tokens
-            )
+            tile = plan.nest.tile_tokens
+            share = -(-_ACTIVATIONS_PER_ITEM // (problem.cols * tile)) * tile
+            parts = max(1, min(threads, problem.cols * tile // _ACTIVATIONS_PER_ITEM))
             return [
-                [Task([plan.prepare(_X, _X_STRIDE, work)], tokens, share)],
+                [
+                    Task([plan.prepare(_X, _X_STRIDE, work, part, parts)], tokens, share)
+                    for part in range(parts)
+                ],
                 [plan.multiply(_WEIGHTS, work, _Y, _BIAS_OR_IDS)],
             ]
 
