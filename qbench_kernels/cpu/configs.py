@@ -13,11 +13,11 @@ from qbench_kernels.cpu.plan import Config, Problem, arithmetic_of
 
 _UNPACKED_BYTES = 20 << 10  # of a tile's span: leaves a 32 KB first-level cache room for the activations
 # Ahead, summed over a tile's panels. Half as far leaves the arithmetic of several tokens waiting for memory.
-_PREFETCH_BYTES = 8 << 10
+_PREFETCH_VECTORS = 128
 _NEAR_PREFETCH_BYTES = 256
 _CACHED_WEIGHTS = 1 << 19  # fewer may well be in the second-level cache already
 _FEW_TOKENS = 8
-_ITEM_TOKENS, _ITEM_ROWS, _ITEM_WEIGHTS = 128, 128, 1 << 21
+_ITEM_TOKENS, _ITEM_ROWS, _ITEM_PRODUCTS = 128, 128, 1 << 22
 
 
 def default(problem: Problem) -> Config:
@@ -49,7 +49,7 @@ def candidates(problem: Problem) -> list[Config]:
             for count in (1, 2, 4)
             if count * each <= problem.isa.registers // 2
         ]
-        found += [replace(first, prefetch=distance) for distance in (0, 2048, 2 * _PREFETCH_BYTES)]
+        found += [replace(first, prefetch=distance) for distance in (0, 2048, 16 << 10)]
         found += [_unpacked(problem, panels, tokens)] if problem.tokens > 4 else []
     found += [
         replace(first, item_tokens=count) for count in (64, 256) if problem.tokens > max(64, count // 2)
@@ -93,13 +93,13 @@ def _gemv_tile(problem: Problem) -> tuple[int, int]:
 
 
 def _packed(problem: Problem, panels: int, tokens: int) -> Config:
-    prefetch = _PREFETCH_BYTES // panels
+    prefetch = _PREFETCH_VECTORS * problem.isa.vector_bytes // panels
     if problem.tokens == 1 and problem.precision == "int8":
         # With so little arithmetic, the core's own prefetcher keeps ahead, and far hints get in its way.
         is_small = problem.rows * problem.cols < _CACHED_WEIGHTS
         prefetch = 0 if _is_wide(problem) or is_small else _NEAR_PREFETCH_BYTES
-    # Each item starts its streams cold, so few tokens call for long items.
-    long_item = _ITEM_WEIGHTS // problem.cols if problem.tokens <= 2 * _FEW_TOKENS else 0
+    # Each item starts its streams cold, which calls for long ones. Shorter ones even out the threads.
+    long_item = _ITEM_PRODUCTS // (problem.cols * problem.tokens)
     return Config(panels, tokens, False, 0, max(_ITEM_ROWS, long_item), _ITEM_TOKENS, prefetch)
 
 

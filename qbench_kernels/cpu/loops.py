@@ -115,6 +115,7 @@ def multiply_rows(
     totals = buffer + nest.totals_at  # [band][token][panel][lane]
     weights = part.weights + first_panel * panel_stride
     stream_stride = bands * panel_stride
+    shortest, longer = panels // bands.max(1), panels % bands.max(1)  # that many bands have one panel more
     unpacks, tiles = nest.unpack.differs(0), ceil_div(tokens, nest.tile_tokens)
 
     with f.range(bands * tokens * band_bytes, step=isa.vector_bytes) as offset:
@@ -125,7 +126,7 @@ def multiply_rows(
         share = span * nest.strips * CACHE_LINE  # what one tile prefetches
         with f.range(bands) as band:
             packed = span_start + band * panel_stride
-            live = ceil_div(panels - band, bands)
+            live = (band < longer).select(shortest + 1, shortest)
             with f.when(unpacks), f.range(live) as panel:
                 nest.unpack.call(
                     packed + panel * stream_stride, columns, buffer + panel * span * nest.unpacked_bytes
