@@ -12,14 +12,12 @@ import math
 from dataclasses import dataclass
 
 from qbench_kernels.codegen import floats
-from qbench_kernels.codegen.functions import FUNCTIONS, power_of_two
+from qbench_kernels.codegen.functions import FUNCTIONS, LOG2_E, power_of_two
 from qbench_kernels.codegen.isa.base import Isa
 from qbench_kernels.codegen.tables import Frame, int64_fields
 from qbench_kernels.codegen.vector import F32, Function, Value
 
 SLACK = 16  # positions that a kernel may read, and then ignores, past the last one in use
-# Scores are kept times this, so that softmax takes powers of two.
-LOG2_E = math.log2(math.e)
 LOWEST = -1e38  # where a running maximum starts: finite, so that a masked score less it is no NaN
 
 
@@ -48,6 +46,7 @@ class Attention:
 
     @property
     def query_factor(self) -> float:
+        """Scores are kept times LOG2_E, so that softmax takes powers of two."""
         return self.scale / self.softcap if self.softcap else self.scale * LOG2_E
 
     def width(self, isa: Isa) -> int:

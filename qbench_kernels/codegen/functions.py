@@ -19,6 +19,7 @@ from numpy.polynomial import Chebyshev, Polynomial
 from qbench_kernels.codegen.isa.base import Isa
 from qbench_kernels.codegen.vector import F32, I32, Value
 
+LOG2_E = math.log2(math.e)
 # Adding this rounds to the nearest integer, and leaves that integer in the low bits.
 _ROUNDER = 1.5 * 2.0**23
 # The first part is short enough for its product with any exponent to be exact.
@@ -41,7 +42,7 @@ def _polynomial(isa: Isa, x: Value, coefficients: Sequence[float]) -> Value:
 def exponential(isa: Isa, x: Value) -> tuple[Value, Value]:
     """exp(x), and exp(x) - 1."""
     x = x.like(89).min(x.like(-104).max(x))
-    rounded = isa.fma(x, x.like(1 / math.log(2)), x.like(_ROUNDER))
+    rounded = isa.fma(x, x.like(LOG2_E), x.like(_ROUNDER))
     whole, power = rounded - _ROUNDER, rounded.view(I32) - x.like(_ROUNDER).view(I32)
     rest = isa.fma(whole, x.like(-_LN2_LOW), isa.fma(whole, x.like(-_LN2_HIGH), x))
     excess = rest * _polynomial(isa, rest, [1 / math.factorial(n) for n in range(1, 8)])
@@ -63,9 +64,8 @@ def power_of_two(isa: Isa, x: Value) -> Value:
     """2**x for x <= 0, for softmax: in half the operations of `exponential`, and zero below 2**-126."""
     x = x.like(-127).max(x)
     rounded = x + (_ROUNDER + 127)
-    return _polynomial(isa, x - (rounded - (_ROUNDER + 127)), _power_of_two_series()) * (
-        rounded.view(I32) << 23
-    ).view(F32)
+    rest = x - (rounded - (_ROUNDER + 127))
+    return _polynomial(isa, rest, _power_of_two_series()) * (rounded.view(I32) << 23).view(F32)
 
 
 class LaneSums:

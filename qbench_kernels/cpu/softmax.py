@@ -10,7 +10,7 @@ import numpy as np
 
 from qbench_kernels.codegen import isa as instruction_sets
 from qbench_kernels.codegen import memory, native, parallel
-from qbench_kernels.codegen.functions import exponential
+from qbench_kernels.codegen.functions import LOG2_E, power_of_two
 from qbench_kernels.codegen.isa.base import Isa
 from qbench_kernels.codegen.tables import Frame
 from qbench_kernels.codegen.vector import F32, Function, Type, Value, Variable
@@ -55,7 +55,7 @@ def _softmax_rows(f: Function, isa: Isa, *, item: Value) -> None:
         with f.range(size, step=part) as start:
             sums = {kind: Variable(f.constant(kind, 0)) for kind in kinds}
             for offset, kind in sweep(start, (start + part).min(size)):
-                powers = exponential(isa, (x + offset).load(kind) - peak.splat(kind.count))[0]
+                powers = power_of_two(isa, ((x + offset).load(kind) - peak.splat(kind.count)) * LOG2_E)
                 (y + offset).store(powers)
                 sums[kind].set(sums[kind].get() + powers)
             total.set(total.get() + (sums[isa.floats].get().fold(operator.add) + sums[F32].get()))
