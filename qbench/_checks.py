@@ -74,8 +74,8 @@ def checked_ids(ids: Any, tokens: int, w: QTensor) -> Any:
         return ids.long().clone()
     copy = ids.astype(np.int64, order="C")
     unsigned = copy.view(np.uint64)  # where a negative id is a huge one
-    if copy.size and unsigned.item(place := int(unsigned.argmax())) >= w._shape[0]:
-        raise BadIndexError(f"ids has {ids.flat[place]}, but w has experts 0 to {len(w) - 1}")
+    if copy.size and unsigned.item(unsigned.argmax()) >= w._shape[0]:
+        raise BadIndexError(f"ids has {ids[unsigned >= len(w)][0]}, but w has experts 0 to {len(w) - 1}")
     return copy
 
 

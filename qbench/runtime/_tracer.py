@@ -143,8 +143,8 @@ class Tracer(fx.proxy.GraphAppendingTracer):
             views = _lower(self, call, examples)
         except UnsupportedError as error:
             if not self._fallback:
-                operator = f"{call.name} with {error}" if error.args else call.name
-                raise RefusedError(f"the runtime has no operator {operator}{self.advice}") from None
+                missing = f"{call.name} with {error}" if error.args else call.name
+                raise RefusedError(f"the runtime has no operator {missing}{self.advice}") from None
             views = _fallback.record(call, examples)
         if call.in_place:
             call.first.value, call.first.version = views[0], private.version(result)

@@ -71,7 +71,7 @@ def test_values_and_gradients_match_float64(w):
     ("x", "ids", "error", "message"),
     [
         (gaussian(3, COLS), IDS + 1, ValueError, "ids has 5"),
-        (gaussian(3, COLS), -IDS, ValueError, "ids has -1"),
+        (gaussian(3, COLS), -IDS, ValueError, "ids has -4"),
         (gaussian(3, COLS), IDS * 1.0, TypeError, "integers"),
         (gaussian(3, COLS), IDS[:2], ValueError, r"\(3, k\)"),
         (gaussian(3, 32), IDS, ValueError, r"\(tokens, 64\)"),
