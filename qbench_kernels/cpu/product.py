@@ -27,8 +27,7 @@ class _Runnable:
 
     def run(self, weights: int, x: int, x_stride: int, y: int, bias_or_ids: int) -> None:
         """Without the GIL. The addresses are of the weights and of float32; a bias may be zero."""
-        if (arena := memory.arenas.arena)[0] < self.arena_bytes:
-            arena = memory.arena(self.arena_bytes)
+        arena = memory.arena(self.arena_bytes)
         self._run(_pack(self.table.address, arena[1], weights, x, y, bias_or_ids, x_stride))
 
 
