@@ -16,7 +16,8 @@ from pathlib import Path
 import numpy as np
 
 import qbench
-from qbench._quantizer import mixes, pipeline
+from qbench._families import mixes
+from qbench._quantizer import pipeline
 from qbench._quantizer.imatrix import read_imatrix
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))

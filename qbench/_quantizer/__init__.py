@@ -1,1 +1,1 @@
-"""Whole models into GGUF files: their sources, the mixes of types, and importance."""
+"""Whole models into GGUF files: their sources, and importance."""

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from qbench._errors import blaming
-from qbench._quantizer import mixes
+from qbench._families import mixes
 from qbench._quantizer.folder import expanded
 from qbench._quantizer.source import Source, SourceTensor, from_gguf
 from qbench.formats import _fitting

@@ -52,10 +52,10 @@ def quantize(
 ) -> None:
     """Quantize a model into a GGUF file, and print each tensor's error."""
     import qbench
+    from qbench._families.mixes import find_mix
     from qbench._quantizer import pipeline
     from qbench._quantizer.folder import expanded
     from qbench._quantizer.imatrix import read_imatrix
-    from qbench._quantizer.mixes import find_mix
     from qbench.gguf._writer import checked_target
 
     mix, overrides = find_mix(format), list(map(pipeline.Override.parse, tensor_type or ()))

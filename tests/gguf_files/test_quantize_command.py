@@ -12,7 +12,8 @@ from gguf_skeletons import SKELETONS, skeleton, summary
 from oracle import gaussian, nmse
 
 import qbench
-from qbench._quantizer import mixes, pipeline
+from qbench._families import mixes
+from qbench._quantizer import pipeline
 from qbench.gguf import _writer
 
 UP, EXPERTS, NORM = "blk.0.ffn_up.weight", "blk.0.ffn_gate_exps.weight", "blk.0.attn_norm.weight"
