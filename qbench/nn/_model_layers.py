@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -101,14 +102,40 @@ class FloatExperts(nn.Module):
 class GatedExperts(nn.Module):
     """Stands for the `experts` of a transformers model."""
 
-    def __init__(self, gate: nn.Module, up: nn.Module, down: nn.Module, activation: nn.Module) -> None:
+    def __init__(
+        self, gate: nn.Module, up: nn.Module, down: nn.Module, activation: Callable[..., Any]
+    ) -> None:
         super().__init__()
         self.gate, self.up, self.down, self.act_fn = gate, up, down, activation
 
     def forward(self, x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
         hidden = self.act_fn(self.gate(x, ids)) * self.up(x, ids)
-        y = self.down(hidden.flatten(0, 1), ids.reshape(-1, 1)).reshape(*ids.shape, x.shape[1])
+        return (_down(self.down, hidden, ids) * shares[..., None]).sum(1).to(x.dtype)
+
+
+class ClampedExperts(nn.Module):
+    """gpt-oss's experts: a clamped SwiGLU, and a bias of (experts, rows) for each projection."""
+
+    def __init__(
+        self, projections: Sequence[nn.Module], biases: Sequence[nn.Parameter], alpha: float, limit: float
+    ) -> None:
+        super().__init__()
+        self.gate, self.up, self.down = projections
+        self.gate_bias, self.up_bias, self.down_bias = biases
+        self.alpha, self.limit = alpha, limit
+
+    def forward(self, x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
+        gate = (self.gate(x, ids) + F.embedding(ids, self.gate_bias)).clamp(max=self.limit)
+        up = (self.up(x, ids) + F.embedding(ids, self.up_bias)).clamp(min=-self.limit, max=self.limit)
+        hidden = (up + 1) * (gate * torch.sigmoid(gate * self.alpha))
+        y = _down(self.down, hidden, ids) + F.embedding(ids, self.down_bias)
         return (y * shares[..., None]).sum(1).to(x.dtype)
+
+
+def _down(projection: nn.Module, hidden: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    """Each of a token's experts has an input of its own here."""
+    y = projection(hidden.flatten(0, 1), ids.reshape(-1, 1))
+    return y.reshape(*ids.shape, y.shape[-1])
 
 
 class HalfLinear(nn.Module):
@@ -136,6 +163,7 @@ class HalfLinear(nn.Module):
 class HalfEmbedding(nn.Module):
     weight: torch.Tensor
     _like: torch.Tensor
+    embed_scale = 1.0
 
     def __init__(self, weight: torch.Tensor, dtype: torch.dtype) -> None:
         super().__init__()
@@ -144,7 +172,8 @@ class HalfEmbedding(nn.Module):
         self.register_buffer("_like", weight.new_empty(0, dtype=dtype), persistent=False)
 
     def forward(self, indices: torch.Tensor) -> torch.Tensor:
-        return F.embedding(indices, self.weight).to(self._like.dtype)
+        rows = F.embedding(indices, self.weight).to(self._like.dtype)
+        return rows if self.embed_scale == 1 else rows * self.embed_scale
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, {self.weight.dtype}"

@@ -161,6 +161,8 @@ class QLinear(_PackedModule):
 class QEmbedding(_PackedModule):
     """`torch.nn.Embedding` over packed weights, which decodes only the rows that are asked for."""
 
+    embed_scale = 1.0  # as transformers and PEFT call the factor of Gemma's and BART's rows
+
     def __init__(self, w: QTensor, *, dtype: torch.dtype = torch.float32) -> None:
         check_dtype(dtype)
         super().__init__(w, dtype)
@@ -175,9 +177,11 @@ class QEmbedding(_PackedModule):
 
     def forward(self, indices: torch.Tensor) -> torch.Tensor:
         if is_traced(indices):
-            return torch.ops.qbench.embedding.default(indices, self._handle, self._shape[1], self._like.dtype)
-        check_indices(indices)
-        return self.weight._storage.gather(indices, self._like.dtype)
+            rows = torch.ops.qbench.embedding.default(indices, self._handle, self._shape[1], self._like.dtype)
+        else:
+            check_indices(indices)
+            rows = self.weight._storage.gather(indices, self._like.dtype)
+        return rows if self.embed_scale == 1 else rows * self.embed_scale
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, format={self.weight.format}"

@@ -1,0 +1,42 @@
+"""Layers that compute what one of transformers' does, over other weights. The original may be on meta."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from qbench.nn._model_layers import ClampedExperts, GatedExperts, HalfEmbedding
+from qbench.nn.layers import QEmbedding
+from qbench.tensor import QTensor
+
+
+def embedding_like(original: Any, weight: QTensor | torch.Tensor, dtype: torch.dtype) -> nn.Module:
+    """`weight` is packed, 16-bit, or a Parameter, which `original` itself then takes."""
+    scale = getattr(original, "scalar_embed_scale", getattr(original, "embed_scale", 1.0))
+    if isinstance(weight, nn.Parameter):
+        original.weight = weight
+        if isinstance(getattr(original, "embed_scale", None), torch.Tensor):
+            original.embed_scale = torch.tensor(scale, device=weight.device)
+        return original
+    layer = QEmbedding(weight, dtype=dtype) if isinstance(weight, QTensor) else HalfEmbedding(weight, dtype)
+    layer.embed_scale = float(scale)
+    return layer
+
+
+def experts_like(
+    original: Any,
+    gate: nn.Module,
+    up: nn.Module,
+    down: nn.Module,
+    biases: Sequence[torch.Tensor] | None = None,
+) -> nn.Module:
+    """The projections are QExperts or FloatExperts. `biases` has an (experts, rows) for each of them."""
+    if (biases is not None) != hasattr(original, "down_proj_bias"):
+        raise ValueError(f"{type(original).__name__} {'needs' if biases is None else 'takes no'} biases")
+    if biases is None:
+        return GatedExperts(gate, up, down, original.act_fn)
+    parameters = [bias if isinstance(bias, nn.Parameter) else nn.Parameter(bias) for bias in biases]
+    return ClampedExperts((gate, up, down), parameters, original.alpha, original.limit)
