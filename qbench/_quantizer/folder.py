@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import glob
 import json
-import os
-import re
 from pathlib import Path
 from typing import Any
 
-from qbench._errors import import_for_models
+from qbench._hub import REPOSITORY, download, expanded
 from qbench.gguf._sniff import guess_kind
 
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.gguf)", re.IGNORECASE)
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
 _SMALL_FILES = [
     "config.json",
+    "generation_config.json",
     "tokenizer*",
     "vocab.json",
+    "vocab.txt",
     "merges.txt",
     "added_tokens.json",
     "special_tokens_map.json",
@@ -27,11 +26,6 @@ _SMALL_FILES = [
 ]
 
 
-def expanded(name: str | Path) -> Path:
-    """With ~ as the home folder. Path.expanduser raises RuntimeError for a name such as ~draft.gguf."""
-    return Path(os.path.expanduser(name))  # noqa: PTH111
-
-
 class ModelFolder:
     """From the Hub, the weights come last, so that a model which cannot be converted costs no download."""
 
@@ -39,10 +33,10 @@ class ModelFolder:
         self.path, self._hub_name = expanded(source), None
         self.name = self.path.resolve().name
         if not self.path.is_dir():
-            if not _HUB_NAME.fullmatch(source):
+            if not REPOSITORY.fullmatch(source):
                 raise ValueError(f"there is no file or folder {source}")
             self._hub_name = source
-            self.path = _download(source, _SMALL_FILES)
+            self.path = download(source, _SMALL_FILES)
         if not (self.path / "config.json").is_file():
             raise ValueError(f"{source} has no config.json, so it is no Hugging Face model")
 
@@ -69,7 +63,7 @@ class ModelFolder:
                 raise ValueError(f"{self.path / _INDEX} has no weight_map from tensors to files")
             names = sorted(set(places.values()))
         if self._hub_name:
-            _download(self._hub_name, list(map(glob.escape, names)), revision=self.path.name)
+            download(self._hub_name, list(map(glob.escape, names)), revision=self.path.name)
         for name in names:
             if Path(name).name != name:
                 raise ValueError(f"{self.path / _INDEX} names a file outside its folder: {name}")
@@ -77,12 +71,3 @@ class ModelFolder:
                 hint = "; qbench reads only safetensors, which save_pretrained writes" * (name == _SINGLE)
                 raise ValueError(f"{self._hub_name or self.path} has no {name}{hint}")
         return [self.path / name for name in names]
-
-
-def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:
-    hub = import_for_models("huggingface_hub")
-    try:
-        return Path(hub.snapshot_download(name, allow_patterns=patterns, revision=revision))
-    except Exception as error:  # the Hub's client lets its HTTP library's own errors through
-        cause = " ".join(str(error).split())
-        raise ValueError(f"{name} is no file or folder here, and the Hub did not give it: {cause}") from None

@@ -15,7 +15,9 @@ from qbench.cli import options, output
 
 Model = Annotated[
     str,
-    typer.Argument(metavar="MODEL", help="A GGUF file, or a Hugging Face name or folder to run in floats."),
+    typer.Argument(
+        metavar="MODEL", help="A GGUF file, as in org/repo:Q4_K_M, or a checkpoint to run in floats."
+    ),
 ]
 Precision = Annotated[str, typer.Option(metavar="int8|float", help="Whether activations are quantized.")]
 Device = Annotated[str, typer.Option(metavar="NAME", help="cpu, cuda or cuda:N.")]

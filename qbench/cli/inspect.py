@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import math
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -20,21 +19,20 @@ _SHOWN_ITEMS, _SHOWN_CHARACTERS = 6, 72
 
 
 def inspect(
-    file: Annotated[Path, typer.Argument(help="A GGUF file, or any one of a model's splits.")],
+    file: Annotated[str, typer.Argument(help="A GGUF file or any of its splits, by path or Hub name.")],
     full: Annotated[bool, typer.Option("--full", help="Show long texts and arrays whole.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print everything as JSON.")] = False,
 ) -> None:
     """List a GGUF file's metadata and tensors."""
+    from qbench._hub import gguf_path
     from qbench.gguf import open_gguf
 
-    if not file.exists():
-        raise ValueError(f"there is no file {file}")
-    with open_gguf(file) as opened:
+    with open_gguf(gguf_path(file)) as opened:
         metadata, tensors, version = opened.metadata, list(opened.tensors.infos.values()), opened._version
     if as_json:
         print(json.dumps(_document(version, metadata, tensors)))
         return
-    print(f"{printable(str(file))}: GGUF version {version}, {len(metadata)} keys, {len(tensors)} tensors\n")
+    print(f"{printable(file)}: GGUF version {version}, {len(metadata)} keys, {len(tensors)} tensors\n")
     rows = [(printable(key), _type_text(value), _value_text(value, full)) for key, value in metadata.items()]
     print(output.columns([("key", "type", "value"), *rows]))
     if tensors:

@@ -27,7 +27,7 @@ def qmatmul(
         typer.Option(metavar="NAME", help=f"Time a layer's projections: {', '.join(models.MODELS)}."),
     ] = None,
     gguf: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Time this file's own tensors, one of each kind.")
+        str | None, typer.Option(metavar="FILE", help="Time this file's own tensors, one of each kind.")
     ] = None,
     formats: Annotated[
         list[str] | None, _list_option("--format", "NAME", "GGML formats, or all that we encode.", "q4_0")
@@ -63,6 +63,7 @@ def qmatmul(
     """
     import qbench
     from qbench._backends import checked_device
+    from qbench._hub import gguf_path
     from qbench.cli import qmatmul_table
     from qbench.suites import gguf_matrices
     from qbench.suites import qmatmul as suite
@@ -78,7 +79,7 @@ def qmatmul(
     shapes = options.parse_shapes(shape or ([] if projections or gguf else "4096x11008"))
     chosen = options.parse_formats(formats or ([] if gguf else "q4_0"))
     if gguf:
-        tensors, names = gguf_matrices.read(gguf, shapes, chosen)
+        tensors, names = gguf_matrices.read(gguf_path(gguf), shapes, chosen)
         layers = {"mixed": names}
     else:
         tensors = {}
@@ -103,7 +104,7 @@ def qmatmul(
     print(output.machine_line(plan.threads, device), end="\n\n", flush=True)
 
     cases: list[list[Result]] = []
-    title = " ".join(filter(None, ["qmatmul", model, gguf.name if gguf else None]))
+    title = " ".join(filter(None, ["qmatmul", model, Path(gguf).name if gguf else None]))
     with recording.recorded(title, outputs, save=not no_save) as saved:
         try:
             with output.progress() as show:

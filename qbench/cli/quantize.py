@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 def quantize(
     source: Annotated[
-        str, typer.Argument(help="A float GGUF file, or a Hugging Face Llama or Qwen by folder or name.")
+        str, typer.Argument(help="A float GGUF file or a Hugging Face checkpoint, by path or Hub name.")
     ],
     out: Annotated[Path, typer.Argument(help="The GGUF file to write.")],
     format: Annotated[
@@ -37,8 +37,8 @@ def quantize(
             "May be repeated; the first match counts.",
         ),
     ] = None,
-    imatrix: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="An importance matrix from llama-imatrix.")
+    imatrix_name: Annotated[
+        str | None, typer.Option("--imatrix", metavar="FILE", help="An importance matrix from llama-imatrix.")
     ] = None,
     pure: Annotated[bool, typer.Option("--pure", help="Give every matrix the mix's base type.")] = False,
     allow_requantize: Annotated[
@@ -53,18 +53,18 @@ def quantize(
     """Quantize a model into a GGUF file, and print each tensor's error."""
     import qbench
     from qbench._families.mixes import find_mix
+    from qbench._hub import expanded, fetch_if_gguf
     from qbench._quantizer import pipeline
-    from qbench._quantizer.folder import expanded
     from qbench._quantizer.imatrix import read_imatrix
     from qbench.gguf._writer import checked_target
 
     mix, overrides = find_mix(format), list(map(pipeline.Override.parse, tensor_type or ()))
     if threads is not None:
         qbench.set_num_threads(threads)
-    out, imatrix = expanded(out), imatrix and expanded(imatrix)
+    out, imatrix = expanded(out), expanded(fetch_if_gguf(imatrix_name)) if imatrix_name else None
     target = checked_target(out)
     importance = read_imatrix(imatrix) if imatrix else None
-    model = pipeline.open_source(source, pre_tokenizer)
+    model = pipeline.open_source(fetch_if_gguf(source), pre_tokenizer)
     if target.exists() and any(map(target.samefile, filter(None, [*model.files, imatrix]))):
         raise ValueError(f"{out} is one of the inputs; write to another file")
     steps = pipeline.plan(

@@ -17,6 +17,7 @@ from qbench._errors import import_for_models, listed_tensors
 from qbench._families import rope, tokens
 from qbench._families.family import EMBEDDING, OUTPUT, Part
 from qbench._families.settings import Config, MetadataKeys
+from qbench._hub import gguf_path
 from qbench.gguf import GGUFFile, open_gguf
 from qbench.gguf._mapped import release
 from qbench.nn import _generate
@@ -52,7 +53,7 @@ def load_gguf(
     check_precision(precision)
     check_dtype(dtype)
     device = torch.device(checked_device(f"cuda:{device}" if type(device) is int else device))
-    with open_gguf(path) as file:
+    with open_gguf(gguf_path(path)) as file:
         try:
             model = _Builder(file, precision, device, dtype).build()
         except ValueError as error:

@@ -6,13 +6,13 @@ import math
 import os
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from qbench._backends import checked_device
 from qbench._errors import import_for_models, listed_tensors
+from qbench._hub import expanded, fetch_if_gguf
 from qbench.nn._load import load_gguf
 from qbench.nn._tokenizer import load_tokenizer
 from qbench_kernels.codegen.threads import set_num_threads
@@ -31,10 +31,8 @@ def open_model(source: str, precision: str, device: str, *, stay_on_cpu: bool = 
     """
     transformers, target = import_for_models("transformers"), torch.device(checked_device(device))
     dtype = torch.float32 if target.type == "cpu" else torch.bfloat16
-    path, target = Path(source), torch.device("cpu") if stay_on_cpu else target
+    path, target = expanded(fetch_if_gguf(source)), torch.device("cpu") if stay_on_cpu else target
     if path.is_file() or path.suffix.lower() == ".gguf":
-        if not path.exists():
-            raise ValueError(f"there is no file {source}")
         return load_gguf(path, precision=precision, device=target, dtype=dtype), load_tokenizer(path)
     transformers.logging.disable_progress_bar()
     try:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import re
-from pathlib import Path
 from typing import Any
 
 from qbench._families import tokens
+from qbench._hub import gguf_path
 from qbench.gguf import open_gguf
 
 
@@ -16,7 +16,7 @@ def load_tokenizer(path: str | os.PathLike[str]) -> Any:
 
     `AutoTokenizer` reads these files too, but takes many times as long.
     """
-    path = Path(os.fsdecode(path))
+    path = gguf_path(path)
     with open_gguf(path) as file:
         metadata = file.metadata
     if "tokenizer.ggml.tokens" not in metadata:

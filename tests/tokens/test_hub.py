@@ -1,0 +1,161 @@
+"""Hub names, through huggingface_hub itself, against a Hub of our own on this machine."""
+
+import hashlib
+import http.server
+import json
+import threading
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import huggingface_hub
+import numpy as np
+import pytest
+import tiny_models
+from gguf_samples import run, write_with_gguf_package
+
+import qbench
+from qbench._hub import fetch_if_gguf, gguf_path
+from qbench.nn import load_gguf, load_tokenizer
+
+COMMIT = "1" * 40
+MANY = [
+    *(f"m-{tag}.gguf" for tag in ("Q2_K", "Q2_K_L", "UD-Q4_K_XL", "BF16", "Q8_0", "small-Q8_0")),
+    *("m.f16.gguf", "m-IQ4_XS-imatrix.gguf", "m[1]-Q5_0.gguf", "mmproj-F16.gguf", "config.json"),
+]
+
+
+class Hub(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        path = unquote(urlsplit(self.path).path)
+        self.server.asked.append(path)
+        owner, name, *rest = f"{path}/".removeprefix("/api/models")[1:].split("/", 4)
+        files, status, headers = self.server.repositories.get(f"{owner}/{name}"), 200, {}
+        if files is None:
+            body, status, headers = b"", 404, {"X-Error-Code": "RepoNotFound"}
+        elif rest[0] == "resolve":
+            body = files[rest[2][:-1]]
+            headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest()}
+        elif rest[0] == "tree":
+            body = json.dumps(
+                [
+                    {"type": "file", "path": file, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+                    for file, data in files.items()
+                ]
+            ).encode()
+        else:
+            siblings = [{"rfilename": file} for file in files]
+            body = json.dumps({"id": f"{owner}/{name}", "sha": COMMIT, "siblings": siblings}).encode()
+        self.send_response(status)
+        for key, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(key, value)
+        self.end_headers()
+        self.wfile.write(body * (self.command == "GET"))
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.asked, server.repositories = [], {"org/many": {name: name.encode() for name in MANY}}
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        address, constants = f"http://127.0.0.1:{server.server_port}", huggingface_hub.constants
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", address)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.chdir(tmp_path)
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("suffix", "file"),
+    [
+        (":Q2_K", "m-Q2_K.gguf"),
+        (":q2_k_l", "m-Q2_K_L.gguf"),
+        (":Q4_K_XL", "m-UD-Q4_K_XL.gguf"),
+        (":F16", "m.f16.gguf"),
+        (":IQ4_XS", "m-IQ4_XS-imatrix.gguf"),
+        (":Q5_0", "m[1]-Q5_0.gguf"),
+        ("/m-Q8_0.gguf", "m-Q8_0.gguf"),
+        ("/mmproj-F16.gguf", "mmproj-F16.gguf"),
+    ],
+)
+def test_a_name_downloads_its_file_and_no_other(hub, suffix, file):
+    path = gguf_path(f"org/many{suffix}")
+    assert path.read_text() == file and list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize(
+    ("name", "listed"),
+    [("org/many", 9), ("org/many:Q8_0", 2), ("org/many:Q4_K", 9), ("org/many/absent.gguf", 9)],
+)
+def test_an_ambiguous_or_absent_name_lists_the_choices(hub, name, listed):
+    with pytest.raises(ValueError, match="Choose one of") as refusal:
+        gguf_path(name)
+    choices = str(refusal.value).split("\n  ")[1:]
+    assert len(choices) == listed and "org/many/m-Q8_0.gguf" in choices
+
+
+def test_a_missing_repository_and_one_without_a_model_are_named(hub):
+    hub.repositories["org/floats"] = {"model.safetensors": b"0", "imatrix.gguf": b"1"}
+    for name, cause in (("org/absent:Q8_0", "Repository Not Found"), ("org/floats", "no GGUF model")):
+        with pytest.raises(ValueError, match=f"{name} is no file.*{cause}"):
+            gguf_path(name)
+
+
+def test_paths_never_reach_the_hub(hub):
+    (path := Path("org/many/m-Q8_0.gguf")).parent.mkdir(parents=True)
+    path.write_text("mine")
+    assert gguf_path("org/many/m-Q8_0.gguf") == path
+    for name in (
+        "org/many/m-Q2_K.gguf",
+        "absent.gguf",
+        "org/absent.gguf",
+        "./a/b/c.gguf",
+        Path("a/b/c.gguf"),
+    ):
+        with pytest.raises(FileNotFoundError, match="there is no file"):
+            load_gguf(name)
+    assert not hub.asked
+
+
+def test_splits_come_together_and_stay_for_offline_use(hub, tmp_path, monkeypatch):
+    tensors = {name: np.full(4, at, np.float32) for at, name in enumerate("abc")}
+    write_with_gguf_package(tmp_path / "m-F32.gguf", tensors, split_max_tensors=1)
+    files = {f"F32/{path.name}": path.read_bytes() for path in tmp_path.glob("*.gguf")}
+    hub.repositories["org/split"] = files | {"mmproj-F32.gguf": b"0", "m.imatrix.gguf": b"1"}
+    for is_offline in (False, True):
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", is_offline)
+        hub.asked.clear()
+        for name in ("org/split/F32/m-F32-00002-of-00003.gguf", "org/split", "org/split:f32"):
+            assert list(qbench.open_gguf(gguf_path(name)).tensors) == list("abc")
+    with pytest.raises(ValueError, match="offline"):
+        gguf_path("org/many:Q2_K")
+    assert not hub.asked
+
+
+def test_a_repository_with_float_weights_stays_a_checkpoint(hub):
+    hub.repositories["org/both"] = {"model.safetensors": b"0", "m-Q8_0.gguf": b"1"}
+    assert fetch_if_gguf("org/both") == "org/both"
+    assert Path(fetch_if_gguf("org/both:Q8_0")).read_text() == "1"
+
+
+def test_the_loaders_and_the_commands_take_names(hub, tmp_path):
+    path = tiny_models.write(tmp_path / "tiny.gguf", tiny_models.float_model("llama"), "F16")
+    hub.repositories["org/tiny"] = {"tiny-F16.gguf": path.read_bytes(), "config.json": b"{}"}
+    assert load_gguf("org/tiny:F16").config.vocab_size == len(load_tokenizer("org/tiny")) == 262
+    assert "token_embd.weight" in run("inspect", "org/tiny")[1]
+    assert "Wrote" in run("quantize", "org/tiny", "out.gguf", "--format=q8_0")[1]
+    assert "generated: 1" in run("generate", "org/tiny", "--prompt=a", "--max-tokens=1")[2]
+    assert "no quantized matrix" in run("qmatmul", "--gguf", "org/tiny:F16")[2]
+    status, _, error = run("generate", "org/many", "--prompt=a")
+    assert status == 2 and "\n  org/many/m-Q2_K.gguf" in error
