@@ -17,6 +17,11 @@ def is_torch(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def is_torch_dtype(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.dtype)
+
+
 def check_memory(tensor: Any, name: str) -> None:
     """Refuse a tensor that reaches past its storage, as it does once FSDP or an offloader has freed that."""
     reach = tensor.nbytes

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from qbench._checks import check_experts, check_out, check_product, checked_ids
+from qbench._tensorlike import TensorLike
 from qbench.tensor import QTensor
 
 _products: Any = None
@@ -42,3 +43,12 @@ def _import_products() -> Any:
 
     _products = products
     return products
+
+
+def _torch_function(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    from qbench._torch import functions
+
+    return functions.call(function, args, kwargs or {})
+
+
+TensorLike.__torch_function__ = classmethod(_torch_function)

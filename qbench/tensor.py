@@ -14,16 +14,17 @@ from qbench._backends.cpu import CpuStorage
 from qbench._backends.meta import MetaStorage
 from qbench._backends.storage import Rows, Storage
 from qbench._errors import BadIndexError
+from qbench._tensorlike import Device, TensorLike
 from qbench_kernels.encode import encode
 from qbench_kernels.formats.format import Format
 
 _PICKLE_VERSION = 1
 
 
-class QTensor:
+class QTensor(TensorLike):
     """Weights of shape (..., rows, cols) in a GGML block format. Use `quantize` or `from_bytes`."""
 
-    __slots__ = ("__weakref__", "_shape", "_storage")
+    __slots__ = ("__weakref__", "_dtype", "_shape", "_storage")
     _shape: tuple[int, ...]
     _storage: Storage
 
@@ -33,7 +34,7 @@ class QTensor:
     @classmethod
     def _wrap(cls, storage: Storage, shape: tuple[int, ...]) -> QTensor:
         tensor = object.__new__(cls)
-        tensor._storage, tensor._shape = storage, shape
+        tensor._storage, tensor._shape, tensor._dtype = storage, shape, None
         return tensor
 
     @classmethod
@@ -62,7 +63,7 @@ class QTensor:
 
     @property
     def device(self) -> str:
-        return self._storage.device
+        return Device(self._storage.device)
 
     @property
     def nbytes(self) -> int:
@@ -77,10 +78,25 @@ class QTensor:
         """The weights as float32: a NumPy array, or from a GPU a torch tensor on it."""
         return self._storage.dequantize(slice(0, self._storage.rows)).reshape(self._shape)
 
-    def to(self, device: Any) -> QTensor:
-        """These weights, still packed, on "cpu", "cuda" or "cuda:N", given by name or as a torch.device."""
+    def to(self, device: Any = None, dtype: Any = None, non_blocking: bool = False) -> Any:
+        """These weights, still packed, on "cpu", "cuda" or "cuda:N", given by name or as a torch.device.
+
+        With a torch dtype, the result is a float tensor.
+        """
+        if dtype is not None or _arrays.is_torch(device) or _arrays.is_torch_dtype(device):
+            floats = self._wrap(self._storage, self._shape).clone()
+            return floats.to(device) if dtype is None else floats.to(device, dtype)
         moved = _backends.move(self._storage, device)
-        return self if moved is self._storage else self._wrap(moved, self._shape)
+        return self if moved is self._storage else self._like(moved, self._shape)
+
+    def _like(self, storage: Storage, shape: tuple[int, ...]) -> QTensor:
+        tensor = self._wrap(storage, shape)
+        tensor._dtype = self._dtype
+        return tensor
+
+    def element_size(self) -> float:
+        """The bytes for each weight, on average."""
+        return self._storage.format.block_bytes / self._storage.format.block_size
 
     def __len__(self) -> int:
         return self._shape[0]
@@ -92,7 +108,7 @@ class QTensor:
         rows: Rows = flat
         if len(flat) and (np.diff(flat) == 1).all():
             rows = slice(int(flat[0]), int(flat[-1]) + 1)
-        return self._wrap(self._storage.select(rows), (*chosen.shape, self._shape[-1]))
+        return self._like(self._storage.select(rows), (*chosen.shape, self._shape[-1]))
 
     def __array__(self, *_: Any, **__: Any) -> np.ndarray:
         raise TypeError("a QTensor is not an array: multiply with qbench.qmatmul, or call its dequantize()")
@@ -120,7 +136,7 @@ class QTensor:
                 f"this QTensor was saved in version {state['version']}, which needs a newer qbench"
             )
         loaded = self.from_bytes(state["raw"], state["format"], state["shape"])
-        self._storage, self._shape = loaded._storage, loaded._shape
+        self._storage, self._shape, self._dtype = loaded._storage, loaded._shape, None
 
 
 def quantize(weights: Any, format: str, *, importance: Any = None) -> QTensor:
@@ -140,9 +156,10 @@ def quantize(weights: Any, format: str, *, importance: Any = None) -> QTensor:
     return packed.to(weights.device) if getattr(weights, "is_cuda", False) else packed
 
 
-def placeholder(format: str, rows: int, cols: int) -> QTensor:
+def placeholder(format: str, *shape: int) -> QTensor:
     """Weights on the meta device."""
-    return QTensor._wrap(MetaStorage(formats._resolve(format, cols), rows, cols), (rows, cols))
+    rows, cols = math.prod(shape[:-1]), shape[-1]
+    return QTensor._wrap(MetaStorage(formats._resolve(format, cols), rows, cols), shape)
 
 
 def _checked_importance(importance: Any, cols: int) -> np.ndarray:

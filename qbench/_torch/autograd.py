@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from qbench._checks import checked_ids
 from qbench.tensor import QTensor
 
 
@@ -35,6 +36,8 @@ class Product(torch.autograd.Function):
             return (
                 storage.multiply_transposed(x) if transposed else storage.multiply(x, bias, None, precision)
             )
+        if isinstance(ids, torch.Tensor):
+            ids = checked_ids(ids, len(x), w)
         if transposed:
             return storage.multiply_experts_transposed(x, ids, w.shape[1])
         return storage.multiply_experts(x, ids, w.shape[1], precision)
@@ -50,3 +53,21 @@ class Product(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, x: torch.Tensor, _: None, bias: torch.Tensor | None, *constants: None) -> torch.Tensor:
         return ctx.exact(x, bias)
+
+    @staticmethod
+    def vmap(
+        info: Any, dims: tuple[Any, ...], x: torch.Tensor, w: QTensor, bias: Any, ids: Any, *options: Any
+    ) -> tuple[torch.Tensor, int]:
+        """The batch becomes further tokens of one product."""
+
+        def batched(tensor: torch.Tensor, dim: int | None) -> torch.Tensor:
+            return tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
+
+        x = batched(x, dims[0])
+        if ids is not None:
+            ids = batched(torch.as_tensor(ids), dims[3]).flatten(0, 1)
+            return Product.apply(x.flatten(0, 1), w, None, ids, *options).unflatten(0, x.shape[:2]), 0
+        if dims[2] is None:
+            return Product.apply(x, w, bias, None, *options), 0
+        y = Product.apply(x, w, None, None, *options)
+        return (y.movedim(0, -2) + batched(bias, dims[2])).to(y.dtype), y.ndim - 2

@@ -123,6 +123,7 @@ experts_transposed.register_fake(lambda grad, handle, ids, cols: grad.new_empty(
 embedding.register_fake(
     lambda indices, handle, cols, dtype: indices.new_empty((*indices.shape, cols), dtype=dtype)
 )
+embedding.register_vmap(lambda info, dims, *inputs: (embedding(*inputs), dims[0]))
 
 
 def _pair(operator: Any, saved: int, transposed: Callable[..., torch.Tensor]) -> None:

@@ -15,6 +15,7 @@ from torch.utils import _pytree
 
 pytree = _pytree
 is_autocast_enabled = torch._C._is_any_autocast_enabled
+is_transformed = torch._C._are_functorch_transforms_active  # by vmap, or another of torch.func
 MODE_PROBES = (_len_torch_dispatch_stack, _is_torch_function_mode_enabled, _is_tracing)  # as `has_modes`
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 

@@ -8,12 +8,20 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from qbench._arrays import check_memory
 from qbench._backends.cpu import multiply as cpu_multiply
-from qbench._checks import checked_ids
+from qbench._checks import check_indices, checked_ids
 from qbench._torch.autograd import Product
-from qbench._torch.private import has_dual_tensors, has_own_storage, is_autocast_enabled, is_traced
+from qbench._torch.private import (
+    has_dual_tensors,
+    has_own_storage,
+    is_autocast_enabled,
+    is_traced,
+    is_transformed,
+)
 from qbench.tensor import QTensor
 
+_AUTOCAST = (torch.float32, torch.float16, torch.bfloat16)
 _WIDENED_WEIGHTS = 1 << 21  # at a time, where torch does the product
 
 
@@ -40,10 +48,35 @@ def experts(x: torch.Tensor, w: QTensor, ids: Any, precision: str) -> torch.Tens
 
         ids = ids if isinstance(ids, torch.Tensor) else torch.as_tensor(ids, device="cpu")
         return operators.experts(x, operators.shared_handle(w), ids, w._shape[1], precision)
-    ids = checked_ids(ids, len(x), w)
+    if not (is_transformed() and isinstance(ids, torch.Tensor)):  # or else Product checks them, unbatched
+        ids = checked_ids(ids, len(x), w)
     if not _needs_gradient(x, None, None):
         return w._storage.multiply_experts(x, ids, w._shape[1], precision)
     return Product.apply(x, w, None, ids, precision, False)
+
+
+def embedding(indices: torch.Tensor, w: QTensor, dtype: torch.dtype) -> torch.Tensor:
+    check_indices(indices)
+    if is_traced(indices) or is_transformed():
+        from qbench._torch import operators
+
+        return operators.embedding(indices, operators.shared_handle(w), w._shape[1], dtype)
+    return w._storage.gather(indices, dtype)
+
+
+def autocast(x: torch.Tensor) -> torch.Tensor:
+    """As autocast treats the input of `F.linear`."""
+    if isinstance(x, torch.Tensor) and x.dtype in _AUTOCAST and not x.is_meta:
+        kind = x.device.type
+        return converted(x, torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype)
+    return x
+
+
+def converted(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """`x.to(dtype)`, which would crash on a tensor whose storage is gone."""
+    if has_own_storage(x):
+        check_memory(x, "x")
+    return x.to(dtype)
 
 
 def widened_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
@@ -64,9 +97,10 @@ def widened_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
 
 
 def _needs_gradient(x: Any, bias: Any, out: Any) -> bool:
+    """Or any other rule of Product's."""
     requires = (
         x.requires_grad
         or (bias is not None and bias.requires_grad)
         or (out is not None and out.requires_grad)
     )
-    return (requires and torch.is_grad_enabled()) or has_dual_tensors()
+    return (requires and torch.is_grad_enabled()) or has_dual_tensors() or is_transformed()

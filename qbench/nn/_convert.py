@@ -109,7 +109,7 @@ def _is_conv1d(layer: nn.Module) -> bool:
 
 
 def _is_layer(layer: nn.Module) -> bool:
-    return isinstance(layer, _LAYERS) or _is_conv1d(layer)
+    return (isinstance(layer, _LAYERS) and not isinstance(layer, QLinear | QEmbedding)) or _is_conv1d(layer)
 
 
 def _obstacle(group: list[nn.Module], *, is_partly_skipped: bool) -> str | None:

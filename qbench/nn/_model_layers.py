@@ -11,8 +11,8 @@ from torch import nn
 
 from qbench._torch import operators
 from qbench._torch.private import is_traced
-from qbench._torch.products import widened_linear
-from qbench.nn.layers import QLinear, _autocast, _PackedModule, converted
+from qbench._torch.products import autocast, converted, widened_linear
+from qbench.nn.layers import FrozenEmbedding, QLinear, _PackedModule
 from qbench.ops import qmatmul_experts
 from qbench.tensor import QTensor
 
@@ -24,12 +24,12 @@ def _widened(x: torch.Tensor) -> torch.Tensor:
 class ScaledQLinear(QLinear):
     """Weights with one more factor, as NVFP4's have. float16 holds neither it nor the product before it."""
 
-    def __init__(self, w: QTensor, bias: Any, scale: float, *, precision: str) -> None:
-        super().__init__(w, bias, precision=precision)
+    def __init__(self, w: QTensor, bias: Any, scale: float, **options: Any) -> None:
+        super().__init__(w, bias, **options)
         self.scale = scale
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        x = _autocast(x)
+        x = autocast(x)
         return self._product(_widened(x) * self.scale, self.bias).to(x.dtype)
 
     def get_extra_state(self) -> torch.Tensor:
@@ -40,6 +40,24 @@ class ScaledQLinear(QLinear):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, scale={self.scale:g}"
+
+
+class RegroupedQLinear(QLinear):
+    """The input has (a, b) `groups` of columns, which `weight` has as (b, a), since blocks cannot move."""
+
+    def __init__(self, w: QTensor, bias: Any, groups: Sequence[int], **options: Any) -> None:
+        super().__init__(w, bias, **options)
+        self.groups = tuple(groups)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return super().forward(regrouped(x, self.groups))
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, groups={self.groups}"
+
+
+def regrouped(x: torch.Tensor, groups: Sequence[int]) -> torch.Tensor:
+    return x.unflatten(-1, (*groups, -1)).transpose(-3, -2).flatten(-3)
 
 
 class QExperts(_PackedModule):
@@ -138,7 +156,7 @@ def _down(projection: nn.Module, hidden: torch.Tensor, ids: torch.Tensor) -> tor
     return y.reshape(*ids.shape, y.shape[-1])
 
 
-class HalfLinear(nn.Module):
+class HalfLinear(nn.Linear):
     """16-bit weights in a model of another dtype. They are widened as they are used.
 
     They are a buffer, since transformers takes a model's dtype from its first parameter.
@@ -147,7 +165,7 @@ class HalfLinear(nn.Module):
     weight: torch.Tensor
 
     def __init__(self, weight: torch.Tensor, bias: nn.Parameter | None) -> None:
-        super().__init__()
+        nn.Module.__init__(self)
         self.out_features, self.in_features = weight.shape
         self.register_buffer("weight", weight)
         self.bias = bias
@@ -160,13 +178,12 @@ class HalfLinear(nn.Module):
         return f"in_features={self.in_features}, out_features={self.out_features}, {self.weight.dtype}"
 
 
-class HalfEmbedding(nn.Module):
+class HalfEmbedding(FrozenEmbedding):
     weight: torch.Tensor
     _like: torch.Tensor
-    embed_scale = 1.0
 
     def __init__(self, weight: torch.Tensor, dtype: torch.dtype) -> None:
-        super().__init__()
+        nn.Module.__init__(self)
         self.num_embeddings, self.embedding_dim = weight.shape
         self.register_buffer("weight", weight)
         self.register_buffer("_like", weight.new_empty(0, dtype=dtype), persistent=False)

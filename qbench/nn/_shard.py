@@ -18,7 +18,7 @@ from qbench._torch import private
 from qbench.nn import _forward
 from qbench.nn._collectives import ColumnShard, EmbeddingShard, RowShard, Split
 from qbench.nn._convert import replace
-from qbench.nn._model_layers import QExperts
+from qbench.nn._model_layers import QExperts, RegroupedQLinear
 from qbench.nn.layers import QEmbedding, QLinear, _PackedModule
 from qbench.tensor import QTensor
 
@@ -91,6 +91,8 @@ class _Cutter:
         if not all(isinstance(layer, QLinear) for layer in layers) or layers[0] in self.shards:
             return
         *first, last = layers
+        if isinstance(last, RegroupedQLinear):  # whose columns are in another order than its input's
+            return
         # What cannot be divided: a key-value head with its query heads, or a channel.
         units = (
             getattr(block, pairing.heads_of).out_features // block.head_dim
@@ -119,6 +121,8 @@ class _Cutter:
             self.shards[layer] = EmbeddingShard(self._share(layer, split.own, slice(0, cols)), split)
         elif isinstance(layer, QExperts):
             self.shards[layer] = self._rows(layer, self._even(rows // layer.experts), gathers=True)
+        elif isinstance(layer, RegroupedQLinear):
+            self.shards[layer] = self._rows(layer, self._even(rows), gathers=True)
         elif by_columns and blocks >= self.ranks and id(layer.weight) not in self.embedded:
             self.shards[layer] = self._columns(layer, self._even(blocks).times(cols // blocks), selects=True)
         else:

@@ -8,9 +8,43 @@ from typing import Any
 import torch
 from torch import nn
 
-from qbench.nn._model_layers import ClampedExperts, GatedExperts, HalfEmbedding
-from qbench.nn.layers import QEmbedding
+from qbench.nn._model_layers import (
+    ClampedExperts,
+    GatedExperts,
+    HalfEmbedding,
+    HalfLinear,
+    RegroupedQLinear,
+    ScaledQLinear,
+)
+from qbench.nn.layers import QEmbedding, QLinear
 from qbench.tensor import QTensor
+
+
+def linear_over(
+    weight: QTensor | torch.Tensor,
+    bias: nn.Parameter | None,
+    dtype: torch.dtype,
+    precision: str,
+    *,
+    scale: float | None = None,
+    groups: Sequence[int] | None = None,
+) -> nn.Module:
+    """`weight` is packed, 16-bit or a Parameter. Only a packed one can have a `scale` or `groups`."""
+    options: dict[str, Any] = {"precision": precision, "dtype": dtype}
+    if isinstance(weight, QTensor):
+        if scale is not None and groups:
+            raise ValueError("weights cannot have both a scale and regrouped columns")
+        if scale is not None:
+            return ScaledQLinear(weight, bias, scale, **options)
+        return (
+            RegroupedQLinear(weight, bias, groups, **options) if groups else QLinear(weight, bias, **options)
+        )
+    if not isinstance(weight, nn.Parameter):
+        return HalfLinear(weight, bias)
+    layer = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
+    layer.weight = weight
+    layer.register_parameter("bias", bias)
+    return layer
 
 
 def embedding_like(original: Any, weight: QTensor | torch.Tensor, dtype: torch.dtype) -> nn.Module:

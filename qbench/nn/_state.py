@@ -25,15 +25,53 @@ _saved_as: weakref.WeakKeyDictionary[QTensor, tuple[str, weakref.ref[torch.Tenso
 _replaced_by: weakref.WeakKeyDictionary[QTensor, weakref.ref[QTensor]]
 _moved_to: weakref.WeakKeyDictionary[QTensor, weakref.ref[QTensor]]
 _saved_as, _replaced_by, _moved_to = (weakref.WeakKeyDictionary() for _ in range(3))
+_loads: weakref.WeakKeyDictionary[QTensor, SharedLoad] = weakref.WeakKeyDictionary()
+# Weights that a copy of their layer may hold, so that casting one of the two must not change their dtype.
+copied: weakref.WeakSet[QTensor] = weakref.WeakSet()
 
 
-def moved(weight: QTensor, device: torch.device) -> QTensor:
-    if weight.device == "meta" or torch.device(weight.device) == device:
+class SharedLoad:
+    """One `load_state_dict`, for the layers with the same weights. A file may name only one of them."""
+
+    def __init__(self, call: object) -> None:
+        self.call = call
+        self._given: tuple[weakref.ref[Any], torch.device] | None = None
+        self._waiting: list[weakref.ref[Any]] = []
+
+    @classmethod
+    def of(cls, weight: QTensor, call: object) -> SharedLoad:
+        if (load := _loads.get(weight)) is None or load.call is not call:
+            load = _loads[weight] = cls(call)
+        return load
+
+    def give(self, layer: Any, weight: QTensor, device: torch.device) -> None:
+        for each in (layer, *(waiting() for waiting in self._waiting)):
+            each._take(weight, device)
+        self._given, self._waiting = (weakref.ref(layer), device), []
+
+    def ask(self, layer: Any) -> None:
+        if self._given is None:
+            self._waiting.append(weakref.ref(layer))
+        else:
+            giver: Any = self._given[0]()
+            layer._take(giver.weight, self._given[1])
+
+
+def moved(weight: QTensor, like: torch.Tensor) -> QTensor:
+    """On the device of `like`, and standing for its dtype."""
+    stays = weight.device == "meta" or torch.device(weight.device) == like.device
+    if stays and (weight.dtype is like.dtype or weight not in copied):
+        weight._dtype = like.dtype
         return weight
     result = _successor(_moved_to, weight)
-    if result is None or torch.device(result.device) != device:
-        result = placeholder(weight.format, *weight.shape) if device.type == "meta" else weight.to(device)
-        _moved_to[weight] = weakref.ref(result)
+    if result is None or (torch.device(result.device), result.dtype) != (like.device, like.dtype):
+        if stays:
+            result = QTensor._wrap(weight._storage, weight.shape)
+        else:
+            result = placeholder(weight.format, *weight.shape) if like.is_meta else weight.to(like.device)
+        result._dtype, _moved_to[weight] = like.dtype, weakref.ref(result)
+        if weight in copied:
+            copied.add(result)
     return result
 
 

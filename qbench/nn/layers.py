@@ -10,9 +10,10 @@ import numpy as np
 import torch
 
 from qbench._arrays import check_memory
-from qbench._checks import check_bias, check_indices, check_precision
+from qbench._checks import check_bias, check_precision
 from qbench._torch import operators
-from qbench._torch.private import has_own_storage, is_autocast_enabled, is_traced
+from qbench._torch.private import is_autocast_enabled, is_traced
+from qbench._torch.products import autocast, embedding
 from qbench.nn import _state
 from qbench.ops import qmatmul
 from qbench.tensor import QTensor, placeholder
@@ -34,9 +35,10 @@ class _PackedModule(torch.nn.Module):
     _like: torch.Tensor  # empty, with the dtype and device that `.to()` last asked for
 
     def __init__(self, weight: QTensor, dtype: torch.dtype | None = None) -> None:
-        super().__init__()
+        torch.nn.Module.__init__(self)  # not Linear's or Embedding's, which make float weights
         self.weight = weight
-        self._like = torch.empty(0, dtype=dtype, device=weight.device)
+        self._like = torch.empty(0, dtype=dtype or weight._dtype, device=weight._storage.device)
+        weight._dtype = self._like.dtype
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
@@ -45,6 +47,8 @@ class _PackedModule(torch.nn.Module):
             if len(value.shape) != 2:
                 raise ValueError(f"weight must be a matrix, but its shape is {value.shape}")
             self.__dict__.update(weight=value, _shape=value.shape, _handle=operators.handle_for(value))
+            if (like := self.__dict__.get("_like")) is not None:
+                value._dtype = like.dtype
         elif name == "_like":  # Module's own way takes microseconds, which show in loading
             self.__dict__[name] = value
         else:
@@ -54,9 +58,9 @@ class _PackedModule(torch.nn.Module):
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         like = fn(self._like)
-        if (weight := _state.moved(self.weight, like.device)) is not self.weight:
+        weight, self._like = _state.moved(self.weight, like), like
+        if weight is not self.weight:
             self.weight = weight
-        self._like = like
         return super()._apply(fn, recurse)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -78,7 +82,9 @@ class _PackedModule(torch.nn.Module):
         for name in names:
             if isinstance(value := state_dict.get(name), torch.Tensor):
                 check_memory(value, name)
-        if self._like.is_meta and keys[0] in state_dict:  # the bias has no memory to be copied into
+        if self._like.is_meta and any(
+            key in state_dict for key in keys
+        ):  # the bias has no memory to be copied into
             local_metadata = {**local_metadata, "assign_to_params_buffers": True}
             state_dict = _with_own_copies(state_dict, names)
         unexpected: list[str] = []
@@ -86,17 +92,22 @@ class _PackedModule(torch.nn.Module):
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected, error_msgs
         )
         unexpected_keys += [key for key in unexpected if key not in keys]
+        load = _state.SharedLoad.of(self.weight, missing_keys)  # each call has one such list
         if keys[0] not in state_dict:
             missing_keys += [key for key in keys if key not in state_dict]
+            load.ask(self)
             return
         try:
             weight = _state.load(self.weight, state_dict, prefix)
         except ValueError as error:
             error_msgs.append(f"cannot load {keys[0]}: {error}")
             return
+        load.give(self, weight, state_dict[keys[0]].device)
+
+    def _take(self, weight: QTensor, device: torch.device) -> None:
         if self._like.is_meta:
-            self._like = torch.empty(0, dtype=self._like.dtype, device=state_dict[keys[0]].device)
-        self.weight = _state.moved(weight, self._like.device)
+            self._like = torch.empty(0, dtype=self._like.dtype, device=device)
+        self.weight = _state.moved(weight, self._like)
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
@@ -105,7 +116,8 @@ class _PackedModule(torch.nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self.weight = _state.moved(self.weight, self._like.device)
+        self.weight = _state.moved(self.weight, self._like)
+        _state.copied.add(self.weight)
 
 
 def _with_own_copies(state_dict: dict[str, Any], keys: list[str]) -> dict[str, Any]:
@@ -113,13 +125,17 @@ def _with_own_copies(state_dict: dict[str, Any], keys: list[str]) -> dict[str, A
     return {**state_dict, **copies}
 
 
-class QLinear(_PackedModule):
+class QLinear(_PackedModule, torch.nn.Linear):
     """`torch.nn.Linear` over packed weights. `weight` is the QTensor, and `bias` a Parameter or None."""
 
     bias: torch.nn.Parameter | None
 
-    def __init__(self, w: QTensor, bias: Any = None, *, precision: str = "int8") -> None:
-        super().__init__(w)
+    def __init__(
+        self, w: QTensor, bias: Any = None, *, precision: str = "int8", dtype: torch.dtype | None = None
+    ) -> None:
+        if dtype is not None:
+            check_dtype(dtype)
+        super().__init__(w, dtype)
         self.precision = precision
         self.register_parameter("bias", None if bias is None else _as_parameter(bias, w))
 
@@ -142,7 +158,7 @@ class QLinear(_PackedModule):
         return self._shape[0]
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self._product(_autocast(x) if is_autocast_enabled() else x, self.bias)
+        return self._product(autocast(x) if is_autocast_enabled() else x, self.bias)
 
     def _product(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         if is_traced(x):
@@ -158,10 +174,15 @@ class QLinear(_PackedModule):
         )
 
 
-class QEmbedding(_PackedModule):
-    """`torch.nn.Embedding` over packed weights, which decodes only the rows that are asked for."""
+class FrozenEmbedding(torch.nn.Embedding):
+    """The options of an embedding that is not trained."""
 
+    padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse = None, None, 2.0, False, False
     embed_scale = 1.0  # as transformers and PEFT call the factor of Gemma's and BART's rows
+
+
+class QEmbedding(_PackedModule, FrozenEmbedding):
+    """`torch.nn.Embedding` over packed weights, which decodes only the rows that are asked for."""
 
     def __init__(self, w: QTensor, *, dtype: torch.dtype = torch.float32) -> None:
         check_dtype(dtype)
@@ -179,27 +200,11 @@ class QEmbedding(_PackedModule):
         if is_traced(indices):
             rows = torch.ops.qbench.embedding.default(indices, self._handle, self._shape[1], self._like.dtype)
         else:
-            check_indices(indices)
-            rows = self.weight._storage.gather(indices, self._like.dtype)
+            rows = embedding(indices, self.weight, self._like.dtype)
         return rows if self.embed_scale == 1 else rows * self.embed_scale
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, format={self.weight.format}"
-
-
-def _autocast(x: torch.Tensor) -> torch.Tensor:
-    """As autocast treats the input of `F.linear`."""
-    if isinstance(x, torch.Tensor) and x.dtype in _FLOATS[:3] and not x.is_meta:
-        kind = x.device.type
-        return converted(x, torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype)
-    return x
-
-
-def converted(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """`x.to(dtype)`, which would crash on a tensor whose storage is gone."""
-    if has_own_storage(x):
-        check_memory(x, "x")
-    return x.to(dtype)
 
 
 def _as_parameter(bias: Any, w: QTensor) -> torch.nn.Parameter:
