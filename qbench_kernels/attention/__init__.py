@@ -1,1 +1,1 @@
-"""Causal attention over a KV cache: a decode kernel for few queries, and a tiled prefill kernel for many."""
+"""Where tokens meet: attention over a KV cache, and the recurrent convolution and gated delta rule."""
