@@ -12,6 +12,7 @@ from qbench._errors import import_for_models
 from qbench._torch import private
 from qbench.nn import _kv_cache
 from qbench.nn._step import Step
+from qbench.runtime._decoder import Tokens
 
 EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 _CACHE_NAMES = ("cache", "past_key_values")  # transformers has renamed it
@@ -49,16 +50,22 @@ def cache_field(output: Any) -> str:
     return next(name for name in _CACHE_NAMES if name in output.__dataclass_fields__)
 
 
-def prepare(
-    step: Step, cache: Any, ids: np.ndarray, given: dict[str, Any]
-) -> tuple[_kv_cache.Buffer, np.ndarray]:
-    """The cache's buffer, with its mask set, and each token's position."""
-    buffer = _kv_cache.buffer_for(cache, step.layers, *ids.shape)
-    mask, positions = given.get("attention_mask"), given.get("position_ids")
-    buffer.set_mask(None if mask is None else as_numpy(mask, "attention_mask") != 0)
-    if positions is None:
-        return buffer, np.broadcast_to(buffer.length + np.arange(ids.shape[1]), ids.shape)
-    return buffer, np.broadcast_to(as_numpy(positions, "position_ids"), ids.shape)
+def prepare(step: Step, cache: Any, given: dict[str, Any]) -> tuple[_kv_cache.Buffer, Tokens]:
+    """The cache's buffer, with its mask set, and the step's checked inputs."""
+    ids, mask, positions = (
+        None if given.get(name) is None else as_numpy(given[name], name) for name in _INPUTS
+    )
+    assert ids is not None
+    buffer, length = _kv_cache.buffer_for(cache, step.cached, *ids.shape), ids.shape[1]
+    buffer.set_mask(None if mask is None else mask != 0)
+    positions = buffer.length + np.arange(length) if positions is None else positions
+    # In transformers, a recurrent layer takes a single token whatever its mask says.
+    own_mask = 1 if mask is None or length == 1 else mask[:, -length:]
+    tokens = Tokens(
+        ids, *(np.broadcast_to(each, ids.shape) for each in (positions, own_mask, positions.max()))
+    )
+    step.check(tokens)
+    return buffer, tokens
 
 
 def _obstacle_in_inputs(ids: Any, mask: Any, positions: Any, *, cache: Any) -> str:
@@ -66,7 +73,7 @@ def _obstacle_in_inputs(ids: Any, mask: Any, positions: Any, *, cache: Any) -> s
         return "input_ids are no matrix of integers on the CPU"
     if cache is not None and not _is_dynamic(cache):
         return "the cache is no plain DynamicCache"
-    total = ids.shape[1] + (0 if cache is None else cache.get_seq_length())
+    total = ids.shape[1] + _kv_cache.length_of(cache)
     if mask is not None and not (_is_matrix(mask) and mask.shape == (len(ids), total)):
         return "the attention mask is no matrix of one value for each position"
     if positions is None:
@@ -84,6 +91,4 @@ def _is_matrix(value: Any) -> bool:
 
 
 def _is_dynamic(cache: Any) -> bool:
-    transformers = import_for_models("transformers")
-    is_plain = type(cache) is transformers.DynamicCache and not cache.offloading
-    return is_plain and all(type(layer) is transformers.DynamicLayer for layer in cache.layers)
+    return type(cache) is import_for_models("transformers").DynamicCache and not cache.offloading

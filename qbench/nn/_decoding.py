@@ -11,6 +11,7 @@ import torch
 from qbench.nn._kv_cache import Buffer
 from qbench.nn._sampling import Sampler
 from qbench.nn._step import Step
+from qbench.runtime._decoder import Tokens
 
 _LEAST_ROOM = 256  # tokens; a longer text grows by half
 
@@ -42,17 +43,14 @@ class Decoding:
         if not any(hasattr(criterion, "eos_token_id") for criterion in self.criteria):
             self.pad = None  # as in transformers, a sequence that has stopped then goes on
 
-    def run(
-        self, step: Step, buffer: Buffer, prompt: np.ndarray, new: np.ndarray, positions: np.ndarray
-    ) -> torch.Tensor:
-        """The whole sequences. `new` are the tokens of `prompt` that the cache lacks, at `positions`."""
+    def run(self, step: Step, buffer: Buffer, prompt: np.ndarray, new: Tokens) -> torch.Tensor:
+        """The whole sequences. `new` are the tokens of `prompt` that the cache lacks."""
         sequences, length = prompt.shape
         text = np.pad(prompt.astype(np.int64), ((0, 0), (0, _LEAST_ROOM)))
         logits, is_live = np.empty((sequences, 1, step.vocabulary), np.float32), [True] * sequences
-        step.check(new, positions)
-        step.run(new, positions, buffer, logits)
-        ids, places = np.empty((sequences, 1), np.float32), positions[:, -1:].astype(np.float32)
-        furthest = int(places.max())
+        step.run(new, buffer, logits)
+        last = Tokens(*(each[:, -1:].astype(np.float32) for each in new))
+        furthest, last.mask[:] = int(last.positions.max()), 1
         is_watched = self.cache is not None and (self.sampler.processors or self._others)
         while True:
             if is_watched:
@@ -72,10 +70,10 @@ class Decoding:
                 self.streamer.put(torch.tensor(tokens, device="cpu"))
             if length >= self._most or not any(is_live):
                 return torch.from_numpy(text[:, :length].copy())
-            ids[:, 0], furthest = tokens, furthest + 1
-            places += 1
-            step.check_next(tokens, furthest)
-            step.run_chunk(ids, places, buffer, logits)
+            step.check_next(tokens, furthest := furthest + 1)
+            last.ids[:, 0], last.furthest[:] = tokens, furthest
+            last.positions[:] += 1
+            step.run_chunk(last, buffer, logits)
 
     def _processed(self, text: np.ndarray, logits: np.ndarray) -> np.ndarray:
         if self.logits is not None:

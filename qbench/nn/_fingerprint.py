@@ -15,7 +15,8 @@ class Fingerprint:
 
     def __init__(self, model: Any) -> None:
         self._modules = modules = list(model.modules())
-        self._tables = [vars(model.config), *map(vars, modules[1:])]
+        settings = [each for each in vars(model.config).values() if type(each) in (dict, list)]
+        self._tables: list[Any] = [vars(model.config), *settings, *map(vars, modules[1:])]
         for module in modules:
             self._tables += private.own_tables(module)
         self._classes: list[Any] = list(map(type, modules))

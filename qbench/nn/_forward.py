@@ -15,11 +15,9 @@ from typing import Any, ClassVar
 
 import torch
 
-from qbench._arrays import as_numpy
-from qbench._errors import import_for_models
-from qbench.nn import _calls
+from qbench.nn import _calls, _kv_cache
 from qbench.nn._fingerprint import Fingerprint
-from qbench.nn._step import Step
+from qbench.nn._step import Step, new_cache
 from qbench_kernels.locks import lock_of
 
 log = logging.getLogger("qbench.nn")
@@ -84,6 +82,8 @@ class NativeForward(Method):
     def step_for(self, given: dict[str, Any]) -> Step | None:
         """None if this call has to run as transformers wrote it. The log says so whenever that changes."""
         found = _calls.obstacle(self.model, given) or self._current_step()
+        if isinstance(found, Step) and (cache := _calls.cache_in(given)) is not None:
+            found = _kv_cache.obstacle(cache, found.cached) or found
         reason = found if isinstance(found, str) else ""
         if reason != self._last_reason:
             self._last_reason = reason
@@ -112,18 +112,21 @@ class NativeForward(Method):
         return getattr(self.model.config, name) if given.get(name) is None else given[name]
 
     def _run(self, step: Step, given: dict[str, Any]) -> Any:
-        model, cache, ids = self.model, _calls.cache_in(given), as_numpy(given["input_ids"], "input_ids")
+        model, cache = self.model, _calls.cache_in(given)
         if cache is None and self._setting(given, "use_cache"):
-            cache = import_for_models("transformers").DynamicCache()
-        buffer, positions = _calls.prepare(step, cache, ids, given)
-        step.check(ids, positions)
-        kept = min(given.get("logits_to_keep") or ids.shape[1], ids.shape[1])
-        logits = torch.empty((len(ids), kept, step.vocabulary), dtype=torch.float32, device="cpu")
-        step.run(ids, positions, buffer, logits.numpy())
+            cache = new_cache(model)
+        buffer, tokens = _calls.prepare(step, cache, given)
+        sequences, length = tokens.ids.shape
+        kept = min(given.get("logits_to_keep") or length, length)
+        logits = torch.empty((sequences, kept, step.vocabulary), dtype=torch.float32, device="cpu")
+        try:
+            step.run(tokens, buffer, logits.numpy())
+        except BaseException:
+            buffer.abandon(cache)
+            raise
         if cache is not None:
             buffer.publish(cache)
-        name = "MoeCausalLMOutputWithPast" if hasattr(model, "num_experts") else "CausalLMOutputWithPast"
-        kind, labels = getattr(import_for_models("transformers.modeling_outputs"), name), given.get("labels")
+        kind, labels = step.output_class, given.get("labels")
         loss = None if labels is None else model.loss_function(logits, labels, step.vocabulary)
         result = kind(loss=loss, logits=logits, **{_calls.cache_field(kind): cache})
         return result if self._setting(given, "return_dict") else result.to_tuple()

@@ -10,11 +10,12 @@ from typing import Any
 from qbench._arrays import as_numpy
 from qbench._errors import import_for_models
 from qbench._torch import private
-from qbench.nn import _calls
+from qbench.nn import _calls, _kv_cache
 from qbench.nn._decoding import Decoding
 from qbench.nn._forward import Method, NativeForward, log
 from qbench.nn._sampling import Sampler
-from qbench.nn._step import Step, is_unpatched
+from qbench.nn._step import Step
+from qbench.nn._twin import is_unpatched
 
 _OTHER_LOOPS = ("assistant_model", "custom_generate")
 _OTHER_MODES = (
@@ -109,16 +110,16 @@ class NativeGenerate(Method):
             given.pop, ("generation_config", "logits_processor", "stopping_criteria")
         )
         given |= {name: True for name in _calls.EXTRA_OUTPUTS if getattr(config, name, None)}
-        cache, step = _calls.cache_in(given), None
+        cache, step, past = _calls.cache_in(given), None, 0
         if config.use_cache and cache is not None and given.get("inputs_embeds") is None:
-            given |= _uncached(input_ids, cache.get_seq_length(), given, config)
+            given |= _uncached(input_ids, past := _kv_cache.length_of(cache), given, config)
             step = self._forward.step_for(given)
-        if step is None:
+        if step is None or _outgrows(step.short_context, past or input_ids.shape[1], config.max_length):
             log.debug("decoding in transformers' loop")
             return model._sample(input_ids, streamer=streamer, **prepared)
         log.debug("decoding in qbench's loop")
-        ids, is_dict = as_numpy(given["input_ids"], "input_ids"), config.return_dict_in_generate
-        buffer, positions = _calls.prepare(step, cache, ids, given)
+        buffer, tokens = _calls.prepare(step, cache, given)
+        is_dict = config.return_dict_in_generate
         decoding = Decoding(
             Sampler(processors, samples=config.do_sample, keeps_scores=is_dict and config.output_scores),
             criteria,
@@ -129,7 +130,7 @@ class NativeGenerate(Method):
             cache if getattr(cache, "_is_user_defined", False) else None,
         )
         try:
-            sequences = decoding.run(step, buffer, as_numpy(input_ids), ids, positions)
+            sequences = decoding.run(step, buffer, as_numpy(input_ids), tokens)
         finally:
             buffer.publish(cache)
         if streamer is not None:
@@ -139,6 +140,11 @@ class NativeGenerate(Method):
         kind = import_for_models("transformers.generation").GenerateDecoderOnlyOutput
         scores, logits = (each and tuple(each) for each in (decoding.scores, decoding.logits))
         return kind(sequences=sequences, scores=scores, logits=logits, **{_calls.cache_field(kind): cache})
+
+
+def _outgrows(short_context: int | None, cached: int, longest: int) -> bool:
+    """Whether keys with LongRoPE's short factors may meet long ones. Phi-3 then reads its text again."""
+    return short_context is not None and cached <= short_context < longest
 
 
 def _uncached(ids: Any, past: int, given: dict[str, Any], config: Any) -> dict[str, Any]:

@@ -1,13 +1,13 @@
-"""The KV cache of the native step: room to grow behind the tensors of an ordinary `DynamicCache`.
+"""An ordinary `DynamicCache`, as the native step sees it: blocks of keys and values, and recurrent states.
 
-The layers' keys and values become views of one allocation, which the kernels append to. Anything may be done
-to the cache between steps. If its tensors are then no longer those views, they are copied into a new one.
+The kernels update a recurrent state in the cache's own tensor, as transformers does.
 """
 
 from __future__ import annotations
 
-import itertools
+import math
 import weakref
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,115 +15,143 @@ import numpy as np
 import torch
 
 from qbench._arrays import check_memory
-from qbench._measure import machine
-from qbench._torch import private
-from qbench_kernels.attention.cache import SLACK, Attention, State
-from qbench_kernels.codegen import memory
-
-_LEAST_ROOM = 128  # positions; a longer cache grows by an eighth
-_ASKING_BYTES = 64 << 20  # below this, asking the system for its free memory costs more than it is worth
+from qbench._errors import import_for_models
+from qbench.nn._kv_block import MISFIT, KVBlock, allocate
+from qbench.runtime._mixers import Cached
+from qbench_kernels.attention.cache import Attention, State
+from qbench_kernels.attention.convolution import Convolution
 
 _buffers: weakref.WeakKeyDictionary[Any, Buffer] = weakref.WeakKeyDictionary()
 
 
 class Buffer:
-    """`length` is the number of positions that are filled."""
+    """`length` is the number of positions that it has seen."""
 
-    def __init__(self, layers: Sequence[Attention], sequences: int, length: int) -> None:
-        self.layers, self.sequences, self.length = layers, sequences, 0
-        self.state = State(sequences=sequences)
-        self._dtype: torch.dtype = getattr(torch, layers[0].dtype)
-        self._published = 0  # the length that the cache was last given
-        self._allocate(length)
+    def __init__(self, cached: Sequence[Cached], sequences: int) -> None:
+        self.cached, self.sequences, self.length = cached, sequences, 0
+        self.states = (State * (1 + max(each.slot for each in cached)))()
+        by_slot: dict[int, dict[int, Attention]] = defaultdict(dict)
+        for layer, shape, slot in cached:
+            if isinstance(shape, Attention):
+                by_slot[slot][layer] = shape
+        self._growing = [self.states[slot] for slot in by_slot]
+        self._blocks = [KVBlock(shapes, sequences, self.states[slot]) for slot, shapes in by_slot.items()]
+        self._recurrent = [each for each in cached if each.slot not in by_slot]
+        self._tensors: list[torch.Tensor] = []  # the recurrent states
+        self._is_midway = False  # through a step
 
-    def reserve(self, length: int) -> None:
-        if length + SLACK > self.state.capacity:
-            old = self._views()
-            self._allocate(length)
-            for view, tensor in zip(self._views(), old, strict=True):
-                view.numpy()[...] = tensor.numpy()  # torch's own copy hangs in a forked child
+    def take(self, cache: Any, past: int, added: int) -> None:
+        self.length, self._is_midway = past, False
+        for block in self._blocks:
+            block.take(cache, past, added)
+        if self._recurrent:
+            self._tensors = (
+                [self._state_in(cache, each) for each in self._recurrent] if past else self._zeros()
+            )
+        for each, tensor in zip(self._recurrent, self._tensors, strict=True):
+            self.states[each.slot].cache = tensor.data_ptr()
 
     def set_mask(self, is_seen: np.ndarray | None) -> None:
-        """For the first positions of each sequence. Those that follow are all seen."""
-        self._mask = None
-        if is_seen is not None and not is_seen.all():
-            self._mask = np.zeros((self.sequences, self.state.capacity), np.float32)
-            self._mask[:, : is_seen.shape[1]][~is_seen] = -np.inf
-        self.state.mask = 0 if self._mask is None else memory.address(self._mask)
+        for block in self._blocks:
+            block.set_mask(is_seen)
+
+    def begin_step(self, added: int) -> None:
+        for block in self._blocks:
+            block.reserve(added)
+        self._is_midway = True
+
+    def end_step(self, added: int) -> None:
+        for state in self._growing:
+            state.past += added
+        self.length += added
+        self._is_midway = False
 
     def publish(self, cache: Any) -> None:
-        """Let the cache's layers show the positions that are filled."""
-        while len(cache.layers) < len(self.layers):
-            cache.layers.append(cache.layer_class_to_replicate())
-        views = iter(self._views())
-        for layer, keys, values in zip(cache.layers, views, views, strict=True):
-            if not layer.is_initialized:
-                layer.lazy_initialization(keys, values)
-            layer.keys, layer.values = keys, values
-        self._published, _buffers[cache] = self.length, self
+        """Let the cache's layers show the positions that it has seen."""
+        if self._is_midway and self._recurrent:
+            self.abandon(cache)
+            return
+        for block in self._blocks:
+            block.publish(cache)
+        for each, tensor in zip(self._recurrent, self._tensors, strict=True):
+            layer, name = cache.layers[each.layer], _attribute(each)
+            if not getattr(layer, f"is_{name}_initialized")[0]:
+                layer.lazy_initialization(**{name: tensor[:0]})
+            getattr(layer, name)[0], layer.has_previous_state[0] = tensor, True
+            layer.cumulative_length_linear.numpy()[...] = self.length
+        _buffers[cache] = self
 
-    def _allocate(self, length: int) -> None:
-        capacity = length + max(_LEAST_ROOM, length // 8) + SLACK
-        nbytes = self.sequences * capacity * sum(layer.position_bytes for layer in self.layers)
-        if nbytes > _ASKING_BYTES and nbytes > (free := machine.available_memory()):
-            raise MemoryError(
-                f"the KV cache for {self.sequences} x {length:,} tokens takes {nbytes / 1e9:,.1f} GB, "
-                f"and {free / 1e9:,.1f} GB are free"
+    def abandon(self, cache: Any) -> None:
+        """After an interruption. Recurrent states cannot go back, so a cache that has any is emptied."""
+        if cache is not None and self._recurrent:
+            with torch.inference_mode():  # in which any tensor may be written to
+                cache.reset()
+
+    def _shape(self, cached: Any) -> tuple[int, ...]:
+        return self.sequences, *cached.shape.state_shape
+
+    def _zeros(self) -> list[torch.Tensor]:
+        shapes = list(map(self._shape, self._recurrent))
+        ends = np.cumsum(list(map(math.prod, shapes)))
+        data = allocate(4 * int(ends[-1]), f"the recurrent state of {self.sequences} sequences")
+        parts = np.split(data.view(np.float32), ends[:-1])
+        with torch.inference_mode(False):
+            return [torch.from_numpy(part.reshape(shape)) for part, shape in zip(parts, shapes, strict=True)]
+
+    def _state_in(self, cache: Any, cached: Cached) -> torch.Tensor:
+        layer, name = cache.layers[cached.layer], _attribute(cached)
+        tensor = getattr(layer, name)[0] if layer.has_previous_state[0] else None
+        if tensor is None or tensor.shape != self._shape(cached):
+            raise ValueError(
+                f"{MISFIT}: layer {cached.layer} needs {name} of the shape {self._shape(cached)}"
             )
-        is_seen = None if not self.state.mask or self._mask is None else self._mask == 0
-        with torch.inference_mode(False):  # or the cache could be used in no other mode
-            self._data = torch.from_numpy(memory.zeros(nbytes)).view(self._dtype)
-        self.state.cache, self.state.capacity = self._data.data_ptr(), capacity
-        self._own_users = private.storage_users(self._data)
-        self.set_mask(is_seen)
-
-    def _places(self) -> Sequence[tuple[tuple[int, ...], tuple[int, ...], int]]:
-        """The shape, strides and offset of each layer's keys, and then of its values."""
-        found, offset = [], 0
-        for layer in self.layers:
-            head = self.state.capacity * layer.size
-            shape = (self.sequences, layer.kv_heads, self.length, layer.size)
-            strides = (layer.kv_heads * head, head, layer.size, 1)
-            found += [(shape, strides, offset), (shape, strides, offset + self.sequences * strides[0])]
-            offset += 2 * self.sequences * strides[0]
-        return found
-
-    def _views(self) -> list[torch.Tensor]:
-        return list(itertools.starmap(self._data.as_strided, self._places()))
-
-    def _is_behind(self, tensors: Sequence[torch.Tensor]) -> bool:
-        """Whether these are its own views, and appending would overwrite nothing that anyone can see."""
-        is_shared = private.storage_users(self._data) > self._own_users + len(tensors)
-        if self.length > self._published or (self.length < self._published and is_shared):
-            return False
-        start, size = self.state.cache, self._dtype.itemsize
-        return all(
-            (tensor.data_ptr(), tensor.shape, tensor.stride()) == (start + offset * size, shape, strides)
-            for tensor, (shape, strides, offset) in zip(tensors, self._places(), strict=True)
-        )
-
-
-def buffer_for(cache: Any, layers: Sequence[Attention], sequences: int, added: int) -> Buffer:
-    """With what the cache holds, and room for `added` more positions. Without a cache, it starts empty."""
-    if not (past := 0 if cache is None else cache.get_seq_length()):
-        return Buffer(layers, sequences, added)
-    tensors = [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
-    buffer = _buffers.get(cache)
-    if buffer and (buffer.layers, buffer.sequences, 2 * len(layers)) == (layers, sequences, len(tensors)):
-        buffer.length = past
-        if buffer._is_behind(tensors):
-            buffer.reserve(past + added)
-            return buffer
-    wanted = [(sequences, layer.kv_heads, past, layer.size) for layer in layers for _ in "kv"]
-    if [getattr(tensor, "shape", None) for tensor in tensors] != wanted:
-        raise ValueError(
-            f"the cache does not fit this model and batch: each of {len(layers)} layers "
-            f"needs keys and values of the shape {wanted[0]}"
-        )
-    for tensor in tensors:
         check_memory(tensor, "the cache")
-    buffer = Buffer(layers, sequences, past + added)
-    buffer.length = past
-    for view, tensor in zip(buffer._views(), tensors, strict=True):
-        view.copy_(tensor.detach())
+        if (
+            tensor.is_cpu
+            and tensor.dtype is torch.float32
+            and tensor.is_contiguous()
+            and not tensor.requires_grad
+        ):
+            return tensor
+        with torch.inference_mode(False):
+            return tensor.detach().to("cpu", torch.float32, copy=True, memory_format=torch.contiguous_format)
+
+
+def _attribute(cached: Cached) -> str:
+    return "conv_states" if isinstance(cached.shape, Convolution) else "recurrent_states"
+
+
+def length_of(cache: Any) -> int:
+    """A recurrent layer gives its count as a tensor."""
+    return 0 if cache is None else int(cache.get_seq_length())
+
+
+def obstacle(cache: Any, cached: Sequence[Cached]) -> str:
+    """Why the step cannot fill the layers of this `DynamicCache` as transformers would; empty if it can."""
+    kinds = import_for_models("transformers.cache_utils")
+    sliding: dict[int, bool] = {}  # by slot
+    for index, shape, slot in cached:
+        layer: Any = cache.layers[index] if index < len(cache.layers) else None
+        kind = cache.layer_class_to_replicate if layer is None else type(layer)
+        if isinstance(shape, Attention):
+            slides = kind is kinds.DynamicSlidingWindowLayer and layer.sliding_window == shape.window
+            fits = (slides or kind is kinds.DynamicLayer) and sliding.setdefault(slot, slides) == slides
+        else:
+            fits = kind is kinds.LinearAttentionLayer
+        if not fits:
+            return f"layer {index} of the cache is of another kind than the step fills"
+        if kind is kinds.LinearAttentionLayer and layer.record_past:
+            return "the cache records its recurrent states"
+    return ""
+
+
+def buffer_for(cache: Any, cached: Sequence[Cached], sequences: int, added: int) -> Buffer:
+    """With what the cache holds, and ready for `added` more positions. Without a cache, it starts empty."""
+    buffer = _buffers.get(cache) if (past := length_of(cache)) else None
+    if buffer is None or (buffer.cached, buffer.sequences) != (cached, sequences):
+        buffer, used = Buffer(cached, sequences), {each.layer for each in cached}
+        for index, layer in enumerate(cache.layers) if past else ():
+            if index not in used and getattr(layer, "keys", None) is not None:
+                raise ValueError(f"{MISFIT}: the model has no keys in layer {index}")
+    buffer.take(cache, past, added)
     return buffer

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import copy
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,15 +10,13 @@ from torch import nn
 
 from qbench._errors import BadIndexError, import_for_models
 from qbench._torch import private
+from qbench.nn import _kv_cache, _rotary
 from qbench.nn._kv_cache import Buffer
-from qbench.runtime import _decoder
+from qbench.nn._twin import Twin, is_unpatched
+from qbench.runtime._decoder import Decoder, Tokens
 from qbench_kernels.codegen import memory
 
-_ATTENTION = "qbench_step"  # in transformers' registries, for the twin that is traced
 _CHUNK_TOKENS = 512  # in one native call, which bounds the arena
-# Code from elsewhere may count, print or record as it runs, which a graph would not.
-_OWN_PACKAGES = ("torch", "qbench", "transformers", "kernels")  # the last decorates transformers' layers
-_IDLE_OPTIONS = {"position_ids", "use_cache", "cache_position", "output_router_logits", "return_dict"}
 
 
 class Step:
@@ -27,37 +24,35 @@ class Step:
 
     def __init__(self, model: Any, precision: str) -> None:
         _check_modules(model)
-        twin, config = _twin(model), model.config
+        config = model.config
         precisions = {module.precision for module in model.modules() if hasattr(module, "precision")}
         is_float = "float" in (precisions or {precision})
-        # With a mask, transformers does not look for sequences that are packed into one row.
-        options = {"attention_mask": torch.ones(1, 1, device="cpu"), "use_cache": False, "return_dict": True}
-
-        def forward(ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-            return twin.forward(input_ids=ids, position_ids=positions, **options).logits
-
         try:
-            self._decoder = _decoder.Decoder(forward, "float32" if is_float else "float16")
+            self._decoder = Decoder(twin := Twin(model), "float32" if is_float else "float16")
         except MemoryError:
             raise
         except Exception as error:  # a model's code can fail on a proxy in any way
             raise ValueError(f"it cannot be captured: {error}") from error
-        self.layers, self.vocabulary = self._decoder.layers, self._decoder.vocabulary
-        self._embeddings = len(model.get_input_embeddings().weight)
+        self.cached, self.vocabulary = self._decoder.cached, self._decoder.vocabulary
+        if reason := _kv_cache.obstacle(new_cache(model), self.cached):
+            raise ValueError(reason)
+        self.output_class, self.short_context = twin.output_class, _rotary.short_context(config)
+        self._embeddings, self._position_rows = self._decoder.limits[:2]
         rope = getattr(config, "rope_parameters", None) or {}
-        unscaled = rope.get("original_max_position_embeddings", config.max_position_embeddings)
-        self.context = max(config.max_position_embeddings, int(unscaled * rope.get("factor", 1)))
+        unscaled = rope.get("original_max_position_embeddings") or config.max_position_embeddings
+        self.context = self._position_rows or max(
+            config.max_position_embeddings, int(unscaled * (rope.get("factor") or 1))
+        )
 
-    def check(self, ids: np.ndarray, positions: np.ndarray) -> None:
-        if (outside := ids[(ids < 0) | (ids >= self._embeddings)]).size:
-            raise BadIndexError(
-                f"index {outside[0]} is out of range for an embedding of {self._embeddings} rows"
-            )
-        self._check_position(int(positions.max()))
+    def check(self, tokens: Tokens) -> None:
+        _check_indices(tokens.ids, self._embeddings)
+        self._check_position(int(tokens.positions.max()))
+        if self._position_rows:
+            _check_indices(tokens.positions, self._position_rows)
 
-    def check_next(self, tokens: list[int], position: int) -> None:
-        if min(tokens) < 0 or max(tokens) >= self._embeddings:
-            self.check(np.array(tokens), np.array(position))
+    def check_next(self, ids: list[int], position: int) -> None:
+        if min(ids) < 0 or max(ids) >= self._embeddings:
+            _check_indices(np.array(ids), self._embeddings)
         self._check_position(position)
 
     def _check_position(self, position: int) -> None:
@@ -66,32 +61,40 @@ class Step:
                 f"{position + 1:,} tokens are past the model's context length of {self.context:,}"
             )
 
-    def run(self, ids: np.ndarray, positions: np.ndarray, buffer: Buffer, logits: np.ndarray) -> None:
-        """Append checked tokens, (sequences, length), and fill `logits` for the last few of each."""
-        sequences, length = ids.shape
+    def run(self, tokens: Tokens, buffer: Buffer, logits: np.ndarray) -> None:
+        """Append checked tokens, and fill `logits` for the last few of each sequence."""
+        sequences, length = tokens.ids.shape
         chunks = -(-length // max(1, _CHUNK_TOKENS // sequences))
         size, first_kept = -(-length // chunks), length - logits.shape[1]
         for start in range(0, length, size):
             stop = min(start + size, length)
             target = logits[:, max(0, start - first_kept) : max(0, stop - first_kept)]
             result = target if target.flags.c_contiguous else np.empty_like(target, order="C")
-            tokens, places = (
-                np.ascontiguousarray(each[:, start:stop], np.float32) for each in (ids, positions)
-            )
-            self.run_chunk(tokens, places, buffer, result)
+            chunk = Tokens(*(np.ascontiguousarray(each[:, start:stop], np.float32) for each in tokens))
+            self.run_chunk(chunk, buffer, result)
             if result is not target:
                 target[...] = result
 
-    def run_chunk(self, ids: np.ndarray, positions: np.ndarray, buffer: Buffer, logits: np.ndarray) -> None:
+    def run_chunk(self, tokens: Tokens, buffer: Buffer, logits: np.ndarray) -> None:
         """As `run`, in one native call, on contiguous float32."""
-        buffer.reserve(buffer.length + ids.shape[1])
-        buffer.state.past = buffer.length
-        self._decoder.run(ids, positions, buffer.state, logits.shape[1], memory.address(logits))
-        buffer.length += ids.shape[1]
+        buffer.begin_step(length := tokens.ids.shape[1])
+        self._decoder.run(tokens, buffer.states, logits.shape[1], memory.address(logits))
+        buffer.end_step(length)
+
+
+def new_cache(model: Any) -> Any:
+    return import_for_models("transformers").DynamicCache(config=model.config)
+
+
+def _check_indices(indices: np.ndarray, rows: int) -> None:
+    if (outside := indices[(indices < 0) | (indices >= rows)]).size:
+        raise BadIndexError(f"index {outside[0]} is out of range for an embedding of {rows} rows")
 
 
 def _check_modules(model: Any) -> None:
-    if (attention := model.config._attn_implementation) != "sdpa":
+    # A model without sdpa is eager by default. Any other is so because its user has asked for that.
+    default = "eager" if model._supports_attention_backend and not model._supports_sdpa else "sdpa"
+    if (attention := model.config._attn_implementation) != default:
         raise ValueError(f"its attention is {attention}")
     for name, module in model.named_modules():
         if name and module.training:
@@ -118,74 +121,3 @@ def _check_modules(model: Any) -> None:
 def _is_users(hook: Any) -> bool:
     """Once it has given hidden states, transformers leaves its own hooks in place, idle."""
     return getattr(hook, "__module__", "") != "transformers.utils.output_capturing"
-
-
-def is_unpatched(forward: Any) -> bool:
-    """A patch may borrow a function's name, but not its globals."""
-    is_own = getattr(forward, "__globals__", {}).get("__name__", "").partition(".")[0] in _OWN_PACKAGES
-    return is_own and (not hasattr(forward, "__wrapped__") or is_unpatched(forward.__wrapped__))
-
-
-def _twin(model: Any) -> Any:
-    """The same layers and weights, with our attention. Other threads may be running the model itself."""
-    transformers = import_for_models("transformers")
-    transformers.AttentionInterface.register(_ATTENTION, _attention)
-    transformers.AttentionMaskInterface.register(_ATTENTION, _mask)
-    config = copy.copy(model.config)
-    config._attn_implementation = _ATTENTION
-
-    def clone(module: nn.Module) -> nn.Module:
-        twin = private.bare_copy(module, clone)
-        vars(twin).pop("forward", None)
-        if vars(twin).get("config") is model.config:
-            vars(twin)["config"] = config
-        return twin
-
-    return clone(model)
-
-
-class _Causal(NamedTuple):
-    """Stands for a mask."""
-
-    window: int
-
-
-def _mask(*, mask_function: Any, local_size: int | None = None, **_: Any) -> _Causal:
-    window, keys = local_size or 0, torch.arange(3 * (local_size or 8))
-    for query in (keys[len(keys) // 2], keys[-2]):
-        wanted = (keys <= query) & (query - keys < (window or len(keys)))
-        if not torch.equal(mask_function(0, 0, query, keys).expand_as(keys), wanted):
-            raise ValueError("its mask is neither causal nor a sliding window")
-    return _Causal(window)
-
-
-def _attention(
-    module: Any,
-    query: Any,
-    key: Any,
-    value: Any,
-    attention_mask: _Causal,
-    *,
-    dropout: float = 0.0,
-    scaling: float | None = None,
-    sliding_window: int | None = None,  # which the mask has too
-    softcap: float | None = None,
-    s_aux: Any = None,
-    **options: Any,
-) -> tuple[Any, None]:
-    if unknown := [
-        name
-        for name, given in options.items()
-        if given is not None and given is not False and name not in _IDLE_OPTIONS
-    ]:
-        raise ValueError(f"its attention takes {unknown[0]}")
-    if dropout or not getattr(module, "is_causal", True) or not isinstance(attention_mask, _Causal):
-        raise ValueError("its attention is not plainly causal")
-    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    settings = {
-        "layer": module.layer_idx,
-        "scale": scale,
-        "window": attention_mask.window,
-        "softcap": softcap or 0.0,
-    }
-    return _decoder.attention(query, key, value, s_aux, **settings), None

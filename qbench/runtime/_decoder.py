@@ -1,8 +1,8 @@
 """A decoder's step, from token ids to logits, as one graph over a KV cache.
 
 The model is traced on a batch of single tokens, so its graph takes any tokens of any sequences. That is right
-only if attention alone lets tokens meet, which the capture checks. Whatever follows the last attention runs
-only for the tokens whose logits are wanted.
+only if tokens meet in the operators of `_mixers` alone, which the capture checks. Whatever follows the last
+write to the cache runs only for the tokens whose logits are wanted.
 """
 
 from __future__ import annotations
@@ -10,20 +10,19 @@ from __future__ import annotations
 import ctypes
 import time
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
-import numpy as np
 import torch
 
 from qbench.runtime import _capture, _decoder_operators
-from qbench.runtime._decoder_operators import Attend, KeptRows
+from qbench.runtime._decoder_operators import KeptRows, index_limits
 from qbench.runtime._graph import Constant, Given, Node, Operator, View, ancestors
 from qbench.runtime._guards import Guards, RefusedError, RetraceError
+from qbench.runtime._mixers import Attend, Mixers, Recur
 from qbench.runtime._operators import OPERATORS
 from qbench.runtime._program import Program
-from qbench.runtime._proxies import TracedTensor
 from qbench.runtime._tracer import Tracer
-from qbench_kernels.attention.cache import Attention, State
+from qbench_kernels.attention.cache import State
 from qbench_kernels.codegen import memory
 from qbench_kernels.graph import sizes
 
@@ -31,25 +30,18 @@ from qbench_kernels.graph import sizes
 MOST_COPIED = 1 << 14
 # Indices and 16-bit rows are held as float32 too. Only operators without arithmetic may give them.
 _CARRIED_DTYPES = (torch.int64, torch.float16, torch.bfloat16)
-_RESHAPING = {"view", "reshape", "flatten", "unsqueeze", "squeeze", "contiguous"}
+_RESHAPING = {"view", "reshape", "flatten", "unsqueeze", "squeeze", "expand", "contiguous"}
 _CARRYING = {"topk", "embedding", "getitem", *_RESHAPING}
-_STATE = 2  # its number among the inputs
 _EXAMPLE_TOKENS = 2
 
 
-def attention(
-    q: Any, k: Any, v: Any, sinks: Any, *, layer: int, scale: float, window: int, softcap: float
-) -> Any:
-    """What the traced model calls: from (batch, heads, tokens, size) to (batch, tokens, heads, size).
+class Tokens(NamedTuple):
+    """A step's inputs, each (sequences, length): tensors for the model, and float32 arrays for `run`."""
 
-    On real tensors it is only a stand-in, which depends on all three but keeps the tokens apart.
-    """
-    if isinstance(q, TracedTensor):
-        options = {"layer": layer, "scale": scale, "window": window, "softcap": softcap}
-        return q.tracer.create_proxy("call_function", attention, (q, k, v, sinks), options)
-    if k.shape != v.shape or k.shape[-1] != q.shape[-1]:
-        raise RefusedError("queries, keys and values have heads of different sizes")
-    return (q + (k + v).repeat_interleave(q.shape[1] // k.shape[1], 1)).transpose(1, 2).contiguous()
+    ids: Any
+    positions: Any
+    mask: Any  # zero for padding, which recurrent layers leave out. Attention's mask is in its `State`
+    furthest: Any  # the greatest position in the user's call, of which a step may be only a part
 
 
 class _DecoderTracer(Tracer):
@@ -57,9 +49,8 @@ class _DecoderTracer(Tracer):
 
     def __init__(self, cache_dtype: str) -> None:
         super().__init__(fallback=False)
-        self.operators = OPERATORS | _decoder_operators.OPERATORS | {f"{__name__}.attention": self._attend}
-        self.layers: list[Attend] = []
-        self._cache_dtype = cache_dtype
+        self.mixers = Mixers(lambda: self.inputs[-1].value, cache_dtype)
+        self.operators = OPERATORS | _decoder_operators.OPERATORS | self.mixers.operators
 
     def is_native(self, dtype: torch.dtype, result_of: str = "") -> bool:
         is_carried = dtype in _CARRIED_DTYPES and (not result_of or result_of in _CARRYING)
@@ -77,43 +68,36 @@ class _DecoderTracer(Tracer):
             ):
                 raise RefusedError("a layer computes its weights from others")
 
-    def _attend(self, q: View, k: View, v: View, sinks: View | None, *, layer: int, **options: Any) -> View:
-        if layer != len(self.layers):
-            raise RefusedError("the layers do not attend once each, in order")
-        heads, kv_heads, size = (int(each) for each in (q.shape[1], k.shape[1], q.shape[3]))  # type: ignore[arg-type]
-        shape = Attention(heads, kv_heads, size, dtype=self._cache_dtype, **options)
-        before = sum(earlier.attention.position_bytes for earlier in self.layers)
-        operands = [
-            each.contiguous for each in (self.inputs[_STATE].value, q, k, v, sinks) if each is not None
-        ]
-        self.layers.append(Attend((q.shape[0], 1, heads, size), tuple(operands), shape, before))
-        return self.layers[-1].view()
-
 
 class Decoder:
-    """`forward(ids, positions)` calls `attention` and gives logits. A failed capture is a ValueError."""
+    """`forward` gives logits. A failed capture is a ValueError."""
 
-    def __init__(self, forward: Callable[[Any, Any], Any], cache_dtype: str) -> None:
+    def __init__(self, forward: Callable[[Tokens], Any], cache_dtype: str) -> None:
         tracer = _DecoderTracer(cache_dtype)
         with _capture.plain_torch(), torch.device("cpu"):
-            tokens = torch.arange(_EXAMPLE_TOKENS)
-            examples = (tokens[:, None], tokens[:, None], torch.zeros(1))
-            guards = Guards(examples, _EXAMPLE_TOKENS)
+            numbers = torch.arange(_EXAMPLE_TOKENS)
+            tokens = Tokens(numbers, numbers, numbers >= 0, torch.full_like(numbers, _EXAMPLE_TOKENS - 1))
+            guards = Guards((*(each[:, None] for each in tokens), torch.zeros(1)), _EXAMPLE_TOKENS)
             try:
                 graph, (found,) = _capture.trace(
-                    lambda ids, positions, _: forward(ids, positions), [0, 1], guards, tracer
+                    lambda *inputs: forward(Tokens(*inputs[:-1])), list(range(len(tokens))), guards, tracer
                 )
-                wanted = forward(tokens[None], tokens[None])
+                wanted = forward(Tokens(*(each[None] for each in tokens)))
             except RetraceError as error:
                 raise ValueError(str(error)) from None
         if guards.fixed_by or any(guards.broken_by(count) for count in (1, 1 << 20)):
             raise ValueError(f"the model depends on the number of tokens ({guards.fixed_by})")
-        if not tracer.layers or not _capture.is_close(found.flatten(), wanted.flatten(), 1e-3):
+        writers, logits = tracer.mixers.writers, graph.outputs[0].view
+        if not writers or not _capture.is_close(found.flatten(), wanted.flatten(), 1e-3):
             raise ValueError("tokens meet elsewhere than in attention")
-        _keep_last_tokens(graph.outputs[0].view, tracer.layers[-1])
+        if not set(nodes := ancestors([logits])).issuperset(writers):
+            raise ValueError("a layer's result is not used")
+        limits = index_limits(nodes)
+        self.limits = Tokens(*(limits.get(index) for index in range(len(tokens))))  # None for any number
+        _keep_last_tokens(logits, writers[-1])
         self._program = program = Program(graph, fuse=True, optimize_memory=True)
         self._check(program)
-        self.layers, self.vocabulary = [layer.attention for layer in tracer.layers], found.shape[-1]
+        self.cached, self.vocabulary = [node.cached for node in writers], found.shape[-1]
         self.bind, self._inputs = program.bind, [node.index for node in program.given]
 
     @staticmethod
@@ -125,25 +109,28 @@ class Decoder:
         if program.scalars or any(copy.numel() > MOST_COPIED for copy in program.constants.values()):
             raise ValueError("a layer's weights cannot be read where they lie")
 
-    def run(self, ids: np.ndarray, positions: np.ndarray, state: State, kept: int, logits: int) -> None:
-        """`ids` and `positions` are contiguous float32 (sequences, length), with ids in the vocabulary.
+    def run(self, tokens: Tokens, states: ctypes.Array[State], kept: int, logits: int) -> None:
+        """The tokens are contiguous and within `limits`, and each slot's state has room for them.
 
-        The cache has room for the tokens. `logits` is the address of float32 (sequences, kept, vocabulary).
+        `logits` is the address of float32 (sequences, kept, vocabulary).
         """
-        program, binding = self._program, self.bind(ids.size, ids.shape[1], kept)
-        addresses = (memory.address(ids), memory.address(positions), ctypes.addressof(state))
+        program, length = self._program, tokens.ids.shape[1]
+        binding = self.bind(tokens.ids.size, length, kept)
+        addresses = (*map(memory.address, tokens), ctypes.addressof(states))
         inputs = [addresses[index] for index in self._inputs]
         throttle, start, cpu_start = binding.throttle, time.perf_counter(), time.process_time()
         with memory.reserved_arena(binding.arena_bytes) as arena:
             for table, _ in binding.segments:
                 program.driver(program.pack(table.address_for(throttle.threads), arena, *inputs, logits))
-        if ids.shape[1] == 1:  # a prompt's steps are long enough to bear a shared core
+        if length == 1:  # a prompt's steps are long enough to bear a shared core
             throttle.record(time.perf_counter() - start, time.process_time() - cpu_start)
 
 
-def _keep_last_tokens(logits: View, last: Attend) -> None:
-    """Mark the nodes after the last attention, and give them the kept rows of the earlier ones."""
-    last.is_last, kept = True, dict[Node, Operator]()
+def _keep_last_tokens(logits: View, last: Attend | Recur) -> None:
+    """Mark the nodes after the last write to the cache, and give them the kept rows of the earlier ones."""
+    kept = dict[Node, Operator]()
+    if isinstance(last, Attend):
+        last.is_last = True
 
     def rerouted(view: View) -> View:
         node = view.node

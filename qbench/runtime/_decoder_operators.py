@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,19 +11,15 @@ import torch
 from qbench._backends import cpu
 from qbench._torch import operators
 from qbench.runtime import _reductions, _views
-from qbench.runtime._graph import Constant, Operator, PackedProduct, View
+from qbench.runtime._graph import Constant, Given, Map, Node, Operator, PackedProduct, View, as_view
 from qbench.runtime._guards import UnsupportedError
 from qbench.runtime._phases import Piece
-from qbench_kernels.attention.cache import Attention
-from qbench_kernels.attention.tasks import AttentionTasks
 from qbench_kernels.codegen import floats, native
 from qbench_kernels.codegen.tables import Call, Task, absolute
 from qbench_kernels.cpu import operands, row_major
 from qbench_kernels.cpu.panels import Panels
 from qbench_kernels.graph import rows as row_kernels
 from qbench_kernels.graph import sizes
-
-_TYPICAL_DEPTH = 256  # positions, for guessing attention's work before the cache's length is known
 
 
 def _per_token(node: Operator, call: Call, rows: int, work_per_element: int = 1) -> Piece:
@@ -87,6 +83,17 @@ class TopK(Operator):
 
 
 @dataclass(eq=False, repr=False)
+class Gather(Operator):
+    """Of each row of its first operand, the elements that the same row of the second names."""
+
+    cols: int
+
+    def pieces(self, binding: Any, rows: int, *addresses: Any) -> Iterator[Piece]:
+        given = [*addresses, *absolute(self.cols, _views.as_int(self.shape[-1]))]
+        yield _per_token(self, Call(native.address(row_kernels.gather_columns, binding.isa), given), rows)
+
+
+@dataclass(eq=False, repr=False)
 class KeptRows(Operator):
     """Its operand's values for the tokens that are kept."""
 
@@ -99,29 +106,29 @@ class KeptRows(Operator):
         yield Piece(Task([call], rows, 64), addresses[0][0], rows * cols)
 
 
-@dataclass(eq=False, repr=False)
-class Attend(Operator):
-    """Its operands are the step's state, the queries, keys and values, and perhaps the sinks."""
+def index_limits(nodes: Iterable[Node]) -> dict[int, int]:
+    """For each input that serves as indices, the number that they have to stay below. Others are safe."""
+    limits: dict[int, int] = {}
+    for node in nodes:
+        if not (count := _choices(node)):
+            continue
+        source = node.operands[-1].node
+        while isinstance(source, Map) and source.function == "copy":
+            source = source.operands[0].node
+        if isinstance(source, Given):
+            limits[source.index] = min(count, limits.get(source.index, count))
+        elif not (isinstance(source, TopK) and source.cols <= count):
+            raise ValueError(f"the indices of {node.origin[1]} may be out of range")
+    return limits
 
-    attention: Attention
-    before: int  # the `position_bytes` of the earlier layers
-    is_last: bool = False
 
-    def pieces(self, binding: Any, rows: int, *addresses: Any) -> Iterator[Piece]:
-        y, state, queries, keys, values, sinks = [*addresses, *absolute(0)][:6]
-        tasks = AttentionTasks(
-            binding.isa, self.attention, self.before, rows, binding.batch.length, binding.threads
-        )
-        # The cache is no block, so the append counts as a write to what the next task writes.
-        partials = (binding.block((self, "partials"), nbytes), 0) if (nbytes := tasks.partials_bytes) else y
-        size = sizes.at(self.numel, rows)
-        yield Piece(tasks.append(state, keys, values), partials[0], size, True)
-        if not self.is_last or binding.batch.kept:
-            yield Piece(
-                tasks.attend(state, queries, sinks, partials, y), partials[0], 8 * _TYPICAL_DEPTH * size
-            )
-            if nbytes:
-                yield Piece(tasks.combine(sinks, partials, y), y[0], 4 * size, True)
+def _choices(node: Node) -> int:
+    """If its last operand holds indices, the number of things that they choose from. Otherwise zero."""
+    if isinstance(node, PackedProduct) and node.by_experts:
+        return node.panels.rows // _views.as_int(node.shape[-1])
+    if isinstance(node, PackedRows):
+        return node.panels.rows
+    return len(node.table) if isinstance(node, FloatRows) else node.cols if isinstance(node, Gather) else 0
 
 
 def _matrix(weight: Any) -> torch.Tensor | None:
@@ -146,6 +153,21 @@ def _embedding(
     if (table := _matrix(weight)) is None or max_norm is not None:
         raise UnsupportedError("this table")
     return FloatRows((*input.shape, table.shape[1]), (input.contiguous,), table).view()
+
+
+def _getitem(x: View, index: Any) -> View:
+    """A constant that is indexed by a tensor is an embedding."""
+    if not (isinstance(index, View) and index.rank and isinstance(x.node, Constant)):
+        return _views.getitem(x, index)
+    rows = _embedding(index, as_view(x.node.tensor.view(len(x.node.tensor), -1)))
+    return _views.reshape(rows, (*index.shape, *x.shape[1:]))
+
+
+def _gather(input: View, dim: Any, index: View) -> View:
+    cols = input.shape[-1]
+    if _views.axis_of(dim, input.rank) != input.rank - 1 or input.shape[:-1] != index.shape[:-1]:
+        raise UnsupportedError("these arguments")
+    return Gather(index.shape, (input.contiguous, index.contiguous), _views.as_int(cols)).view()
 
 
 def _panels(handle: View) -> tuple[Panels, str]:
@@ -182,5 +204,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "embedding": _embedding,
     "qbench::embedding": _packed_embedding,
     "qbench::experts": _experts,
+    "getitem": _getitem,
+    "gather": _gather,
     "topk": _top_k,
 }

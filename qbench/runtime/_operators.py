@@ -199,6 +199,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "narrow": _views.narrow,
     "select": _views.select,
     "split": _views.split,
+    "tensor_split": _views.tensor_split,
     "chunk": _views.chunk,
     "unbind": _views.unbind,
     "cat": _views.cat,

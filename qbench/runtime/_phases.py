@@ -6,6 +6,7 @@ each token needs only its own values form one chain, which takes a few tokens th
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ class Piece(NamedTuple):
     writes: Any  # a slot or a Block. The task waits for the earlier writers of this and of its operands
     work: int
     per_token: bool = False  # whether its units are tokens that do not depend on each other
+    after: Sequence[Any] = ()  # further slots or Blocks whose writers it waits for
 
 
 @dataclass
@@ -43,7 +45,7 @@ class Phase:
             return Call(given.function, placed, *given[2:])
 
         found, most = [], min(_MERGED_WORK, self.work // threads)
-        for task, _, work, _ in self.apart:
+        for task, _, work, *_ in self.apart:
             # Each task was split for all threads. Beside others it can have fewer and longer items.
             merged = max(1, most * task.units // max(1, work * task.share)) if len(self.apart) > 1 else 1
             found.append(Task(list(map(call, task.calls)), task.units, task.share * merged))
@@ -74,7 +76,10 @@ class Scheduler:
     def add(self, piece: Piece) -> int:
         """Give the number of its phase."""
         chain = piece.task.units if piece.per_token else 0
-        slots = {slot for call in piece.task.calls for slot, _ in call.operands} | {piece.writes}
+        slots = {slot for call in piece.task.calls for slot, _ in call.operands} | {
+            piece.writes,
+            *piece.after,
+        }
         number = self._floor if self._fuse else len(self.phases)
         for slot in slots & self._written.keys():
             phase, written_by = self._written[slot]

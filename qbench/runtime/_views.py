@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -172,6 +173,13 @@ def split(tensor: View, split_size_or_sections: Any, dim: Any = 0) -> tuple[View
     return tuple(narrow(tensor, dim, sum(lengths[:place]), length) for place, length in enumerate(lengths))
 
 
+def tensor_split(input: View, indices: Any, dim: Any = 0) -> tuple[View, ...]:
+    if not isinstance(indices, Sequence):
+        raise UnsupportedError("a number of sections")
+    parts = itertools.starmap(slice, itertools.pairwise([None, *indices, None]))
+    return tuple(_sliced(input, axis_of(dim, input.rank), part) for part in parts)
+
+
 def chunk(input: View, chunks: Any, dim: Any = 0) -> tuple[View, ...]:
     size, count = input.shape[axis_of(dim, input.rank)], as_int(chunks)
     each = sizes.divide(size, count)
@@ -184,6 +192,8 @@ def unbind(input: View, dim: Any = 0) -> tuple[View, ...]:
 
 def cat(tensors: Sequence[View], dim: Any = 0) -> View:
     parts = tuple(part for part in tensors if part.shape != (0,)) or tuple(tensors)  # torch skips those
+    if len(parts) == 1:
+        return parts[0]
     axis = axis_of(dim, parts[0].rank)
     shape = tuple(
         sum(across) if place == axis else functools.reduce(same_size, across)

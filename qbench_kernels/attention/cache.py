@@ -1,6 +1,6 @@
 """What the attention kernels share: a layer's shape, the KV cache's layout, and the scores' last steps.
 
-The cache is one allocation. It has each layer's keys and then its values, which both have the shape
+The layers of one window share an allocation. It has each one's keys and then its values, both of the shape
 (sequences, heads, capacity, size). A step's tokens come sequence by sequence, `length` of each, and follow
 the `past` positions that are cached.
 """
@@ -61,18 +61,22 @@ class Attention:
 
 
 class State(ctypes.Structure):
-    """What changes from step to step. `mask` is zero, or float32 (sequences, capacity) of 0 and -infinity."""
+    """What changes from step to step. A recurrent kernel reads only `cache`, the address of its state.
+
+    `mask` is zero, or float32 (sequences, capacity) of 0 and -infinity.
+    """
 
     _fields_ = int64_fields("cache sequences capacity past mask")
 
 
 class Layer:
-    """A kernel's view of its step. Its first operands are the state, `length` and earlier layers' bytes."""
+    """A kernel's view of its step. Its first operands are those that `AttentionTasks` gives every kernel."""
 
     def __init__(self, item: Value, shape: Attention, names: str) -> None:
         self.frame, self.shape = Frame(item), shape
-        self.given = self.frame.named(f"state length before {names}")
+        self.given = self.frame.named(f"state length skipped before {names}")
         self.state = self.given.state.fields(State)
+        self.past = self.state.past + self.given.skipped
 
     def keys_and_values(self, sequence: Value, head: Value) -> tuple[Value, Value]:
         state, shape = self.state, self.shape
@@ -91,7 +95,7 @@ def append(f: Function, isa: Isa, shape: Attention, *, item: Value) -> None:
     given = layer.given
     with f.range(layer.frame.stop, start=layer.frame.start) as token, f.range(shape.kv_heads) as head:
         targets = layer.keys_and_values(token // given.length, head)
-        row = (layer.state.past + token % given.length) * shape.row_bytes
+        row = (layer.past + token % given.length) * shape.row_bytes
         with f.range(shape.size, step=width) as column:
             for source, target in zip((given.keys, given.values), targets, strict=True):
                 value = (source + ((token * shape.kv_heads + head) * shape.size + column) * 4).load(

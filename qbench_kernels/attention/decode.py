@@ -45,7 +45,7 @@ class _Split:
         token, head = unit // given.splits // shape.kv_heads, unit // given.splits % shape.kv_heads
         self.keys, self.values = layer.keys_and_values(token // given.length, head)
         self.mask = layer.mask(token // given.length)
-        position = layer.state.past + token % given.length
+        position = layer.past + token % given.length
         first = shape.first_seen(position)
         share = ceil_div(position + 1 - first, given.splits * self.width) * self.width
         self.start = first + unit % given.splits * share

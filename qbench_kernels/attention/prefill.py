@@ -75,7 +75,7 @@ class _Block:
         return (self.first_row + query).min(self.rows - 1)
 
     def _position(self, query: Value | int) -> Value:
-        return self.layer.state.past + self._row(query) // self.shape.group
+        return self.layer.past + self._row(query) // self.shape.group
 
     def _head(self, query: Value) -> Value:
         return self.head * self.shape.group + self._row(query) % self.shape.group

@@ -23,6 +23,7 @@ class AttentionTasks:
     tokens: int
     length: int  # tokens of each sequence
     threads: int
+    skipped: int = 0  # positions between the state's `past` and the first of these tokens
 
     @property
     def partials_bytes(self) -> int:
@@ -67,4 +68,6 @@ class AttentionTasks:
         self, emit: native.Emitter, state: Address, operands: list[Address], scratch_bytes: int = 0
     ) -> Call:
         function = native.address(emit, self.isa, self.shape)
-        return Call(function, [state, *absolute(self.length, self.before), *operands], 1, scratch_bytes)
+        return Call(
+            function, [state, *absolute(self.length, self.skipped, self.before), *operands], 1, scratch_bytes
+        )

@@ -37,6 +37,18 @@ def gather_floats(f: Function, isa: Isa, dtype: str, *, item: Value) -> None:
         )
 
 
+def gather_columns(f: Function, isa: Isa, *, item: Value) -> None:
+    """`k` elements of each row of `x`. Its units are rows."""
+    frame = Frame(item)
+    given = frame.named("y x indices cols k")
+    with (
+        f.range(frame.stop, start=frame.start) as row,
+        f.range((row + 1) * given.k, start=row * given.k) as at,
+    ):
+        column = (given.indices + at * 4).load(F32).to(I64)
+        (given.y + at * 4).store((given.x + (row * given.cols + column) * 4).load(F32))
+
+
 def keep_last(f: Function, isa: Isa, *, item: Value) -> None:
     """The last `kept` rows of each sequence of `length`. Its units are the rows that it keeps."""
     frame = Frame(item)

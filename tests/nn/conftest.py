@@ -8,6 +8,8 @@ def steps(monkeypatch):
     """The (sequences, length) of each native step that has run."""
     shapes, run = [], Decoder.run
     monkeypatch.setattr(
-        Decoder, "run", lambda self, ids, *rest: shapes.append(ids.shape) or run(self, ids, *rest)
+        Decoder,
+        "run",
+        lambda self, tokens, *rest: shapes.append(tokens.ids.shape) or run(self, tokens, *rest),
     )
     return shapes

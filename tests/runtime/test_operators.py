@@ -105,6 +105,7 @@ ALONG = {
     "narrow": lambda x, d: x.narrow(d, 1, x.shape[d] - 1),
     "select": lambda x, d: x.select(d, -1),
     "split": lambda x, d: x.split([1, x.shape[d] - 1], d)[1],
+    "tensor_split": lambda x, d: torch.cat(x.tensor_split([1, -1, 99], -1)[::-1], -1),
     "chunk": lambda x, d: x.chunk(2, -1)[-1],
     "unbind": lambda x, d: x.unbind(-1)[-1],
     "cat": lambda x, d: torch.cat([x, x * 2, x.sum(d, keepdim=True)], d),
