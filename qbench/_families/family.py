@@ -3,53 +3,36 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import numpy as np
 
 from qbench._families import rope
+from qbench._families.parts import EMBEDDING, OUTPUT, Pairing, Part, gated
 from qbench._families.settings import Config, ConfigKeys, MetadataKeys, Setting
 
-EMBEDDING, OUTPUT = "token_embd", "output"
-
-
-@dataclass(frozen=True)
-class Part:
-    """A module with a weight. Experts are one part, with the shape of their gate and up projections."""
-
-    stem: str  # in GGUF, before ".weight"
-    module: str  # in transformers
-    shape: tuple[int, ...]
-    has_bias: bool = False  # in a checkpoint; a file simply has one or not
-    # For each of so many rows in transformers, which row of the file it is.
-    row_order: Callable[[int, Config], np.ndarray] | None = None
-    offset: float = 0.0  # what the file has added to a norm's weight
-
-
-@dataclass(frozen=True)
-class Pairing:
-    """Projections in one module with only steps within a head or a channel between `first` and `last`.
-
-    So the ranks of a sharded model can each take some heads or channels, and communicate once.
-    """
-
-    first: tuple[str, ...]
-    last: str
-    heads_of: str = ""  # the projection with the fewest heads, which cannot be divided; empty for channels
-    norms: tuple[str, ...] = ()  # that all heads share
+SLIDING, FULL = "sliding_attention", "full_attention"
+WINDOW = Setting("attention.sliding_window", "sliding_window", is_optional=True)
 
 
 class Family:
     architecture: ClassVar[str]  # GGUF's general.architecture
     model_type: ClassVar[str]  # transformers'
-    relatives: ClassVar[tuple[str, ...]] = ()  # other model types that shard in the same way
+    relatives: ClassVar[tuple[str, ...]] = ()  # other model types that convert and shard in the same way
     has_experts: ClassVar[bool] = False
+    is_embedder: ClassVar[bool] = False
     activations: ClassVar[tuple[str, ...]] = ("silu", "swish")
     rope_types: ClassVar[tuple[str, ...]] = ("default", "linear", "yarn")
-    flags: ClassVar[tuple[str, ...]] = ()  # in config.json, which decide what parts there are
-    config_defaults: ClassVar[Mapping[str, int]] = {}  # where they differ from those of `settings`
+    has_partial_rope: ClassVar[bool] = False
+    yarn: ClassVar[Mapping[str, Any]] = rope.YARN_DEFAULTS  # where a file does not say
+    biases: ClassVar[Mapping[str, str]] = {}  # flags in config.json, and the stems that each gives a bias
+    fixed: ClassVar[Mapping[str, Any]] = {}  # in the config, as llama.cpp knows no other value
+    config_defaults: ClassVar[Mapping[str, Any]] = {}  # where they differ from those of `settings`
+    idle_keys: ClassVar[str] = ""  # a pattern of further keys in files that change nothing
+    renames: ClassVar[Mapping[str, str]] = {}  # from patterns in a checkpoint's names to the model's names
+    interleaves_experts: ClassVar[bool] = False  # as transformers holds gpt-oss's, which are also transposed
+    layers_module: ClassVar[str] = "model.layers"
 
     settings: ClassVar[tuple[Setting, ...]] = (
         Setting("block_count", "num_hidden_layers"),
@@ -68,6 +51,10 @@ class Family:
         Pairing(("gate_proj", "up_proj"), "down_proj"),
     )
 
+    def claims(self, keys: MetadataKeys) -> bool:
+        """Whether a file of its architecture is this family's."""
+        return self.has_experts == bool(keys.size("expert_count", 0, least=0))
+
     def attention(self, config: Config) -> list[Part]:
         width, head = config["hidden_size"], config["head_dim"]
         queries, keys = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
@@ -80,105 +67,75 @@ class Family:
         ]
 
     def feed_forward(self, config: Config) -> list[Part]:
-        width, hidden = config["hidden_size"], config["intermediate_size"]
+        return [Part("ffn_norm", "post_attention_layernorm", (config["hidden_size"],)), *self.mlp(config)]
+
+    def mlp(self, config: Config) -> list[Part]:
+        return gated("mlp", config["hidden_size"], config["intermediate_size"])
+
+    def layer(self, config: Config, number: int) -> list[Part]:
+        return [*self.attention(config), *self.feed_forward(config)]
+
+    def layers(self, config: Config) -> list[Part]:
+        biased = " ".join(stems for flag, stems in self.biases.items() if config[flag]).split()
         return [
-            Part("ffn_norm", "post_attention_layernorm", (width,)),
-            Part("ffn_gate", "mlp.gate_proj", (hidden, width)),
-            Part("ffn_up", "mlp.up_proj", (hidden, width)),
-            Part("ffn_down", "mlp.down_proj", (width, hidden)),
+            dataclasses.replace(
+                part,
+                stem=f"blk.{n}.{part.stem}",
+                module=f"{self.layers_module}.{n}.{part.module}".rstrip("."),
+                has_bias=part.has_bias or part.stem in biased,
+            )
+            for n in range(config["num_hidden_layers"])
+            for part in self.layer(config, n)
         ]
 
     def parts(self, config: Config) -> list[Part]:
-        """The embedding first, and last the output layer, which may be tied to it."""
+        """The embedding comes first. The output layer may be tied to it."""
         table = (config["vocab_size"], config["hidden_size"])
-        layer = [*self.attention(config), *self.feed_forward(config)]
         return [
             Part(EMBEDDING, "model.embed_tokens", table),
-            *(
-                dataclasses.replace(
-                    part, stem=f"blk.{n}.{part.stem}", module=f"model.layers.{n}.{part.module}"
-                )
-                for n in range(config["num_hidden_layers"])
-                for part in layer
-            ),
+            *self.layers(config),
             Part("output_norm", "model.norm", table[1:]),
             Part(OUTPUT, "lm_head", table),
         ]
 
-    def config_from_file(self, metadata: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> Config:
-        """transformers has a reader of its own, but that drops Qwen 3's head size and all RoPE scaling."""
-        if "prism.hadamard.version" in metadata:
-            raise ValueError(
-                "its weights need a Hadamard transform (prism.hadamard), which qbench cannot apply"
-            )
-        if len(embedding := shapes.get(f"{EMBEDDING}.weight", ())) != 2:
-            raise ValueError(f"it lacks the matrix '{EMBEDDING}.weight'")
-        keys = MetadataKeys(metadata, self.architecture)
-        config = self._read(keys)
-        if config["num_hidden_layers"] > len(shapes):
-            raise keys.refusal("block_count", f"within the reach of its {len(shapes)} tensors")
-        for key in ("attention.value_length", "rope.dimension_count"):
-            if keys.size(key, config["head_dim"]) != config["head_dim"]:
-                raise keys.refusal(key, f"the head size, {config['head_dim']}")
-        if self.has_experts and config["num_experts_per_tok"] > keys.size("expert_count"):
-            raise keys.refusal("expert_used_count", f"at most {keys.size('expert_count')}")
-        if self.has_experts and keys.number("expert_weights_scale", 0) not in (0, 1):
-            raise keys.refusal("expert_weights_scale", "1")
-        return config | {
-            "vocab_size": embedding[0],
-            "rope_parameters": rope.from_metadata(keys, config),
-            "tie_word_embeddings": f"{OUTPUT}.weight" not in shapes,
-        }
+    def spare(self, config: Config) -> tuple[str, ...]:
+        """The beginnings of tensors' names, in a file or a checkpoint, that the model does without."""
+        return ()
 
-    def config_from_checkpoint(self, given: Mapping[str, Any]) -> Config:
-        if given.get("quantization_config"):
-            raise ValueError(
-                "the model is quantized already (it has a quantization_config); use its float original"
-            )
-        if (activation := given.get("hidden_act", self.activations[0])) not in self.activations:
-            raise ValueError(
-                f"GGUF's {self.architecture} has the activation {self.activations[0]}, not {activation!r:.40}"
-            )
-        if given.get("use_sliding_window"):
-            raise ValueError(f"GGUF's {self.architecture} has no sliding window, which this model uses")
-        keys = ConfigKeys({**self.config_defaults, **{name: v for name, v in given.items() if v is not None}})
-        config = self._read(keys)
-        return config | {
-            "vocab_size": keys.size("vocab_size"),
-            "rope_parameters": rope.from_checkpoint(keys, config, self.rope_types),
-            **{flag: bool(given.get(flag)) for flag in ("tie_word_embeddings", *self.flags)},
-        }
+    def from_file(self, keys: MetadataKeys, config: Config, tensors: Mapping[str, Any]) -> Config:
+        """What the config has beyond `settings`. It takes from `tensors` those that go into it."""
+        keys.expect("attention.value_length", config["head_dim"], "the head size")
+        return {"rope_parameters": rope.from_file(keys, config, tensors, self)}
 
-    def metadata(self, config: Config) -> dict[str, Any]:
-        values = {setting.key: config[setting.name] for setting in self.settings}
-        values |= {"vocab_size": config["vocab_size"], "attention.value_length": config["head_dim"]}
-        return {
-            f"{self.architecture}.{key}": value for key, value in (values | rope.to_metadata(config)).items()
-        }
+    def from_checkpoint(self, keys: ConfigKeys, config: Config) -> Config:
+        given = keys.object("rope_scaling") or keys.object("rope_parameters")
+        return {"rope_parameters": rope.from_checkpoint(given, keys, config, self)}
 
-    def _read(self, keys: MetadataKeys | ConfigKeys) -> Config:
-        config: Config = {"model_type": self.model_type}
-        for setting in self.settings:
-            config[setting.name] = setting.read(keys, config)
-        if (heads := config["num_attention_heads"]) % (shared := config["num_key_value_heads"]):
-            raise ValueError(
-                f"the number of key-value heads must be a divisor of the {heads} heads, unlike {shared}"
-            )
-        if config["head_dim"] % 2:
-            raise ValueError(f"RoPE needs heads of an even width, not {config['head_dim']}")
-        return config
+    def to_file(self, config: Config) -> dict[str, Any]:
+        """The keys beyond `settings`."""
+        return {"attention.value_length": config["head_dim"], **rope.to_file(config)}
+
+    def tables(self, config: Config) -> dict[str, np.ndarray]:
+        """The tensors that a file has, and that come from the config."""
+        return rope.tables(config)
 
 
-def changed(parts: list[Part], stems: str, **fields: Any) -> list[Part]:
-    """With other fields in the parts that `stems` names, separated by spaces."""
-    return [dataclasses.replace(part, **fields) if part.stem in stems.split() else part for part in parts]
+def other_than(settings: tuple[Setting, ...], names: str) -> tuple[Setting, ...]:
+    return tuple(setting for setting in settings if setting.name not in names.split())
 
 
-def mixture(config: Config, experts: int, hidden: int) -> list[Part]:
-    """A feed-forward block of gated experts."""
-    width = config["hidden_size"]
-    return [
-        Part("ffn_norm", "post_attention_layernorm", (width,)),
-        Part("ffn_gate_inp", "mlp.gate", (experts, width)),
-        Part("ffn", "mlp.experts", (experts, hidden, width)),
-    ]
+def every(period: int, layers: int, others: str) -> list[str]:
+    """Layer types with full attention at the end of each period."""
+    return [others if not period or (n + 1) % period else FULL for n in range(layers)]
+
+
+def windows_in_file(keys: MetadataKeys, layers: int, period: int) -> list[str]:
+    """Layer types, from a flag for each layer or from their period."""
+    key = "attention.sliding_window_pattern"
+    if isinstance(keys.get(key, period), list):
+        return [SLIDING if is_sliding else FULL for is_sliding in keys.by_layer(key, layers)]
+    return every(keys.size(key, period, least=0), layers, SLIDING)
+
+
+def windows_to_file(config: Config) -> dict[str, Any]:
+    return {"attention.sliding_window_pattern": [kind == SLIDING for kind in config["layer_types"]]}

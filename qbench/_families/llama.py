@@ -1,31 +1,60 @@
-"""Llama, and the likes of it such as Mistral and SmolLM."""
+"""Llama and the likes of it, such as SmolLM. GGUF counts Mistral and Mixtral as Llamas too."""
 
 from __future__ import annotations
 
-from typing import ClassVar
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 from qbench._families import rope
-from qbench._families.family import Family, Part, changed
-from qbench._families.settings import Config
+from qbench._families.family import (
+    WINDOW,
+    Family,
+)
+from qbench._families.parts import (
+    Part,
+    changed,
+    mixture,
+)
+from qbench._families.settings import Config, MetadataKeys, Setting
+
+ATTENTION_BIASES = {"attention_bias": "attn_q attn_k attn_v attn_output"}
+EXPERTS = (Setting("expert_count", "num_local_experts"), Setting("expert_used_count", "num_experts_per_tok"))
 
 
 class Llama(Family):
     architecture = model_type = "llama"
-    relatives: ClassVar[tuple[str, ...]] = ("mistral",)
-    rope_types = (*Family.rope_types, "llama3")
-    flags = ("attention_bias", "mlp_bias")
-    config_defaults: ClassVar = {"max_position_embeddings": 2048}
+    rope_types: ClassVar[tuple[str, ...]] = (*Family.rope_types, "llama3")
+    biases: ClassVar[Mapping[str, str]] = {**ATTENTION_BIASES, "mlp_bias": "ffn_gate ffn_up ffn_down"}
+    config_defaults: ClassVar[Mapping[str, Any]] = {"max_position_embeddings": 2048}
 
     def attention(self, config: Config) -> list[Part]:
-        parts = changed(super().attention(config), "attn_q attn_k", row_order=rope.neighbours_to_halves)
-        return changed(
-            parts, "attn_q attn_k attn_v attn_output", has_bias=config.get("attention_bias", False)
-        )
-
-    def feed_forward(self, config: Config) -> list[Part]:
-        return changed(
-            super().feed_forward(config), "ffn_gate ffn_up ffn_down", has_bias=config.get("mlp_bias", False)
-        )
+        return changed(super().attention(config), "attn_q attn_k", row_order=rope.neighbours_to_halves)
 
 
-FAMILY = Llama()
+class Mistral(Llama):
+    """A Llama with a sliding window, which llama.cpp does not apply."""
+
+    model_type = "mistral"
+    settings: ClassVar[tuple[Setting, ...]] = (*Llama.settings, WINDOW)
+    biases: ClassVar[Mapping[str, str]] = {}
+    config_defaults: ClassVar[Mapping[str, Any]] = {
+        "max_position_embeddings": 131072,
+        "num_key_value_heads": 8,
+    }
+
+    def claims(self, keys: MetadataKeys) -> bool:
+        return super().claims(keys) and (self.has_experts or bool(keys.get(WINDOW.key, 0)))
+
+
+class Mixtral(Mistral):
+    model_type, has_experts = "mixtral", True
+    settings = (*Mistral.settings, *EXPERTS)
+    config_defaults: ClassVar = {**Mistral.config_defaults, "rms_norm_eps": 1e-5, "rope_theta": 1e6}
+    renames: ClassVar = {"block_sparse_moe": "mlp"}
+
+    def mlp(self, config: Config) -> list[Part]:
+        sizes = (config[name] for name in ("num_local_experts", "hidden_size", "intermediate_size"))
+        return mixture("mlp.gate", "mlp.experts", *sizes)
+
+
+FAMILIES = (Mistral(), Mixtral(), Llama())

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,52 +12,55 @@ import numpy as np
 
 from qbench import _families
 from qbench._errors import blaming, import_for_models
-from qbench._families import rope
-from qbench._families.family import Family, Part
-from qbench._families.settings import Config
+from qbench._families import checkpoint, configs
+from qbench._families.settings import ConfigKeys
 from qbench._quantizer.folder import ModelFolder
-from qbench._quantizer.source import Source, SourceTensor
+from qbench._quantizer.source import Source
 from qbench._quantizer.vocabulary import tokenizer_metadata
 from qbench.gguf import _spec
+from qbench.gguf._lazy import LazyTensor, by_first_axis
 from qbench.gguf._sniff import guess_kind
-from qbench.gguf._writer import row_chunks
 
-_FLOAT32 = _spec.PLAIN["f32"]
-
-
-@dataclass(frozen=True)
-class _Stored:
-    path: Path
-    key: str
-    dtype: str
-    shape: tuple[int, ...]
-
-    def read(self, rows: slice) -> np.ndarray:
-        # Opened anew each time, since an open file keeps every page that has been read.
-        with _opened(self.path) as file:
-            return file.get_slice(self.key)[rows]
+_BYTES = _spec.Plain("u8", -1, np.dtype(np.uint8))
+_POOLING_FLAGS = {"mean_tokens": "mean", "cls_token": "cls"}
 
 
 def from_huggingface(source: str, pre_tokenizer: str | None = None) -> Source:
     folder = ModelFolder(source)
-    given = folder.read_json("config.json")
+    whole = folder.read_json("config.json")
     with blaming(f"config.json of {source}"):
-        family = _families.of_checkpoint(given)
-        config = family.config_from_checkpoint(given)
-    metadata = {
-        "general.architecture": family.architecture,
-        "general.type": "model",
-        "general.name": folder.name,
-        **family.metadata(config),
-        **tokenizer_metadata(folder, config["vocab_size"], pre_tokenizer),
-    }
+        family, given = _families.of_checkpoint(whole)
+        packing = ConfigKeys(whole).object("quantization_config")
+        if packing and (packing.get("quant_method") != "mxfp4" or not family.interleaves_experts):
+            raise ValueError(
+                "the model is quantized already (it has a quantization_config); use its float original"
+            )
+    if family.is_embedder:
+        given |= _pooling(folder)
+    with blaming(f"config.json of {source}"):
+        config = configs.from_checkpoint(family, given)
+    metadata = configs.metadata(family, config) | {"general.name": folder.name}
+    metadata |= tokenizer_metadata(folder, config["vocab_size"], pre_tokenizer)
     files = folder.weight_files()
-    stored = _stored_tensors(files)
+    stored = {tensor.name: tensor for path in files for tensor in _stored_tensors(path)}
     with blaming(source):
-        tensors = _match(family, config, stored)
-    if (divisors := rope.divisors(config)) is not None:
-        tensors.insert(0, SourceTensor(rope.DIVISORS, _FLOAT32, divisors.shape, divisors[None].__getitem__))
+        tensors = checkpoint.tensors_for_file(family, config, _with_mxfp4(stored))
+    tensors[:0] = checkpoint.tables_for_file(family, config)
     return Source(metadata, tensors, list(filter(Path.is_file, folder.path.glob("*.json"))) + files)
+
+
+def _pooling(folder: ModelFolder) -> dict[str, Any]:
+    """As sentence-transformers saves it: each step after the model has a folder with its number and kind."""
+    for step in sorted(folder.path.glob("[0-9]*_*/config.json")):
+        if not step.parent.name.endswith(("_Pooling", "_Normalize", "_Transformer")):
+            raise ValueError(f"GGUF's embedders only pool, and {folder.name} has the step {step.parent.name}")
+    found = {}
+    for step in folder.path.glob("[0-9]*_Pooling"):
+        found = folder.read_json(f"{step.name}/config.json")
+    flags = [key.removeprefix("pooling_mode_") for key, on in found.items() if "_mode_" in key and on]
+    modes = found.get("pooling_mode") or [_POOLING_FLAGS.get(flag, flag) for flag in flags]
+    modes = modes if isinstance(modes, list) else [modes]
+    return {"pooling": " and ".join(map(str, modes))} if modes else {}
 
 
 @contextlib.contextmanager
@@ -74,73 +76,44 @@ def _opened(path: Path) -> Iterator[Any]:
         raise ValueError(f"{path} is not a valid safetensors file: {cause}") from None
 
 
-def _stored_tensors(files: list[Path]) -> dict[str, _Stored]:
-    found = {}
-    for path in files:
-        with _opened(path) as file:
-            for key in file.offset_keys():
-                if not key.endswith("rotary_emb.inv_freq"):  # old checkpoints hold this computed table
-                    part = file.get_slice(key)
-                    stored = _Stored(path, key, part.get_dtype().lower(), tuple(part.get_shape()))
-                    found[key.removeprefix("model.")] = stored
+def _stored_tensors(path: Path) -> list[LazyTensor]:
+    found = []
+    with _opened(path) as file:
+        for key in file.offset_keys():
+            part = file.get_slice(key)
+            dtype, shape = part.get_dtype().lower(), tuple(part.get_shape())
+            # A type that GGUF lacks keeps its name, for the error if the tensor is needed.
+            kind = _spec.PLAIN.get(dtype) or _spec.Plain(dtype, _BYTES.type_id, _BYTES.dtype)
+            found.append(
+                LazyTensor(key, kind, shape, by_first_axis(shape, functools.partial(_read, path, key)))
+            )
     return found
 
 
-def _match(family: Family, config: Config, stored: dict[str, _Stored]) -> list[SourceTensor]:
-    if (layers := config["num_hidden_layers"]) > len(stored):
-        raise ValueError(f"config.json says {layers} layers, but there are {len(stored)} tensors")
-    *parts, output = family.parts(config)
-    is_tied, output_name = config["tie_word_embeddings"], _stored_name(output, "weight")
-    # A tied pair may be saved under either name, or under both.
-    if is_tied and (head := stored.get(output_name)):
-        embedding = stored.setdefault(_stored_name(parts[0], "weight"), head)
-        if _equal(embedding, head):
-            del stored[output_name]
-    if not is_tied or output_name in stored:
-        parts.append(output)
-
-    tensors = []
-    for part in parts:
-        for kind, shape in {
-            "weight": part.shape,
-            **({"bias": part.shape[:1]} if part.has_bias else {}),
-        }.items():
-            if not (found := stored.pop(name := _stored_name(part, kind), None)):
-                raise ValueError(f"the tensor {name!r} is missing")
-            if found.shape != shape:
-                raise ValueError(
-                    f"{found.key!r} has the shape {found.shape}, but config.json implies {shape}"
-                )
-            if found.dtype not in _spec.FLOATS:
-                raise ValueError(f"{found.key!r} is {found.dtype}, not one of {', '.join(_spec.FLOATS)}")
-            # llama.cpp wants norms and biases in float32.
-            plain = _FLOAT32 if len(shape) == 1 else _spec.PLAIN[found.dtype]
-            sources = part.row_order(shape[0], config).argsort() if part.row_order else None
-            read = functools.partial(_read, found, sources, part.offset * (kind == "weight"))
-            tensors.append(SourceTensor(f"{part.stem}.{kind}", plain, shape, read))
-    if stored:
-        extra = next(iter(stored.values())).key
-        raise ValueError(f"GGUF's {family.architecture} has no place for the tensor {extra!r}")
-    return tensors
+def _read(path: Path, key: str, some: slice) -> np.ndarray:
+    # Opened anew each time, since an open file keeps every page that has been read.
+    with _opened(path) as file:
+        return file.get_tensor(key) if some == slice(None) else file.get_slice(key)[some]
 
 
-def _stored_name(part: Part, kind: str) -> str:
-    return f"{part.module.removeprefix('model.')}.{kind}"
+def _with_mxfp4(stored: dict[str, LazyTensor]) -> list[LazyTensor]:
+    """gpt-oss is published with the codes and the scales of its experts as two tensors."""
+    for name in [name.removesuffix("_blocks") for name in stored if name.endswith("_proj_blocks")]:
+        codes, scales = stored.pop(f"{name}_blocks"), stored.pop(f"{name}_scales", None)
+        if not scales or len(scales.shape) != 3 or codes.shape != (*scales.shape, 16):
+            raise ValueError(f"{codes.name!r} has no scales of its shape")
+        if not codes.type == scales.type == _BYTES:
+            raise ValueError(f"{codes.name!r} and its scales must be u8")
+        shape = (*scales.shape[:2], 32 * scales.shape[2])
+        read = functools.partial(_mxfp4_rows, codes, scales)
+        stored[name] = LazyTensor(name, _spec.TYPES_BY_NAME["mxfp4"], shape, read)
+    return list(stored.values())
 
 
-def _equal(one: _Stored, other: _Stored) -> bool:
-    if one is other or one.shape != other.shape or len(one.shape) != 2:
-        return one is other
-    return all(np.array_equal(one.read(rows), other.read(rows)) for rows in row_chunks(*one.shape))
-
-
-def _read(stored: _Stored, sources: np.ndarray | None, offset: float, rows: slice) -> np.ndarray:
-    """Rows of the file, each of which is the checkpoint's row in `sources`."""
-    if len(stored.shape) == 1:
-        vector = stored.read(slice(None)).astype(np.float32)
-        vector = vector + np.float32(offset) if offset else vector
-        return (vector if sources is None else vector[sources])[None]
-    if sources is None:
-        return stored.read(rows)
-    first = int(sources[rows].min())
-    return stored.read(slice(first, int(sources[rows].max()) + 1))[sources[rows] - first]
+def _mxfp4_rows(codes: LazyTensor, scales: LazyTensor, rows: slice) -> np.ndarray:
+    """A checkpoint's byte has two neighbours, and GGUF's has two weights that are half a block apart."""
+    blocks = scales.shape[-1]
+    pairs = codes.read(slice(rows.start * blocks, rows.stop * blocks))
+    halves = np.stack([pairs & 15, pairs >> 4], -1).reshape(-1, 2, 16)
+    packed = np.concatenate([scales.read(rows).reshape(-1, 1), halves[:, 0] | halves[:, 1] << 4], 1)
+    return packed.reshape(rows.stop - rows.start, -1)

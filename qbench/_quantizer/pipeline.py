@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +13,14 @@ import numpy as np
 
 from qbench._errors import blaming
 from qbench._families import mixes
-from qbench._quantizer.folder import expanded
-from qbench._quantizer.source import Source, SourceTensor, from_gguf
+from qbench._hub import expanded
+from qbench._quantizer.source import Source, from_gguf
 from qbench.formats import _fitting
 from qbench.gguf import _spec
+from qbench.gguf._lazy import LazyTensor
 from qbench.gguf._writer import Entry, row_chunks, write
-from qbench.tensor import QTensor, quantize
 
-_QUANTIZATION_VERSION = 2  # of ggml's block layouts
+_FLOAT32 = _spec.PLAIN["f32"]
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Override:
 class Step:
     """What becomes of one tensor. The two sums grow as it is written."""
 
-    source: SourceTensor
+    source: LazyTensor
     type: _spec.TensorType
     wanted: str  # unlike the type's name if the rows needed a fallback
     importance: np.ndarray | None = None  # (matrices, cols)
@@ -121,12 +121,12 @@ def plan(
     return steps
 
 
-def _is_weight(tensor: SourceTensor) -> bool:
+def _is_weight(tensor: LazyTensor) -> bool:
     holds_floats = not isinstance(tensor.type, _spec.Plain) or tensor.type.name in _spec.FLOATS
     return holds_floats and mixes.is_quantizable(tensor.name, tensor.shape)
 
 
-def _importance(tensor: SourceTensor, values: np.ndarray) -> np.ndarray | None:
+def _importance(tensor: LazyTensor, values: np.ndarray) -> np.ndarray | None:
     shape = math.prod(tensor.shape[:-2]), tensor.shape[-1]
     if values.size == math.prod(shape):
         return values.reshape(shape)
@@ -142,7 +142,7 @@ def output_metadata(source: Source, mix: mixes.Mix, imatrix: Path | None) -> dic
     metadata = {
         key: value for key, value in source.metadata.items() if not key.startswith("quantize.imatrix.")
     }
-    metadata["general.quantization_version"] = _QUANTIZATION_VERSION
+    metadata["general.quantization_version"] = _spec.QUANTIZATION_VERSION
     metadata["general.file_type"] = mix.file_type
     if imatrix:
         metadata["quantize.imatrix.file"] = imatrix.name
@@ -182,27 +182,13 @@ def _chunks(step: Step) -> Iterator[np.ndarray]:
 
 
 def _convert(step: Step, stored: np.ndarray, importance: np.ndarray | None) -> np.ndarray:
-    source = step.source.type
+    source = step.source
     if not step.converts:
-        if source.name in _spec.FLOATS and not np.isfinite(stored).all():
-            raise ValueError("it holds NaN or infinity")
-        return stored
-    with np.errstate(over="ignore", invalid="ignore"):  # reported below
-        if isinstance(source, _spec.Plain):
-            weights = stored.astype(np.float32, copy=False)
-        else:
-            weights = QTensor.from_bytes(
-                stored, source.name, (len(stored), step.source.shape[-1])
-            ).dequantize()
-        if isinstance(step.type, _spec.Plain):
-            converted = weights.astype(step.type.dtype)
-            error = converted.astype(np.float32)
-            if not (finite := np.isfinite(error)).all():
-                raise ValueError(f"{step.type.name} cannot hold its weight {weights[~finite][0]:g}")
-        else:
-            packed = quantize(weights, step.type.name, importance=importance)
-            converted, error = packed._storage.raw(slice(0, len(weights))), packed.dequantize()
-    error -= weights
+        return source.converted(stored, step.type)
+    with np.errstate(over="ignore", invalid="ignore"):  # `converted` reports these
+        weights = source.floats(stored)
+    converted = replace(source, type=_FLOAT32).converted(weights, step.type, importance)
+    error = replace(source, type=step.type).floats(converted) - weights
     step.squared_error += _sum_of_squares(error)
     step.squared_weights += _sum_of_squares(weights)
     return converted

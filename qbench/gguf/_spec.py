@@ -18,6 +18,7 @@ ALIGNMENT_KEY = "general.alignment"
 DEFAULT_ALIGNMENT = 32
 # Vocabularies do hold bytes that are no UTF-8. As surrogates, they survive a round trip.
 TEXT_ERRORS = "surrogateescape"
+QUANTIZATION_VERSION = 2  # of ggml's block layouts
 
 MAX_ENTRIES = 1 << 20  # tensors, and metadata keys
 MAX_NAME_BYTES = (1 << 16) - 1

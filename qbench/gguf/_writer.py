@@ -57,7 +57,7 @@ def save_gguf(
     for name in tensors:
         tensor = tensors[name]
         with blaming(f"tensor {name!r}"):
-            entries.append(Entry(name, _type_of(tensor), tuple(tensor.shape), _chunks(tensors, name)))
+            entries.append(Entry(name, type_of(tensor), tuple(tensor.shape), _chunks(tensors, name)))
     write(Path(os.fsdecode(path)), entries, dict(metadata))
 
 
@@ -122,7 +122,7 @@ def _name(name: object) -> bytes:
     return encode_string(name, _spec.MAX_NAME_BYTES)
 
 
-def _type_of(tensor: Any) -> _spec.TensorType:
+def type_of(tensor: Any) -> _spec.TensorType:
     if isinstance(tensor, QTensor):
         return tensor._storage.format
     if _arrays.is_torch(tensor):

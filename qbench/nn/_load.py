@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-import warnings
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -13,28 +13,27 @@ from torch import nn
 from qbench import _families
 from qbench._backends import checked_device
 from qbench._checks import check_precision
-from qbench._errors import import_for_models, listed_tensors
-from qbench._families import rope, tokens
-from qbench._families.family import EMBEDDING, OUTPUT, Part
-from qbench._families.settings import Config, MetadataKeys
+from qbench._errors import import_for_models
+from qbench._families import configs, rope, tokens
+from qbench._families.parts import OUTPUT, Part
+from qbench._families.settings import Config
 from qbench._hub import gguf_path
-from qbench.gguf import GGUFFile, open_gguf
-from qbench.gguf._mapped import release
+from qbench.gguf import GGUFFile, _lazy, open_gguf
 from qbench.nn import _generate
 from qbench.nn._convert import replace
+from qbench.nn._file_tensors import FileTensors, copied, floats
 from qbench.nn._model_layers import (
     FloatExperts,
-    GatedExperts,
-    HalfEmbedding,
     HalfLinear,
     QExperts,
+    RegroupedQLinear,
     ScaledQLinear,
 )
-from qbench.nn.layers import QEmbedding, QLinear, check_dtype
+from qbench.nn._origin import Origin
+from qbench.nn._pooling import pool
+from qbench.nn._stand_ins import embedding_like, experts_like
+from qbench.nn.layers import QLinear, check_dtype
 from qbench.tensor import QTensor
-
-_FLOAT_TYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
-_COPY_BYTES = 4 << 20
 
 
 def load_gguf(
@@ -45,7 +44,7 @@ def load_gguf(
     dtype: torch.dtype = torch.float32,
     fuse: bool = True,
 ) -> Any:
-    """A transformers causal language model, in eval mode, whose quantized weights stay packed.
+    """A transformers causal language model or embedder, in eval mode, whose quantized weights stay packed.
 
     `dtype` is that of the activations. With `fuse`, inference in float32 on the CPU is captured at its
     first call, and then runs natively. A tensor that is missing, misshapen or of no use is an error.
@@ -58,35 +57,44 @@ def load_gguf(
             model = _Builder(file, precision, device, dtype).build()
         except ValueError as error:
             raise ValueError(f"cannot load {os.fsdecode(path)}: {error}") from None
-    if fuse:
+    if fuse and hasattr(model, "lm_head"):
         _generate.attach(model, precision)
     return model
 
 
 class _Builder:
     def __init__(self, file: GGUFFile, precision: str, device: torch.device, dtype: torch.dtype) -> None:
-        self.metadata, self.tensors = file.metadata, file.tensors
-        self.precision, self.device, self.dtype = precision, device, dtype
-        self.unused = {name: info.shape for name, info in file.tensors.infos.items()}
+        self.metadata, self.precision, self.device, self.dtype = file.metadata, precision, device, dtype
         self.family = _families.of_file(self.metadata)
-        self.config = self.family.config_from_file(self.metadata, self.unused)
+        self.config = configs.from_file(self.family, self.metadata, file.tensors)
+        self.parts = self.family.parts(self.config)
+        self.tensors, self.origin = FileTensors(file.tensors, self.parts), Origin.of(file, self.config)
+        for name in list(self.tensors.unused):
+            if name in rope.TABLES or name.startswith(self.family.spare(self.config)):
+                self.origin.spare[name] = _detached(file.tensors[name])
+                del self.tensors.unused[name]
 
     def build(self) -> Any:
-        parts = self.family.parts(self.config)
-        for part in parts:  # before transformers sees the sizes: those that tensors bear out cannot be absurd
-            if part.stem != OUTPUT or not self.config["tie_word_embeddings"]:
-                self._check_shape(f"{part.stem}{'_up_exps' * (len(part.shape) == 3)}.weight", part.shape)
-        config = _transformers_config(
-            self.config | tokens.special_ids(self.metadata, self.config["vocab_size"])
-        )
-        with torch.device("meta"):
-            model = import_for_models("transformers").AutoModelForCausalLM.from_config(
-                config, dtype=self.dtype
-            )
-        for part in parts:
-            replace(model, part.module, self._filled(model, part))
-        model.model.rotary_emb = self._rotary(type(model.model.rotary_emb)(config))
-        self._check_all_used()
+        for (
+            part
+        ) in self.parts:  # before transformers sees the sizes: those that tensors bear out are not absurd
+            if not self._is_tied(part):
+                self.tensors.check(part.name, part.shape)
+        model = self._empty_model()
+        experts: dict[str, list[Part]] = defaultdict(list)
+        for part in self.parts:
+            if len(part.shape) == 3:
+                experts[part.module.rpartition(".")[0]].append(part)
+            else:
+                self._fill(model, part)
+        for name, projections in experts.items():
+            replace(model, name, self._experts(model.get_submodule(name), projections))
+        self.tensors.check_all_used(self.family.model_type)
+        self.origin.attach(model)
+        if self.family.is_embedder:
+            if self.config["pooling"] != "none":
+                model.register_forward_hook(pool, with_kwargs=True)
+            return model.eval()
         if isinstance(model.lm_head, QLinear):
             # The head shares its weights already, and transformers can tie only parameters.
             model._tied_weights_keys, model.all_tied_weights_keys = None, {}
@@ -95,119 +103,121 @@ class _Builder:
             generation.pad_token_id = int(np.ravel(generation.eos_token_id)[0])
         return model.eval()
 
-    def _filled(self, model: Any, part: Part) -> nn.Module:
-        empty, name = model.get_submodule(part.module), f"{part.stem}.weight"
-        if part.stem == EMBEDDING:
-            return self._embedding(empty, self._matrix(name, part.shape))
-        if part.stem == OUTPUT and self.config["tie_word_embeddings"]:
-            return self._linear(model.get_input_embeddings().weight, part)
-        if isinstance(empty, nn.Linear):
-            return self._linear(self._matrix(name, part.shape, self._row_order(part)), part)
-        if len(part.shape) == 3:
-            return self._experts(empty, part)
-        empty.weight = self._parameter(name, part.shape, self._row_order(part), part.offset)
-        return empty
+    def _empty_model(self) -> Any:
+        """Only what transformers computes from the config, such as RoPE's frequencies, has memory."""
+        transformers, is_embedder = import_for_models("transformers"), self.family.is_embedder
+        config = _transformers_config(
+            self.config | tokens.special_ids(self.metadata, self.config["vocab_size"])
+        )
+        kind = transformers.AutoModel if is_embedder else transformers.AutoModelForCausalLM
+        options = {"add_pooling_layer": False} if is_embedder else {}
+        with torch.device("meta"):
+            model = kind.from_config(config, dtype=self.dtype, **options)
+        for module in model.modules():
+            if buffers := list(module.named_buffers(recurse=False)):
+                for name, buffer in buffers:
+                    setattr(module, name, torch.zeros_like(buffer, device=self.device))
+                model._init_weights(module)
+        return model
 
-    def _check_shape(self, name: str, shape: tuple[int, ...]) -> None:
-        if name not in self.unused:
-            raise ValueError(f"it lacks the tensor {name!r}")
-        if (found := self.unused[name]) != tuple(shape):
-            raise ValueError(
-                f"tensor {name!r} has the shape {found}, but the metadata calls for {tuple(shape)}"
-            )
+    def _is_tied(self, part: Part) -> bool:
+        return part.stem == OUTPUT and self.config["tie_word_embeddings"]
 
-    def _take(self, name: str, shape: tuple[int, ...]) -> QTensor | np.ndarray:
-        self._check_shape(name, shape)
-        del self.unused[name]
-        tensor = self.tensors[name]
-        if not isinstance(tensor, QTensor) and tensor.dtype.name not in _FLOAT_TYPES:
-            raise ValueError(f"tensor {name!r} holds {tensor.dtype}, which is no type for weights")
-        return tensor
+    def _fill(self, model: Any, part: Part) -> None:
+        empty = model.get_submodule(part.module)
+        if isinstance(empty, nn.Embedding):
+            replace(model, part.module, embedding_like(empty, self._matrix(part), self.dtype))
+        elif isinstance(empty, nn.Linear) and len(part.shape) == 2:
+            weight = model.get_input_embeddings().weight if self._is_tied(part) else self._matrix(part)
+            replace(model, part.module, self._linear(weight, part))
+        else:
+            for each in (part, part.bias) if part.has_bias else (part,):
+                old = getattr(empty, each.attribute)
+                values = self._small(each, torch.promote_types(old.dtype, self.dtype)).reshape(old.shape)
+                setattr(
+                    empty, each.attribute, nn.Parameter(values) if isinstance(old, nn.Parameter) else values
+                )
 
-    def _floats(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
-        """A small tensor, in float32 on the CPU."""
-        tensor = self._take(name, shape)
-        return torch.from_numpy(tensor.dequantize()) if isinstance(tensor, QTensor) else _copy(tensor).float()
+    def _small(self, part: Part, dtype: torch.dtype) -> torch.Tensor:
+        stored = self.tensors.take(part.name, part.shape)
+        if (
+            part.transform
+            or dtype is not torch.float32
+            or isinstance(stored, QTensor)
+            or stored.shape != part.shape
+        ):
+            self.origin.unrounded[part.name] = _detached(stored)
+        values = part.from_file(floats(stored).reshape(part.shape), self.config)
+        return torch.from_numpy(values).to(self.device, dtype)
 
-    def _parameter(self, name: str, shape: tuple[int, ...], order: Any, offset: float = 0.0) -> nn.Parameter:
-        values = self._floats(name, shape) - offset
-        values = values if order is None else values[order]
-        return nn.Parameter(values.to(self.device, self.dtype))
-
-    def _matrix(self, name: str, shape: tuple[int, ...], order: Any = None) -> Any:
+    def _matrix(self, part: Part) -> Any:
         """Packed weights, or floats in the file's own type."""
-        tensor = self._take(name, shape)
-        matrix: Any = tensor if isinstance(tensor, QTensor) else _copy(tensor)
-        matrix = matrix if order is None else matrix[order]
+        tensor = self.tensors.take(part.name, part.shape)
+        if isinstance(tensor, np.ndarray) and tensor.itemsize == 4 > self.dtype.itemsize:
+            self.origin.unrounded[part.name] = tensor
+        if part.column_groups and not self._stays_regrouped(tensor, part):
+            tensor = _regrouped(tensor, part.column_groups[::-1])
+        matrix: Any = tensor if isinstance(tensor, QTensor) else copied(tensor)
+        if (order := part.rows_in_file(self.config)) is not None:
+            matrix = matrix[torch.from_numpy(order)]
         if isinstance(matrix, torch.Tensor) and matrix.dtype in (self.dtype, torch.float32):
             return nn.Parameter(matrix.to(self.device, self.dtype))
         return matrix.to(self.device)
 
-    def _row_order(self, part: Part) -> torch.Tensor | None:
-        return torch.from_numpy(part.row_order(part.shape[0], self.config)) if part.row_order else None
+    @staticmethod
+    def _stays_regrouped(weight: Any, part: Part) -> bool:
+        """Where blocks span groups of columns, the layer reorders its input instead."""
+        if not (part.column_groups and isinstance(weight, QTensor)):
+            return False
+        return not _lazy.can_regroup(weight._storage.format, part.shape[-1], part.column_groups)
 
-    def _scales(self, stem: str, weight: Any, count: int) -> list[float] | None:
-        name = f"{stem}.scale"
-        if not isinstance(weight, QTensor) or name not in self.unused:
+    def _bias(self, part: Part) -> nn.Parameter:
+        return nn.Parameter(self._small(part.bias, self.dtype))
+
+    def _scales(self, part: Part, weight: Any) -> list[float] | None:
+        if not isinstance(weight, QTensor) or (name := f"{part.stem}.scale") not in self.tensors.unused:
             return None
-        return self._floats(name, (count,)).tolist()
-
-    def _embedding(self, empty: nn.Embedding, weight: Any) -> nn.Module:
-        if isinstance(weight, QTensor):
-            return QEmbedding(weight, dtype=self.dtype)
-        if not isinstance(weight, nn.Parameter):
-            return HalfEmbedding(weight, self.dtype)
-        empty.weight = weight
-        return empty
+        return floats(self.tensors.take(name, part.shape[:-2] or (1,))).reshape(-1).tolist()
 
     def _linear(self, weight: Any, part: Part) -> nn.Module:
-        (rows, cols), stem = weight.shape, part.stem
-        bias = (
-            self._parameter(f"{stem}.bias", (rows,), self._row_order(part))
-            if f"{stem}.bias" in self.unused
-            else None
-        )
-        if scales := self._scales(stem, weight, 1):
+        bias = self._bias(part) if part.bias.name in self.tensors.unused else None
+        if part.column_groups and self._stays_regrouped(weight, part):
+            return RegroupedQLinear(weight, bias, part.column_groups, precision=self.precision)
+        if scales := self._scales(part, weight):
             return ScaledQLinear(weight, bias, scales[0], precision=self.precision)
         if isinstance(weight, QTensor):
             return QLinear(weight, bias, precision=self.precision)
         if not isinstance(weight, nn.Parameter):
             return HalfLinear(weight, bias)
-        layer = nn.Linear(cols, rows, bias=False, device="meta")
+        layer = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
         layer.weight = weight
         layer.register_parameter("bias", bias)
         return layer
 
-    def _experts(self, empty: Any, part: Part) -> nn.Module:
-        count, hidden, width = part.shape
-
-        def projection(role: str, rows: int, cols: int) -> nn.Module:
-            stem = f"{part.stem}_{role}_exps"
-            weight = self._matrix(f"{stem}.weight", (count, rows, cols))
-            if isinstance(weight, QTensor):
-                return QExperts(weight, self._scales(stem, weight, count), precision=self.precision)
+    def _experts(self, empty: nn.Module, parts: list[Part]) -> nn.Module:
+        def projection(part: Part) -> nn.Module:
+            if isinstance(weight := self._matrix(part), QTensor):
+                return QExperts(weight, self._scales(part, weight), precision=self.precision)
             return FloatExperts(weight.detach())
 
-        gate, up = (projection(role, hidden, width) for role in ("gate", "up"))
-        return GatedExperts(gate, up, projection("down", width, hidden), empty.act_fn)
-
-    def _rotary(self, rotary: Any) -> nn.Module:
-        rotary.attention_scaling *= rope.attention_factor(
-            MetadataKeys(self.metadata, self.family.architecture)
+        gate, up, down = map(projection, parts)
+        return experts_like(
+            empty, gate, up, down, [self._bias(part) for part in parts if part.has_bias] or None
         )
-        if rope.DIVISORS in self.unused:
-            divisors = self._floats(rope.DIVISORS, rotary.inv_freq.shape)
-            for frequencies in set(rotary.buffers()):
-                frequencies /= divisors
-        return rotary.to(self.device)
 
-    def _check_all_used(self) -> None:
-        for_activations = [name for name in self.unused if name.endswith(".input_scale")]
-        if others := [name for name in self.unused if not name.endswith(".input_scale")]:
-            raise ValueError(f"a {self.family.model_type} model has no use for {listed_tensors(others)}")
-        if for_activations:
-            message = f"not using {listed_tensors(for_activations)}: only 4-bit activations need such scales"
-            warnings.warn(message, stacklevel=4)
+
+def _detached(tensor: Any) -> Any:
+    """A vector is copied, so that it does not depend on the file."""
+    return tensor.copy() if isinstance(tensor, np.ndarray) and tensor.ndim == 1 else tensor
+
+
+def _regrouped(matrix: QTensor | np.ndarray, groups: tuple[int, int]) -> QTensor | np.ndarray:
+    stored = _lazy.regrouped(_lazy.LazyTensor.of("", matrix).read(slice(0, len(matrix))), groups)
+    return (
+        QTensor._adopt(stored, matrix._storage.format, matrix.shape)
+        if isinstance(matrix, QTensor)
+        else stored
+    )
 
 
 def _transformers_config(arguments: Config) -> Any:
@@ -216,13 +226,3 @@ def _transformers_config(arguments: Config) -> Any:
         return configs.for_model(**arguments)
     except Exception as error:  # its checks raise classes of their own
         raise ValueError(f"transformers refuses its metadata: {' '.join(str(error).split())}") from error
-
-
-def _copy(array: np.ndarray) -> torch.Tensor:
-    """Out of the mapped file, whose pages go back as they are read."""
-    copy = torch.empty(array.shape, dtype=_FLOAT_TYPES[array.dtype.name], device="cpu")
-    source, target = array.reshape(-1).view(np.uint8), copy.view(-1).view(torch.uint8).numpy()
-    for start in range(0, len(source), _COPY_BYTES):
-        target[start : start + _COPY_BYTES] = part = source[start : start + _COPY_BYTES]
-        release(part)
-    return copy

@@ -177,7 +177,7 @@ def test_a_tied_output_layer_is_written_only_if_it_differs(folder):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, "'gpt2', and qbench converts llama, qwen2, qwen3"),
+        ({"model_type": "gpt2"}, "'gpt2', and qbench converts bert, gemma3_text"),
         ({"quantization_config": {"bits": 4}}, "quantized already"),
         ({"hidden_act": "gelu"}, "not 'gelu'"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic' rope scaling"),

@@ -142,7 +142,7 @@ def test_rope_scaling_is_applied(tmp_path, kind):
         ({"llama.rope.freq_base": float("nan")}, "freq_base"),
         ({"llama.rope.scaling.type": "longrope"}, "longrope"),
         ({"prism.hadamard.version": 1}, "Hadamard"),
-        ({"general.architecture": "mamba"}, "'mamba' model, and qbench runs llama"),
+        ({"general.architecture": "mamba"}, "'mamba' model, and qbench runs .*llama"),
         ({"general.architecture": None}, "names no architecture"),
     ],
 )

@@ -4,7 +4,8 @@ import dataclasses
 
 import numpy as np
 
-from qbench._families.family import Family, Pairing, Part, changed
+from qbench._families.family import Family
+from qbench._families.parts import PLUS_ONE, Pairing, Part, changed
 
 
 def reversed_rows(rows, config):
@@ -24,10 +25,10 @@ class MadeUp(Family):
     def feed_forward(self, config):
         width, hidden = config["hidden_size"], config["intermediate_size"]
         return [
-            Part("mix_norm", "post_attention_layernorm", (width,), offset=1.0),
+            Part("mix_norm", "post_attention_layernorm", (width,), transform=PLUS_ONE),
             Part("widen", "mlp.up_proj", (hidden, width)),
             Part("narrow", "mlp.down_proj", (width, hidden)),
         ]
 
 
-FAMILY = MadeUp()
+FAMILIES = (MadeUp(),)

@@ -1,0 +1,85 @@
+"""A family's config: from a file, from a checkpoint, and as a file's metadata."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from qbench._families.family import Family
+from qbench._families.parts import EMBEDDING, OUTPUT
+from qbench._families.settings import Config, ConfigKeys, MetadataKeys
+
+_MOST_LAYERS = 1 << 12
+
+
+def from_file(family: Family, metadata: Mapping[str, Any], tensors: Mapping[str, Any]) -> Config:
+    """transformers has a reader of its own, but that drops Qwen 3's head size and all RoPE scaling."""
+    if "prism.hadamard.version" in metadata:
+        raise ValueError("its weights need a Hadamard transform (prism.hadamard), which qbench cannot apply")
+    if f"{EMBEDDING}.weight" not in tensors or len(table := tensors[f"{EMBEDDING}.weight"].shape) != 2:
+        raise ValueError(f"it lacks the matrix '{EMBEDDING}.weight'")
+    keys = MetadataKeys(metadata, family.architecture)
+    config = _settings(family, keys)
+    if config["num_hidden_layers"] > len(tensors):
+        raise keys.refusal("block_count", f"within the reach of its {len(tensors)} tensors")
+    config |= {"vocab_size": table[0], "tie_word_embeddings": f"{OUTPUT}.weight" not in tensors}
+    for flag, stems in family.biases.items():
+        config[flag] = f"blk.0.{stems.split()[-1]}.bias" in tensors
+    config |= family.from_file(keys, config, tensors)
+    if (experts := keys.size("expert_count", 0, least=0)) and keys.size("expert_used_count") > experts:
+        raise keys.refusal("expert_used_count", f"at most {experts}")
+    keys.check_all_applied(family.idle_keys)
+    return _checked(config | dict(family.fixed))
+
+
+def from_checkpoint(family: Family, given: Mapping[str, Any]) -> Config:
+    """`given` is that of the text model."""
+    present = {name: value for name, value in given.items() if value is not None}
+    if experts := present.get("num_experts") or present.get("num_local_experts"):  # synonyms in transformers
+        present |= {"num_experts": experts, "num_local_experts": experts}
+    keys = ConfigKeys({**family.config_defaults, **present})
+    activation = keys.get("hidden_activation") or keys.get("hidden_act", family.activations[0])
+    if activation not in family.activations:
+        raise ValueError(
+            f"GGUF's {family.architecture} has the activation {family.activations[0]}, not {activation!r:.40}"
+        )
+    if keys.get("use_sliding_window"):
+        raise ValueError(f"GGUF's {family.architecture} has no sliding window, which this model uses")
+    if keys.get("use_bidirectional_attention") in (True, "all") or keys.get("is_causal") is False:
+        raise ValueError("its attention is bidirectional, which qbench converts only for BERT")
+    for name, value in family.fixed.items():
+        if keys.get(name, value) != value:
+            raise ValueError(f"GGUF's {family.architecture} has {name} = {value}, not {keys.get(name)!r:.40}")
+    config = _settings(family, keys)
+    if config["num_hidden_layers"] > _MOST_LAYERS:
+        raise ValueError(f"{config['num_hidden_layers']:,} layers are past the limit of {_MOST_LAYERS:,}")
+    config |= {flag: bool(keys.get(flag)) for flag in ("tie_word_embeddings", *family.biases)}
+    config["vocab_size"] = keys.size("vocab_size")
+    return _checked(config | family.from_checkpoint(keys, config))
+
+
+def metadata(family: Family, config: Config) -> dict[str, Any]:
+    values = {setting.key: config[setting.name] for setting in family.settings}
+    values |= {"vocab_size": config["vocab_size"], **family.to_file(config)}
+    return {"general.architecture": family.architecture, "general.type": "model"} | {
+        key if key.startswith("tokenizer.") else f"{family.architecture}.{key}": value
+        for key, value in values.items()
+        if value is not None
+    }
+
+
+def _settings(family: Family, keys: MetadataKeys | ConfigKeys) -> Config:
+    config: Config = {"model_type": family.model_type}
+    for setting in family.settings:
+        config[setting.name] = setting.read(keys, config)
+    return config
+
+
+def _checked(config: Config) -> Config:
+    heads = config["num_attention_heads"]
+    for name in ("num_key_value_heads", "num_global_key_value_heads"):
+        if heads % (shared := config.get(name, 1)):
+            raise ValueError(
+                f"the number of key-value heads must be a divisor of the {heads} heads, unlike {shared}"
+            )
+    return config

@@ -1,0 +1,116 @@
+import copy
+import pickle
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from family_models import MODELS, as_llama_cpp_writes, byte_tokenizer, family_model, outputs, save_checkpoint
+from oracle import nmse
+from tiny_models import float_model, rewritten, write
+
+import qbench
+from qbench.nn import export_gguf, load_gguf, load_tokenizer, quantize_module
+
+
+def tensors_in(path):
+    found = gguf.GGUFReader(path).tensors
+    return {each.name: (each.tensor_type.name, each.shape.tolist(), each.data.tobytes()) for each in found}
+
+
+def assert_runs_like(path, model, bound=1e-10):
+    found = outputs(load_gguf(path, precision="float", fuse=False))
+    assert nmse(found.numpy(), outputs(model, cached=False).numpy()) < bound
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_an_untouched_model_gives_its_file_again(family, name, tmp_path):
+    fused = as_llama_cpp_writes(name, family(name)[1], tmp_path / "fused.gguf", "q5_0")
+    for path, dtype in ((family(name)[1], torch.float32), (fused, torch.bfloat16)):
+        export_gguf(load_gguf(path, dtype=dtype), tmp_path / "again.gguf")
+        assert (tmp_path / "again.gguf").read_bytes() == path.read_bytes()
+
+
+@pytest.mark.parametrize("kind", ["Q4_0", "F16"])
+def test_so_does_one_that_has_run_and_been_pickled(tmp_path, kind):
+    path = write(tmp_path / "m.gguf", float_model("mixtral"), kind, scaled=kind == "Q4_0")
+    model, before = load_gguf(path), tensors_in(path)
+    outputs(model)
+    export_gguf(pickle.loads(pickle.dumps(model)), path)
+    assert list(tensors_in(path).items()) == list(before.items())
+
+
+def test_blocks_that_span_value_heads(convert, tmp_path):
+    exact = family_model("qwen3_5", linear_num_value_heads=8)
+    path = convert(save_checkpoint(exact, tmp_path), "--format=q4_k_m")
+    export_gguf(load_gguf(path), again := tmp_path / "again.gguf")
+    assert again.read_bytes() == path.read_bytes()
+    with pytest.warns(UserWarning):
+        quantize_module(exact, "q4_k", precision="float")
+    export_gguf(exact, again, tokenizer=byte_tokenizer())
+    assert tensors_in(again)["blk.0.ssm_out.weight"][0] == "Q8_0"
+    assert_runs_like(again, exact, 1e-3)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_float_model_gives_what_the_converter_does(family, name, tmp_path):
+    model, path = family(name)
+    export_gguf(model, tmp_path / "m.gguf", tokenizer=byte_tokenizer())
+    assert tensors_in(tmp_path / "m.gguf") == tensors_in(path)
+    assert load_tokenizer(tmp_path / "m.gguf").get_vocab() == load_tokenizer(path).get_vocab()
+
+
+@pytest.mark.filterwarnings("ignore:some layers")
+@pytest.mark.parametrize("name", ["llama", "gpt_oss", "gemma4_moe", "qwen3_5_moe"])
+def test_a_model_that_was_packed_in_memory(family, name, tmp_path):
+    model = quantize_module(copy.deepcopy(family(name)[0]), "q8_0", precision="float")
+    export_gguf(model, path := tmp_path / "m.gguf", tokenizer=byte_tokenizer())
+    assert tensors_in(path)["blk.1.attn_q.weight"][0] == "Q8_0"
+    assert_runs_like(path, model)
+
+
+@pytest.mark.parametrize(("format", "kind", "bound"), [(None, "F32", 1e-10), ("q8_0", "Q8_0", 1e-3)])
+def test_only_what_has_changed_is_written_anew(family, tmp_path, format, kind, bound):
+    path = as_llama_cpp_writes("qwen3_5", family("qwen3_5")[1], tmp_path / "m.gguf", "q4_0")
+    model = load_gguf(path, precision="float", fuse=False)
+    torch.manual_seed(0)
+    model.model.layers[0].linear_attn.in_proj_z = torch.nn.Linear(64, 192, bias=False)
+    model.model.layers[2].linear_attn.A_log.data[1] += 1
+    export_gguf(model, tmp_path / "new.gguf", format=format)
+    assert_runs_like(tmp_path / "new.gguf", model, bound)
+    old, new = tensors_in(path), tensors_in(tmp_path / "new.gguf")
+    changed = {name: each[0] for name, each in new.items() if each != old.get(name)}
+    assert changed == {"blk.0.attn_qkv.weight": "Q4_0", "blk.0.attn_gate.weight": kind, "blk.2.ssm_a": "F32"}
+
+
+def test_spare_tensors_and_a_new_chat_template(family, tmp_path):
+    spare = {"blk.3.attn_k.weight": qbench.quantize(np.ones((64, 64)), "q4_0")}
+    path = rewritten(family("gemma4")[1], tmp_path / "m.gguf", spare)
+    tokenizer = load_tokenizer(path)
+    tokenizer.chat_template = "{{ messages }}"
+    export_gguf(load_gguf(path), tmp_path / "new.gguf", tokenizer=tokenizer)
+    assert tensors_in(tmp_path / "new.gguf") == tensors_in(path)
+    assert load_tokenizer(tmp_path / "new.gguf").chat_template == "{{ messages }}"
+
+
+def test_mistakes_are_named_and_leave_the_old_file(family, tmp_path):
+    import peft
+
+    exact, source = family("llama")
+    (path := tmp_path / "m.gguf").write_bytes(b"old")
+    extended, broken = load_gguf(source), load_gguf(source)
+    extended.head = torch.nn.Linear(2, 2)
+    broken.model.norm.weight.data[0] = torch.nan
+    adapted = peft.get_peft_model(load_gguf(source), peft.LoraConfig(target_modules=["q_proj"]))
+    for model, options, message in [
+        (torch.nn.Linear(2, 2), {}, "must be a transformers model"),
+        (exact, {}, "needs its tokenizer"),
+        (extended, {"format": "q9"}, "q9"),
+        (extended, {}, "no place for the tensor 'head.weight'"),
+        (broken, {}, "output_norm.weight.*NaN"),
+        (adapted, {}, "merge_and_unload"),
+        (load_gguf(source).to("meta"), {}, "meta device"),
+    ]:
+        with pytest.raises((ValueError, TypeError), match=message):
+            export_gguf(model, path, **options)
+    assert path.read_bytes() == b"old"
