@@ -113,7 +113,8 @@ def from_checkpoint(given: Mapping[str, Any], outer: ConfigKeys, config: Config,
     kind = "longrope" if kind in ("su", "yarn") and "long_factor" in given else kind  # Phi-3's older names
     if kind not in family.rope_types:
         raise ValueError(f"GGUF cannot express {kind!r:.40} rope scaling for {config['model_type']}")
-    rope = {"rope_type": kind, "rope_theta": keys.number("rope_theta", outer.number("rope_theta", 10000.0))}
+    theta = keys.number("rope_theta", outer.number("rope_theta", 10000.0))
+    rope: Config = {"rope_type": kind, "rope_theta": theta}
     share = keys.number("partial_rotary_factor", outer.number("partial_rotary_factor", 1.0))
     if share > 1 or (share < 1 and not family.has_partial_rope):
         raise ValueError(f"a partial_rotary_factor of {share:g} is not supported for {config['model_type']}")

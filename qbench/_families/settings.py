@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 Config = dict[str, Any]  # by transformers' names
-Default = float | Callable[[Config], float] | None  # perhaps from the settings before it
+Default = float | Callable[[Config], float | None] | None  # perhaps from the settings before it
 
 _LARGEST_SIZE = 1 << 24
 # Of the keys that a family has not read: those that leave its logits alone, and those that would not.

@@ -34,14 +34,14 @@ _Tensors = dict[str, LazyTensor]
 
 
 def export_gguf(
-    model: nn.Module, path: str | os.PathLike[str], *, tokenizer: Any = None, format: str | None = None
+    model: Any, path: str | os.PathLike[str], *, tokenizer: Any = None, format: str | None = None
 ) -> None:
     """Write a model of a family that `load_gguf` runs. Packed weights keep their bytes.
 
     `format` is a mix, such as "q4_k_m", for the matrices that are floats; without it they stay floats.
     A model from `load_gguf` keeps its file's metadata and tokenizer. Any other needs a `tokenizer`.
     """
-    if not isinstance(model, nn.Module) or not hasattr(getattr(model, "config", None), "to_dict"):
+    if not hasattr(model, "named_modules") or not hasattr(getattr(model, "config", None), "to_dict"):
         raise TypeError(f"model must be a transformers model, not {type(model).__name__}")
     if not isinstance(format, str | None):
         raise TypeError(f"format must be a name such as 'q4_k_m', not {type(format).__name__}")
@@ -131,7 +131,7 @@ def _of_special_layers(model: nn.Module, parts: list[Part]) -> Iterator[LazyTens
         if isinstance(module, RegroupedQLinear):
             yield LazyTensor.of(part.name, module.weight)
         elif isinstance(module, ScaledQLinear):
-            yield LazyTensor.of(f"{part.stem}.scale", np.float32([module.scale]))
+            yield LazyTensor.of(f"{part.stem}.scale", np.array([module.scale], np.float32))
         elif isinstance(module, QExperts) and module.scale_bits is not None:
             yield LazyTensor.of(f"{part.stem}.scale", module.scale_bits.view(torch.float32))
 

@@ -28,6 +28,7 @@ class FileTensors:
 
     def _split(self, name: str, members: list[Part]) -> None:
         first = members[0].shape
+        indices: list[Any]
         if name.endswith(".scale"):  # all share it
             shape, indices = self.unused.pop(name), [Ellipsis] * len(members)
             self.unused |= {part.name: shape for part in members}

@@ -24,14 +24,11 @@ from qbench.nn._convert import replace
 from qbench.nn._file_tensors import FileTensors, copied, floats
 from qbench.nn._model_layers import (
     FloatExperts,
-    HalfLinear,
     QExperts,
-    RegroupedQLinear,
-    ScaledQLinear,
 )
 from qbench.nn._origin import Origin
 from qbench.nn._pooling import pool
-from qbench.nn._stand_ins import embedding_like, experts_like
+from qbench.nn._stand_ins import embedding_like, experts_like, linear_over
 from qbench.nn.layers import QLinear, check_dtype
 from qbench.tensor import QTensor
 
@@ -181,18 +178,10 @@ class _Builder:
 
     def _linear(self, weight: Any, part: Part) -> nn.Module:
         bias = self._bias(part) if part.bias.name in self.tensors.unused else None
-        if part.column_groups and self._stays_regrouped(weight, part):
-            return RegroupedQLinear(weight, bias, part.column_groups, precision=self.precision)
-        if scales := self._scales(part, weight):
-            return ScaledQLinear(weight, bias, scales[0], precision=self.precision)
-        if isinstance(weight, QTensor):
-            return QLinear(weight, bias, precision=self.precision)
-        if not isinstance(weight, nn.Parameter):
-            return HalfLinear(weight, bias)
-        layer = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
-        layer.weight = weight
-        layer.register_parameter("bias", bias)
-        return layer
+        if self._stays_regrouped(weight, part):
+            return linear_over(weight, bias, self.dtype, self.precision, groups=part.column_groups)
+        scales = self._scales(part, weight)
+        return linear_over(weight, bias, self.dtype, self.precision, scale=scales[0] if scales else None)
 
     def _experts(self, empty: nn.Module, parts: list[Part]) -> nn.Module:
         def projection(part: Part) -> nn.Module:
