@@ -131,7 +131,7 @@ def _choices(node: Node) -> int:
     return len(node.table) if isinstance(node, FloatRows) else node.cols if isinstance(node, Gather) else 0
 
 
-def _matrix(weight: Any) -> torch.Tensor | None:
+def constant_matrix(weight: Any) -> torch.Tensor | None:
     """The tensor itself, if this is a constant matrix that the kernels can read where it lies."""
     if isinstance(weight, View) and isinstance(weight.node, Constant):
         tensor = weight.node.tensor
@@ -141,7 +141,7 @@ def _matrix(weight: Any) -> torch.Tensor | None:
 
 
 def _linear(input: View, weight: View, bias: View | None = None) -> View:
-    if (matrix := _matrix(weight)) is None:
+    if (matrix := constant_matrix(weight)) is None:
         return _reductions.linear(input, weight, bias)
     result = RowMajorProduct((*input.shape[:-1], len(matrix)), (input.contiguous,), matrix).view()
     return result if bias is None else result + bias
@@ -150,7 +150,7 @@ def _linear(input: View, weight: View, bias: View | None = None) -> View:
 def _embedding(
     input: View, weight: View, padding_idx: Any = None, max_norm: Any = None, *_: Any, **__: Any
 ) -> View:
-    if (table := _matrix(weight)) is None or max_norm is not None:
+    if (table := constant_matrix(weight)) is None or max_norm is not None:
         raise UnsupportedError("this table")
     return FloatRows((*input.shape, table.shape[1]), (input.contiguous,), table).view()
 

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from qbench.runtime._graph import Constant, Operator, View
+from qbench.runtime._decoder_operators import constant_matrix
+from qbench.runtime._graph import Operator, View
 from qbench.runtime._guards import RefusedError
 from qbench.runtime._phases import Piece
 from qbench.runtime._proxies import TracedTensor
@@ -96,16 +97,23 @@ class Attend(Operator):
 
 @dataclass(eq=False, repr=False)
 class Recur(Operator):
-    """Its operands are the step's states, and then its kernel's."""
+    """Its operands are the step's states, and then its kernel's, but for the weights."""
 
     cached: Cached
+    weights: tuple[torch.Tensor, ...] = ()  # which are read where they lie
 
     def pieces(self, binding: Any, rows: int, *addresses: Any) -> Iterator[Piece]:
         (y, states, *others), shape, length = addresses, self.cached.shape, binding.batch.length
         assert not isinstance(shape, Attention)
-        operands = [y, _state(states, self.cached), *others]
+        operands = [
+            y,
+            _state(states, self.cached),
+            *others,
+            *absolute(*(each.data_ptr() for each in self.weights)),
+        ]
         task = shape.task(binding.isa, rows // length, length, binding.threads, operands)
-        yield Piece(task, y[0], rows * shape.work_per_token)
+        calls = [call._replace(owner=self.weights) for call in task.calls]
+        yield Piece(task._replace(calls=calls), y[0], rows * shape.work_per_token)
 
 
 def _state(states: Any, cached: Cached) -> Any:
@@ -130,11 +138,12 @@ class Mixers:
         }
         return {f"{__name__}.{function.__name__}": lower for function, lower in lowerings.items()}
 
-    def _cached(self, layer: int, shape: Any, slot: Hashable) -> Cached:
+    def _cached(self, layer: int, shape: Attention | Convolution | DeltaRule) -> Cached:
         if any(
             node.cached.layer == layer and type(node.cached.shape) is type(shape) for node in self.writers
         ):
             raise RefusedError(f"layer {layer} writes to its cache twice")
+        slot = shape.window if isinstance(shape, Attention) else (layer, shape)
         return Cached(layer, shape, self._slots.setdefault(slot, len(self._slots)))
 
     def _operands(self, *views: View | None) -> tuple[View, ...]:
@@ -149,7 +158,7 @@ class Mixers:
                 raise RefusedError("layers that share their keys and values attend in different ways")
             operands = self._operands(q, owner.view(), owner.view(), sinks)
             return Attend(result, operands, owner.cached, owner.before, appends=False).view()
-        cached = self._cached(layer, shape, shape.window)
+        cached = self._cached(layer, shape)
         earlier: list[Any] = [node.cached.shape for node in self.writers if node.cached.slot == cached.slot]
         node = Attend(
             result, self._operands(q, k, v, sinks), cached, sum(each.position_bytes for each in earlier)
@@ -159,21 +168,18 @@ class Mixers:
         return node.view()
 
     def _convolve(self, x: View, weight: View, *, layer: int) -> View:
-        shape = Convolution(*_numbers(*weight.shape))
-        if shape.taps < 2 or not isinstance(weight.node, Constant):
-            raise RefusedError("a convolution has one tap, or computes its weights")
-        return self._recur(layer, shape, x, x, weight)
+        matrix = constant_matrix(weight)
+        if matrix is None or matrix.dtype is not torch.float32 or matrix.shape[1] < 2:
+            raise RefusedError("a convolution's weights are no float32 matrix of several taps")
+        shape = Convolution(*matrix.shape)
+        self.writers.append(Recur(x.shape, self._operands(x), self._cached(layer, shape), (matrix,)))
+        return self.writers[-1].view()
 
     def _advance(self, q: View, k: View, v: View, decay: View, beta: View, *, layer: int) -> View:
-        shape = DeltaRule(*_numbers(v.shape[2], *k.shape[2:], v.shape[3]))
         if q.shape != k.shape or not decay.shape == beta.shape == v.shape[:3]:
             raise RefusedError("the delta rule's operands have heads of different sizes")
-        return self._recur(layer, shape, v, q, k, v, decay, beta)
-
-    def _recur(self, layer: int, shape: Convolution | DeltaRule, like: View, *operands: View) -> View:
-        self.writers.append(
-            Recur(like.shape, self._operands(*operands), self._cached(layer, shape, (layer, shape)))
-        )
+        shape = DeltaRule(*_numbers(v.shape[2], *k.shape[2:], v.shape[3]))
+        self.writers.append(Recur(v.shape, self._operands(q, k, v, decay, beta), self._cached(layer, shape)))
         return self.writers[-1].view()
 
 
