@@ -49,6 +49,10 @@ def _kv_heads(config: Config) -> list[int]:
     return [config[names[kind]] for kind in config["layer_types"]]
 
 
+def _by_layer(sizes: list[int]) -> int | list[int]:
+    return sizes if len(set(sizes)) > 1 else sizes[0]
+
+
 def _checked(config: Config) -> Config:
     kinds, first = config["layer_types"], _first_shared(config)
     if kinds[-1] != FULL or not config["sliding_window"]:
@@ -202,8 +206,8 @@ class Gemma4(Gemma):
             **{f"{key}_swa": config["head_dim"] for key in sizes},
             **{setting.key: config.get(setting.name) for setting in _MIXTURE},
             **windows_to_file(config),
-            "feed_forward_length": widths,
-            "attention.head_count_kv": _kv_heads(config),
+            "feed_forward_length": _by_layer(widths),
+            "attention.head_count_kv": _by_layer(_kv_heads(config)),
             "attention.shared_kv_layers": config["num_kv_shared_layers"],
             "embedding_length_per_layer_input": config["hidden_size_per_layer_input"],
             "rope.freq_base": config["rope_parameters"][FULL]["rope_theta"],

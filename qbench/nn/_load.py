@@ -98,6 +98,10 @@ class _Builder:
         generation = model.generation_config
         if generation.pad_token_id is None and generation.eos_token_id is not None:
             generation.pad_token_id = int(np.ravel(generation.eos_token_id)[0])
+        if len(banned := np.ravel(self.metadata.get("tokenizer.ggml.suppress_tokens", []))):
+            generation.suppress_tokens = np.flatnonzero(
+                np.isin(range(self.config["vocab_size"]), banned)
+            ).tolist()
         return model.eval()
 
     def _empty_model(self) -> Any:

@@ -164,6 +164,13 @@ def test_keys_that_change_nothing_are_passed_over(family, tmp_path):
     assert_same(model, exact)
 
 
+def test_tokens_that_the_file_suppresses_are_not_generated(family, tmp_path):
+    exact, path = family("gemma4")
+    best, second = exact(IDS).logits[0, -1].topk(2).indices.tolist()
+    model = loaded(rewritten(path, tmp_path / "m.gguf", {"tokenizer.ggml.suppress_tokens": [best, 10**6]}))
+    assert model.generate(IDS, max_new_tokens=1)[0, -1] == second
+
+
 def test_layers_that_draft_tokens_are_left_out(family, tmp_path):
     exact, path = family("qwen3_5")
     changes = {"qwen35.block_count": 4, "qwen35.nextn_predict_layers": 1}

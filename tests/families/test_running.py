@@ -1,0 +1,47 @@
+"""Loaded models of every family on the native step, and over two ranks. As a script, this is one rank."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from family_models import DECODERS, IDS, MODELS, family_model, outputs, save_checkpoint
+from oracle import nmse
+from tiny_models import two_ranks
+
+from qbench.nn import load_gguf, shard
+from qbench.nn._step import Step
+
+
+def assert_native(path, monkeypatch):
+    calls, run = [], Step.run_chunk
+    monkeypatch.setattr(Step, "run_chunk", lambda *given: calls.append(run(*given)))
+    model, plain = (load_gguf(path, precision="float", fuse=fuse) for fuse in (True, False))
+    assert nmse(outputs(model).numpy(), outputs(plain, cached=False).numpy()) < 1e-10
+    assert len(calls) == 6
+    # From before Phi-3's original context ends to after it.
+    options = {"max_new_tokens": 8, "min_new_tokens": 8}
+    assert torch.equal(model.generate(IDS[:, :12], **options), plain.generate(IDS[:, :12], **options))
+    assert len(calls) == 14
+
+
+@pytest.mark.parametrize("name", DECODERS)
+def test_a_packed_model_runs_natively(family, name, monkeypatch):
+    assert_native(family(name, "q8_0")[1], monkeypatch)
+
+
+def test_so_do_blocks_that_span_value_heads(convert, tmp_path, monkeypatch):
+    folder = save_checkpoint(family_model("qwen3_5", linear_num_value_heads=8), tmp_path)
+    assert_native(convert(folder, "--format=q4_k_m"), monkeypatch)
+
+
+def test_every_family_shards(family, tmp_path):
+    for name in MODELS:
+        (tmp_path / f"{name}.gguf").symlink_to(family(name, "q8_0")[1])
+    two_ranks(__file__, tmp_path)
+
+
+if __name__ == "__main__":
+    for path in sorted(Path(sys.argv[1]).glob("*.gguf")):
+        whole, model = (load_gguf(path, precision="float", fuse=False) for _ in range(2))
+        assert nmse(outputs(shard(model)).numpy(), outputs(whole).numpy()) < 1e-10, path
