@@ -24,14 +24,23 @@ def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     )
 
 
+class Opaque:
+    """Hides a QTensor from torch.func, which would hand the whole product to its `__torch_function__`."""
+
+    __slots__ = ("w",)
+
+    def __init__(self, w: QTensor) -> None:
+        self.w = w
+
+
 class Product(torch.autograd.Function):
     """By a matrix, or with `ids` by experts. Unlike an operator, it serves forward mode and torch.func."""
 
     @staticmethod
     def forward(
-        x: torch.Tensor, w: QTensor, bias: Any, ids: Any, precision: str, transposed: bool
+        x: torch.Tensor, weights: Opaque, bias: Any, ids: Any, precision: str, transposed: bool
     ) -> torch.Tensor:
-        storage = w._storage
+        w, storage = weights.w, weights.w._storage
         if ids is None:
             return (
                 storage.multiply_transposed(x) if transposed else storage.multiply(x, bias, None, precision)
@@ -56,7 +65,7 @@ class Product(torch.autograd.Function):
 
     @staticmethod
     def vmap(
-        info: Any, dims: tuple[Any, ...], x: torch.Tensor, w: QTensor, bias: Any, ids: Any, *options: Any
+        info: Any, dims: tuple[Any, ...], x: torch.Tensor, w: Opaque, bias: Any, ids: Any, *options: Any
     ) -> tuple[torch.Tensor, int]:
         """The batch becomes further tokens of one product."""
 

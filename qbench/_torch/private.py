@@ -138,6 +138,10 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def unsaved_buffers(module: nn.Module) -> set[str]:
+    return module._non_persistent_buffers_set
+
+
 # The baselines of the benchmarks. Each is looked up when it is used, since a build of torch may lack it.
 
 

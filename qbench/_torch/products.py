@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from qbench._arrays import check_memory
 from qbench._backends.cpu import multiply as cpu_multiply
 from qbench._checks import check_indices, checked_ids
-from qbench._torch.autograd import Product
+from qbench._torch.autograd import Opaque, Product
 from qbench._torch.private import (
     has_dual_tensors,
     has_own_storage,
@@ -39,7 +39,7 @@ def linear(x: torch.Tensor, w: QTensor, bias: Any, out: torch.Tensor | None, pre
         raise ValueError(
             "out cannot be used when a gradient is required; leave it out, or use torch.no_grad()"
         )
-    return Product.apply(x, w, bias, None, precision, False)
+    return Product.apply(x, Opaque(w), bias, None, precision, False)
 
 
 def experts(x: torch.Tensor, w: QTensor, ids: Any, precision: str) -> torch.Tensor:
@@ -52,7 +52,7 @@ def experts(x: torch.Tensor, w: QTensor, ids: Any, precision: str) -> torch.Tens
         ids = checked_ids(ids, len(x), w)
     if not _needs_gradient(x, None, None):
         return w._storage.multiply_experts(x, ids, w._shape[1], precision)
-    return Product.apply(x, w, None, ids, precision, False)
+    return Product.apply(x, Opaque(w), None, ids, precision, False)
 
 
 def embedding(indices: torch.Tensor, w: QTensor, dtype: torch.dtype) -> torch.Tensor:

@@ -32,6 +32,9 @@ class ScaledQLinear(QLinear):
         x = autocast(x)
         return self._product(_widened(x) * self.scale, self.bias).to(x.dtype)
 
+    def dequantize(self) -> torch.Tensor:
+        return super().dequantize() * self.scale
+
     def get_extra_state(self) -> torch.Tensor:
         return torch.tensor(self.scale, dtype=torch.float64, device="cpu")
 
@@ -51,6 +54,9 @@ class RegroupedQLinear(QLinear):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return super().forward(regrouped(x, self.groups))
+
+    def dequantize(self) -> torch.Tensor:
+        return regrouped(super().dequantize(), self.groups[::-1])
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, groups={self.groups}"
@@ -127,8 +133,18 @@ class GatedExperts(nn.Module):
         self.gate, self.up, self.down, self.act_fn = gate, up, down, activation
 
     def forward(self, x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
-        hidden = self.act_fn(self.gate(x, ids)) * self.up(x, ids)
+        hidden = self._gated(self.gate(x, ids), self.up(x, ids))
         return (_down(self.down, hidden, ids) * shares[..., None]).sum(1).to(x.dtype)
+
+    def _gated(self, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+        return self.act_fn(gate) * up
+
+
+class OwnGateExperts(GatedExperts):
+    """For a model with a gate of its own: `act_fn` takes both projections, one after the other."""
+
+    def _gated(self, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+        return self.act_fn(torch.cat([gate, up], -1).flatten(0, 1)).view_as(gate)
 
 
 class ClampedExperts(nn.Module):
@@ -164,10 +180,13 @@ class HalfLinear(nn.Linear):
 
     weight: torch.Tensor
 
-    def __init__(self, weight: torch.Tensor, bias: nn.Parameter | None) -> None:
+    def __init__(
+        self, weight: torch.Tensor, bias: nn.Parameter | None, dtype: torch.dtype = torch.float32
+    ) -> None:
         nn.Module.__init__(self)
         self.out_features, self.in_features = weight.shape
         self.register_buffer("weight", weight)
+        self.register_buffer("_like", weight.new_empty(0, dtype=dtype), persistent=False)
         self.bias = bias
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -194,3 +213,12 @@ class HalfEmbedding(FrozenEmbedding):
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, {self.weight.dtype}"
+
+
+class ScaledEmbedding(nn.Embedding):
+    """What a scaled embedding becomes in order to be trained."""
+
+    embed_scale = 1.0
+
+    def forward(self, indices: torch.Tensor) -> torch.Tensor:
+        return super().forward(indices) * self.embed_scale

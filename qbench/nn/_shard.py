@@ -17,8 +17,8 @@ from qbench._families.family import Pairing
 from qbench._torch import private
 from qbench.nn import _forward
 from qbench.nn._collectives import ColumnShard, EmbeddingShard, RowShard, Split
-from qbench.nn._convert import replace
 from qbench.nn._model_layers import QExperts, RegroupedQLinear
+from qbench.nn._stand_ins import replace
 from qbench.nn.layers import QEmbedding, QLinear, _PackedModule
 from qbench.tensor import QTensor
 

@@ -160,6 +160,12 @@ class QLinear(_PackedModule, torch.nn.Linear):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self._product(autocast(x) if is_autocast_enabled() else x, self.bias)
 
+    def dequantize(self) -> torch.Tensor:
+        """The float32 matrix that `nn.Linear` would need to compute the same."""
+        return torch.as_tensor(self.weight.dequantize(), device=self.weight.device)
+
+    W_q = property(lambda self: self.weight)  # by which PEFT knows that a layer has `dequantize`
+
     def _product(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         if is_traced(x):
             return torch.ops.qbench.linear.default(x, self._handle, bias, self._shape[0], self.precision)

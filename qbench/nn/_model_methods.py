@@ -1,0 +1,81 @@
+"""Methods of a transformers model that look only at parameters, and so miss packed weights.
+
+They are attributes of the instance, so that its class stays transformers' own. Saved models name them here.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from torch import nn
+
+from qbench.nn import _kinds
+from qbench.nn._stand_ins import replace, unpacked
+from qbench.tensor import QTensor
+
+
+def attach(model: Any) -> None:
+    for method in (num_parameters, get_memory_footprint, resize_token_embeddings):
+        vars(model)[method.__name__] = functools.partial(method, model)
+    # Our layers share their weights already, and transformers can tie only parameters.
+    ours = {
+        f"{name}.weight"
+        for name, each in model.named_modules(remove_duplicate=False)
+        if _kinds.is_frozen(each)
+    }
+    names = {name for name, _ in model.named_parameters(remove_duplicate=False)} - ours
+    _set_ties(model, {tied: to for tied, to in model.all_tied_weights_keys.items() if {tied, to} <= names})
+
+
+def _set_ties(model: Any, ties: dict[str, str]) -> None:
+    model._tied_weights_keys, model.all_tied_weights_keys = ties, dict(ties)
+
+
+def frozen_weights(model: nn.Module, *, with_embeddings: bool = True) -> list[Any]:
+    """The weights that `parameters()` leaves out, each once."""
+    layers: list[Any] = list(filter(_kinds.is_frozen, model.modules()))
+    weights = {
+        id(layer.weight): layer.weight for layer in layers if not isinstance(layer.weight, nn.Parameter)
+    }
+    for layer in () if with_embeddings else layers:
+        if isinstance(layer, nn.Embedding):
+            weights.pop(id(layer.weight), None)
+    return list(weights.values())
+
+
+def num_parameters(model: Any, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
+    frozen = [] if only_trainable else frozen_weights(model, with_embeddings=not exclude_embeddings)
+    own = type(model).num_parameters(model, only_trainable, exclude_embeddings)
+    return own + sum(weight.numel() for weight in frozen)
+
+
+def get_memory_footprint(model: Any, return_buffers: bool = True) -> int:
+    frozen = [each for each in frozen_weights(model) if isinstance(each, QTensor) or not return_buffers]
+    return type(model).get_memory_footprint(model, return_buffers) + sum(weight.nbytes for weight in frozen)
+
+
+def resize_token_embeddings(
+    model: Any,
+    new_num_tokens: int | None = None,
+    pad_to_multiple_of: int | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> nn.Module:
+    """If their size changes, the embedding and the head become float, so that new rows can be trained."""
+    embedding = model.get_input_embeddings()
+    rows = len(embedding.weight)
+    if new_num_tokens in (None, rows) and rows % (pad_to_multiple_of or 1) == 0:
+        return embedding
+    layers = dict(model.named_modules(remove_duplicate=False))
+    ends = [each for each in (embedding, model.get_output_embeddings()) if _kinds.is_frozen(each)]
+    for weight in {id(end.weight): end.weight for end in ends}.values():
+        first, *others = (name for name, each in layers.items() if getattr(each, "weight", None) is weight)
+        floats = {each: unpacked(each, model.dtype) for each in {layers[name] for name in (first, *others)}}
+        for name in (first, *others):
+            floats[layers[name]].weight = floats[layers[first]].weight
+            replace(model, name, floats[layers[name]])
+        _set_ties(
+            model, model.all_tied_weights_keys | {f"{name}.weight": f"{first}.weight" for name in others}
+        )
+    return type(model).resize_token_embeddings(model, new_num_tokens, pad_to_multiple_of, *args, **kwargs)

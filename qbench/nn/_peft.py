@@ -1,0 +1,109 @@
+"""What PEFT needs beyond a Linear: float weights to merge into or to train, and a count of the packed ones.
+
+PEFT has no registry of quantized layers, and a QTensor does not know its layer. So torch tells us when one of
+PEFT's wrappers adopts a layer of ours. Saved models name the functions here.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from qbench.formats import _fitting
+from qbench.nn import _kinds
+from qbench.nn._model_methods import frozen_weights
+from qbench.nn._stand_ins import dtype_of, layer_like, replace, unpacked
+from qbench.tensor import QTensor, quantize
+
+# A merged weight may be rounded by at most this share of what the adapter changed.
+_MOST_ROUNDING = 0.1
+_UNMERGED = "_unmerged_layer"
+
+
+def _adopted(parent: Any, name: str, child: Any) -> nn.Module | None:
+    if name not in ("base_layer", "original_module", "base_model") or not isinstance(child, nn.Module):
+        return None
+    if name == "base_layer" and _is_ours(child) and hasattr(type(parent), "unmerge"):
+        vars(parent).update(
+            merge=functools.partial(merge, parent), unmerge=functools.partial(unmerge, parent)
+        )
+    elif name == "original_module" and type(parent).__module__.startswith("peft."):
+        return _trainable(child)
+    elif hasattr(type(parent), "get_nb_trainable_parameters") and any(map(_kinds.is_frozen, child.modules())):
+        vars(parent)["get_nb_trainable_parameters"] = functools.partial(count_parameters, parent)
+    return None
+
+
+def _is_ours(layer: nn.Module) -> bool:
+    return _kinds.is_frozen(layer) and isinstance(layer, nn.Linear | nn.Embedding)
+
+
+def _trainable(module: nn.Module) -> nn.Module:
+    """For `modules_to_save`, which would otherwise train nothing."""
+    if _is_ours(module):
+        return unpacked(module, dtype_of(module)).requires_grad_(False)
+    for name, child in module.named_children():
+        replace(module, name, _trainable(child))
+    return module
+
+
+def count_parameters(model: Any) -> tuple[int, int]:
+    trainable, total = type(model).get_nb_trainable_parameters(model)
+    return trainable, total + sum(weight.numel() for weight in frozen_weights(model))
+
+
+def merge(wrapper: Any, *args: Any, **kwargs: Any) -> None:
+    layer = wrapper.base_layer
+    if not _is_ours(layer):
+        type(wrapper).merge(wrapper, *args, **kwargs)
+        return
+    with _in_floats(wrapper) as floats:
+        before = floats.clone()
+        type(wrapper).merge(wrapper, *args, **kwargs)
+        after = wrapper.base_layer.weight.detach()
+    if not torch.equal(before, after):
+        weight = _rounded(after, (after - before).norm(), may_pack=isinstance(layer.weight, QTensor))
+        merged = layer_like(layer, weight, dtype_of(layer), getattr(layer, "precision", "int8"))
+        vars(wrapper).setdefault(_UNMERGED, layer)
+        replace(wrapper, "base_layer", merged)
+
+
+def unmerge(wrapper: Any) -> None:
+    """Back to the very weights that the layer had."""
+    if not _is_ours(wrapper.base_layer):
+        type(wrapper).unmerge(wrapper)
+        return
+    with _in_floats(wrapper):
+        type(wrapper).unmerge(wrapper)
+    if (layer := vars(wrapper).pop(_UNMERGED, None)) is not None:
+        like = wrapper.base_layer
+        replace(wrapper, "base_layer", layer.to(like.weight.device))
+
+
+@contextlib.contextmanager
+def _in_floats(wrapper: Any) -> Iterator[torch.Tensor]:
+    layer = wrapper.base_layer
+    wrapper.base_layer = unpacked(layer, torch.float32)
+    try:
+        yield wrapper.base_layer.weight.requires_grad_(False)
+    finally:
+        wrapper.base_layer = layer
+
+
+def _rounded(weight: torch.Tensor, change: torch.Tensor, *, may_pack: bool) -> QTensor | torch.Tensor:
+    """In the smallest form that keeps the change. The weights' own format would round a small one away."""
+    if not weight.isfinite().all():
+        raise ValueError("the merged weights are not finite, so the adapter is broken")
+    if may_pack and _fitting("q8_0", weight.shape[1]):
+        packed = quantize(weight, "q8_0")
+        if (packed - weight).norm() <= _MOST_ROUNDING * change:
+            return packed
+    return weight.half() if (weight.half() - weight).norm() <= _MOST_ROUNDING * change else weight
+
+
+nn.modules.module.register_module_module_registration_hook(_adopted)
