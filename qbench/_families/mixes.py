@@ -103,7 +103,7 @@ class Chooser:
             return mix.base
         if mix.name == "mxfp4_moe":
             return "mxfp4" if "_exps." in name else "q8_0"
-        if name == self._output:
+        if name in (self._output, f"per_layer_{self._output}"):
             return "q8_0" if mix.base == "q8_0" else "q6_k"
         if self._eight_experts and (name in self._value_ranks or "attn_k.weight" in name):
             return "q8_0"  # next to the experts, attention costs almost nothing

@@ -18,12 +18,13 @@ from qbench.formats import _resolve
 from qbench.nn import _kinds, _state
 from qbench.nn._collectives import ColumnShard, EmbeddingShard, RowShard
 from qbench.nn._model_layers import ClampedExperts, FloatExperts, GatedExperts
+from qbench.nn._pooling import pool
 from qbench.nn._stand_ins import experts_like, layer_like, replace
 from qbench.tensor import QTensor
 
 Entries = dict[str, dict[str, Any]]
 
-_EXPERTS, _PARAMETER = "experts", "parameter"  # beside the names of formats and dtypes
+_EXPERTS, _PARAMETER, _ABSENT = "experts", "parameter", "absent"  # beside the names of formats and dtypes
 _DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
 _OPTIONS = ("precision", "scale", "groups")
 # The entries say the same as the first two. For the last, see `saved`.
@@ -49,6 +50,8 @@ def saved(model: nn.Module) -> tuple[dict[str, torch.Tensor], Entries]:
         elif entries.get(name, {}).get("format") == _EXPERTS:
             # Without qbench, transformers refuses this shape. It would make up a tensor that is missing.
             state[f"{name}.down_proj"] = torch.zeros(1, dtype=torch.uint8)
+    if getattr(model, "pooler", True) is None:  # transformers would make one up
+        entries["pooler"] = {"format": _ABSENT}
     return state, entries
 
 
@@ -72,7 +75,9 @@ class Loading:
         self._layers: dict[str, tuple[dict[str, Any], tuple[int, ...]]] = {}  # each one's entry and shape
         self._prepared: set[nn.Module] = set()
         for name, entry in entries.items():
-            if path := _path_in(model, name):  # a model for another task has another head
+            if entry["format"] == _ABSENT:
+                _leave_out_pooler(model)
+            elif path := _path_in(model, name):  # a model for another task has another head
                 with blaming(f"cannot load {name}"):
                     self._make_room(model, path, entry)
         if not self._layers:
@@ -133,6 +138,13 @@ class Loading:
                 if layer not in new:
                     new[layer] = layer_like(layer, found[0], dtype, **{"precision": "int8"} | options)
                 replace(model, path, new[layer])
+
+
+def _leave_out_pooler(model: Any) -> None:
+    if hasattr(model, "pooler"):
+        model.pooler = None
+        if getattr(model.config, "pooling", "none") != "none":  # as `load_gguf` left it
+            model.register_forward_hook(pool, with_kwargs=True)
 
 
 def _is_packed(format: str) -> bool:

@@ -10,7 +10,6 @@ from qbench._checks import check_precision
 from qbench.nn._packing import encode, install
 from qbench.nn._plan import Plan
 from qbench.nn._pretrained import mark_packed
-from qbench.nn._stand_ins import replace as replace
 
 
 def quantize_module(

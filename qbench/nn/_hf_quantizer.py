@@ -131,6 +131,9 @@ class QbenchQuantizer(HfQuantizer):
             )
         self._work.finish(model, self._dtype)
         del self._work
+        # Out of the mapped file, which can then close. BLAS also rounds otherwise at its odd addresses.
+        for tensor in (*model.parameters(), *model.buffers()):
+            tensor.data = tensor.data.clone()
         for module in model.modules():
             if hasattr(module, "all_tied_weights_keys") and any(map(_kinds.is_frozen, module.modules())):
                 _model_methods.attach(module)

@@ -20,7 +20,6 @@ from qbench._families.settings import Config
 from qbench._hub import gguf_path
 from qbench.gguf import GGUFFile, _lazy, open_gguf
 from qbench.nn import _generate
-from qbench.nn._convert import replace
 from qbench.nn._file_tensors import FileTensors, copied, floats
 from qbench.nn._model_layers import (
     FloatExperts,
@@ -28,8 +27,9 @@ from qbench.nn._model_layers import (
 )
 from qbench.nn._origin import Origin
 from qbench.nn._pooling import pool
-from qbench.nn._stand_ins import embedding_like, experts_like, linear_over
-from qbench.nn.layers import QLinear, check_dtype
+from qbench.nn._pretrained import mark_packed
+from qbench.nn._stand_ins import embedding_like, experts_like, linear_over, replace
+from qbench.nn.layers import check_dtype
 from qbench.tensor import QTensor
 
 
@@ -54,6 +54,7 @@ def load_gguf(
             model = _Builder(file, precision, device, dtype).build()
         except ValueError as error:
             raise ValueError(f"cannot load {os.fsdecode(path)}: {error}") from None
+    mark_packed(model)
     if fuse and hasattr(model, "lm_head"):
         _generate.attach(model, precision)
     return model
@@ -92,9 +93,6 @@ class _Builder:
             if self.config["pooling"] != "none":
                 model.register_forward_hook(pool, with_kwargs=True)
             return model.eval()
-        if isinstance(model.lm_head, QLinear):
-            # The head shares its weights already, and transformers can tie only parameters.
-            model._tied_weights_keys, model.all_tied_weights_keys = None, {}
         generation = model.generation_config
         if generation.pad_token_id is None and generation.eos_token_id is not None:
             generation.pad_token_id = int(np.ravel(generation.eos_token_id)[0])

@@ -109,7 +109,7 @@ class Plan:
 
     def _mixed(self, model: Any, groups: list[list[Place]]) -> list[str]:
         tables = [each.module for group in groups for each in group if isinstance(each.module, nn.Embedding)]
-        tokens = max(tables, key=lambda table: table.num_embeddings, default=None)
+        tokens = max(tables, key=lambda table: table.num_embeddings, default=None)  # the first, of equals
         names = [_gguf_name(group, number, tokens) for number, group in enumerate(groups)]
         stacks = [
             len(weight) for (place, *_) in groups if (weight := getattr(place.module, place.name)).ndim == 3
@@ -168,6 +168,8 @@ def _gguf_name(group: list[Place], number: int, tokens: nn.Module | None) -> str
     place = group[0]
     if any(each.module is tokens for each in group):
         return "token_embd.weight"
+    if place.path.endswith("embed_tokens_per_layer"):
+        return "per_layer_token_embd.weight"
     if place.path.rpartition(".")[2] in ("lm_head", "embed_out", "output") and place.path.count(".") < 2:
         return "output.weight"
     stem = place.key.removesuffix(".weight")
