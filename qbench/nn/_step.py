@@ -17,6 +17,7 @@ from qbench.runtime._decoder import Decoder, Tokens
 from qbench_kernels.codegen import memory
 
 _CHUNK_TOKENS = 512  # in one native call, which bounds the arena
+_MOST_POSITIONS = 1 << 24  # that float32 tells apart
 
 
 class Step:
@@ -38,11 +39,7 @@ class Step:
             raise ValueError(reason)
         self.output_class, self.short_context = twin.output_class, _rotary.short_context(config)
         self._embeddings, self._position_rows = self._decoder.limits[:2]
-        rope = getattr(config, "rope_parameters", None) or {}
-        unscaled = rope.get("original_max_position_embeddings") or config.max_position_embeddings
-        self.context = self._position_rows or max(
-            config.max_position_embeddings, int(unscaled * (rope.get("factor") or 1))
-        )
+        self.context = self._position_rows or _context(config)
 
     def check(self, tokens: Tokens) -> None:
         _check_indices(tokens.ids, self._embeddings)
@@ -84,6 +81,13 @@ class Step:
 
 def new_cache(model: Any) -> Any:
     return import_for_models("transformers").DynamicCache(config=model.config)
+
+
+def _context(config: Any) -> int:
+    stated = getattr(config, "max_position_embeddings", _MOST_POSITIONS)
+    rope = getattr(config, "rope_parameters", None) or {}
+    unscaled = rope.get("original_max_position_embeddings") or stated
+    return max(stated, int(unscaled * (rope.get("factor") or 1)))
 
 
 def _check_indices(indices: np.ndarray, rows: int) -> None:
