@@ -17,7 +17,7 @@ _BATCH = 2048
 
 
 class Engine:
-    """`prompt` starts a new text. `generate` goes on greedily from its end, and forgets what it added."""
+    """`prompt` starts a new text. `generate` goes on greedily from its end, once for each prompt."""
 
     def prompt(self, ids: list[int]) -> np.ndarray:
         """The last token's logits."""
@@ -52,7 +52,6 @@ class Qbench(Engine):
     def generate(self, count: int) -> None:
         name, cache = next(item for item in self.last.items() if hasattr(item[1], "crop"))
         self._generate(self.last.sequences, count, **{name: cache})
-        cache.crop(-count)
 
     def _generate(self, ids: Any, count: int, **options: Any) -> Any:
         mask = ids.new_ones(ids.shape)

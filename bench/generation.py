@@ -12,6 +12,7 @@ import argparse
 import contextlib
 import functools
 import importlib.util
+import itertools
 import math
 import multiprocessing
 import os
@@ -92,19 +93,24 @@ class Work:
         return 2 * depth * (self.products["int8"] / rates["int8"] + floats / rates["float"])
 
 
-def measure(pools: dict[str, Any], method: str, argument: Any, rounds: int) -> dict[str, list[Any]]:
-    samples: dict[str, list[Any]] = {name: [] for name in pools}
-    logits = {}
-    for turn in range(rounds):
+def measure(
+    pools: dict[str, Any], ids: list[int], count: int, rounds: int
+) -> dict[str, dict[str, list[Any]]]:
+    """By method and engine. Each round reads the prompt again, since a recurrent state cannot go back."""
+    jobs = {"prompt": ids, "generate": count}
+    samples = {method: {name: list[Any]() for name in pools} for method in jobs}
+    results = {}
+    for turn, (method, argument) in itertools.product(range(rounds), jobs.items()):
         for name in list(pools)[:: -1 if turn % 2 else 1]:
             time.sleep(_SETTLE_SECONDS)
             if name == LIMITS:
-                samples[name].append(pools[name].submit(_time, "rates", 0.1).result()[1])
+                samples[method][name].append(pools[name].submit(_time, "rates", 0.1).result()[1])
             else:
-                seconds, logits[name] = pools[name].submit(_time, method, argument).result()
-                samples[name].append(seconds)
-    for name, found in logits.items() if method == "prompt" else ():
-        if not (error := np.square(found - logits[OURS]).sum() / np.square(found).sum()) < 0.1:
+                seconds, results[method, name] = pools[name].submit(_time, method, argument).result()
+                samples[method][name].append(seconds)
+    for name in pools.keys() - {LIMITS}:
+        found, ours = results["prompt", name], results["prompt", OURS]
+        if not (error := np.square(found - ours).sum() / np.square(found).sum()) < 0.1:
             raise SystemExit(f"{name} computes other logits: NMSE {error:.1e}")
     return samples
 
@@ -131,7 +137,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--depth", type=int, nargs="+", default=[64, 512, 4096])
     parser.add_argument("--tokens", type=int, default=64, help="to generate")
-    parser.add_argument("--rounds", type=int, default=9, help="a prompt of over 1,024 tokens gets a third")
+    parser.add_argument("--rounds", type=int, default=9, help="a depth of over 1,024 tokens gets a third")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--checkout", help="another checkout of qbench, to time beside this one")
     parser.add_argument("--unfused", action="store_true", help="also time fuse=False")
@@ -145,25 +151,21 @@ def main() -> None:
             name: stack.enter_context(ProcessPoolExecutor(1, spawn, _start, (make,)))
             for name, make in contenders(arguments).items()
         }
-        for method, argument in (("prompt", ids[:512]), ("generate", 2)):  # repacks and compiles
-            measure(pools, method, argument, 1)
+        measure(pools, ids[:512], 2, 1)  # repacks and compiles
         if arguments.busy:
             stack.callback(subprocess.Popen([sys.executable, "-c", "while True: pass"]).kill)
         is_first = True
         for depth in arguments.depth:
-            prompts = arguments.rounds // (3 if depth > 1024 else 1)
+            rounds = max(1, arguments.rounds // (3 if depth > 1024 else 1))
+            samples = measure(pools, ids[:depth], arguments.tokens, rounds)
             jobs = {
-                f"A prompt of {depth:,}": ("prompt", ids[:depth], depth, prompts),
-                f"Generating after {depth:,}": (
-                    "generate",
-                    arguments.tokens,
-                    arguments.tokens,
-                    arguments.rounds,
-                ),
+                f"A prompt of {depth:,}": ("prompt", depth),
+                f"Generating after {depth:,}": ("generate", arguments.tokens),
             }
-            for title, (method, argument, tokens, rounds) in jobs.items():
-                least = functools.partial(work.least_seconds, method, depth, tokens)
-                row = cells(measure(pools, method, argument, max(1, rounds)), tokens, least)
+            for title, (method, tokens) in jobs.items():
+                row = cells(
+                    samples[method], tokens, functools.partial(work.least_seconds, method, depth, tokens)
+                )
                 if is_first:
                     print(f"| Tokens a second | {' | '.join(row)} |\n|---|{'--:|' * len(row)}")
                 print(f"| {title} | {' | '.join(row.values())} |", flush=True)
