@@ -17,7 +17,7 @@ _GGUF_NAME = re.compile(
 )
 _SPLIT = re.compile(r"-\d{5}(?=-of-\d{5}\.gguf$)", re.IGNORECASE)
 # What lies beside a model: vision encoders, drafts, and importance matrices, whose names state no format.
-_COMPANION = re.compile(r"mmproj|^(mtp|eagle3|dflash)-|^(?!.*q\d_).*imatrix", re.IGNORECASE)
+_COMPANION = re.compile(r"mmproj|^(mtp|eagle3|dflash|dspark)-|^(?!.*q\d_).*imatrix", re.IGNORECASE)
 _CHECKPOINT = re.compile(r"model[^/]*\.safetensors|pytorch_model[^/]*\.bin")
 
 

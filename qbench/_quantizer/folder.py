@@ -14,6 +14,8 @@ _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
+    "modules.json",
+    "*_Pooling/config.json",
     "tokenizer*",
     "vocab.json",
     "vocab.txt",

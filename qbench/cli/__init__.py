@@ -6,6 +6,7 @@ import importlib.metadata
 import io
 import pkgutil
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Annotated, NoReturn
 
@@ -45,7 +46,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the locale cannot spell is no reason to stop
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        _app(arguments, prog_name="qbench")
+        with warnings.catch_warnings():
+            warnings.showwarning = _warn
+            _app(arguments, prog_name="qbench")
     except ValueError as error:
         _fail(str(error), 2)
     except MemoryError as error:
@@ -56,6 +59,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         _fail(str(error), 1)
     except OSError as error:
         _fail(str(error), 1)
+
+
+def _warn(message: Warning | str, *_: object, **__: object) -> None:
+    print(f"Warning: {without_controls(str(message))}", file=sys.stderr)
 
 
 def _fail(message: str, status: int) -> NoReturn:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from qbench._errors import import_for_models
+from qbench._families.tokens.vocabulary import Vocabulary
 from qbench.nn import _chat
 
 _Backend = import_for_models("transformers").PreTrainedTokenizerFast
@@ -11,3 +14,27 @@ _Backend = import_for_models("transformers").PreTrainedTokenizerFast
 # `save_pretrained` writes the class's name, and by this one `AutoTokenizer` finds the base class.
 class TokenizersBackend(_Backend):  # type: ignore[misc, valid-type]
     apply_chat_template = _chat.bounded(_Backend.apply_chat_template)
+
+    @classmethod
+    def around(cls, backend: Any, vocabulary: Vocabulary, *, name_or_path: str) -> TokenizersBackend:
+        self, is_encoder = cls.__new__(cls), vocabulary.model in ("bert", "t5")
+        self._tokenizer = backend  # as transformers' own classes do: one that is passed gets copied
+        cls.__init__(
+            self,
+            chat_template=vocabulary.chat_template,
+            clean_up_tokenization_spaces=False,
+            padding_side="right" if is_encoder else "left",  # as generation needs
+            model_input_names=[
+                "input_ids",
+                *["token_type_ids"] * (vocabulary.model == "bert"),
+                "attention_mask",
+            ],
+        )
+        self.name_or_path = name_or_path
+        self._add_bos_token, self._add_eos_token = vocabulary.first is not None, vocabulary.last is not None
+        roles = {"pad": vocabulary.roles["eos"]} if "eos" in vocabulary.roles else {}
+        roles |= vocabulary.roles | ({"cls": vocabulary.roles["bos"]} if vocabulary.model == "bert" else {})
+        # Named only now, or transformers would match each in the text, whatever its type in the file.
+        for role, at in roles.items():
+            setattr(self, f"{role}_token", backend.id_to_token(at))
+        return self

@@ -80,7 +80,9 @@ def encode_prompt(tokenizer: Any, prompt: str, *, chat: bool) -> list[int]:
             raise ValueError(f"the model's chat template failed: {error}") from None
     if not (ids := tokenizer.encode(prompt, add_special_tokens=not chat)):
         raise ValueError("the prompt is empty")
-    return ids
+    # Some templates leave the BOS to the tokenizer, as llama.cpp lets them.
+    bos = [tokenizer.bos_token_id]
+    return bos + ids if tokenizer.encode("")[:1] == bos != ids[:1] else ids
 
 
 class Stream:
@@ -97,7 +99,11 @@ class Stream:
         tokens = ids.flatten().tolist()
         self.times.append(time.perf_counter())
         if len(self.times) == 1:
-            self._written = tokens[-4:]
+            # Not from the middle of a character: decoders give up on all the bytes of such a run.
+            tails = (tokens[start:] for start in range(-4, -8, -1))
+            self._written = next(
+                (ids for ids in tails if self._tokenizer.decode(ids)[:1] != "\ufffd"), tokens
+            )
             return
         self._pending += tokens
         text = self._new_text()

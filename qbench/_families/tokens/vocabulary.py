@@ -1,0 +1,133 @@
+"""A file's `tokenizer.*` keys, checked, and with llama.cpp's defaults for those that it leaves out."""
+
+from __future__ import annotations
+
+import warnings
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gguf import TokenType
+
+from qbench._families.tokens.pre_tokenizers import ALWAYS_BOS, PRE_TOKENIZERS, PreTokenizer
+from qbench._families.tokens.special import PREFIX, SpecialTokens
+
+TEMPLATE = "tokenizer.chat_template"
+_MODELS = ("llama", "gpt2", "gemma4", "bert", "t5")
+
+
+class Vocabulary:
+    def __init__(self, metadata: Mapping[str, Any]) -> None:
+        self._metadata = metadata
+        self.model = self.text("model")
+        if self.model not in _MODELS:
+            raise ValueError(f"{PREFIX}model is {self.model!r:.40}, and qbench knows {', '.join(_MODELS)}")
+        self.tokens = _usable(self.texts("tokens"))
+        self.types = self.numbers("token_type", TokenType.NORMAL).astype(np.int64)
+        special = SpecialTokens(metadata, len(self.tokens))
+        self.types[list(special.types)] = list(special.types.values())
+        self.roles = special.roles
+        self._pre_name = "gemma4" if self.model == "gemma4" else self.text("pre")
+        self.pre = self._pre_tokenizer() if self.model in ("gpt2", "gemma4") else PreTokenizer(())
+        self.first, self.last = self._frame(special.defaults | special.roles)
+        self.chat_template = self._chat_template()
+
+    def flag(self, key: str, default: bool) -> bool:
+        value = self._metadata.get(PREFIX + key, default)
+        if not isinstance(value, bool | np.bool_):
+            raise ValueError(f"{PREFIX}{key} must be true or false, not {value!r:.40}")
+        return bool(value)
+
+    def text(self, key: str) -> str:
+        if not isinstance(value := self._metadata.get(PREFIX + key, ""), str):
+            raise ValueError(f"{PREFIX}{key} must be text, not {value!r:.40}")
+        return value
+
+    def texts(self, key: str) -> list[str]:
+        values = self._metadata.get(PREFIX + key)
+        if not isinstance(values, list) or not all(isinstance(value, str) for value in values[:1]):
+            raise ValueError(f"{PREFIX}{key} {'is missing' if values is None else 'must be a list of texts'}")
+        return values
+
+    def numbers(self, key: str, default: float) -> np.ndarray:
+        """One for each token."""
+        values = self._metadata.get(PREFIX + key, np.full(len(self.tokens), default))
+        if not isinstance(values, np.ndarray) or len(values) < len(self.tokens):
+            raise ValueError(f"{PREFIX}{key} must hold a number for each of the {len(self.tokens):,} tokens")
+        return values[: len(self.tokens)]
+
+    def data(self, key: str) -> bytes:
+        if not isinstance(values := self._metadata.get(PREFIX + key, np.empty(0)), np.ndarray):
+            raise ValueError(f"{PREFIX}{key} must hold bytes, not {values!r:.40}")
+        return values.tobytes()
+
+    def merges(self) -> list[str]:
+        is_optional = self._pre_name == "kimi-k2" and f"{PREFIX}merges" not in self._metadata
+        return [] if is_optional else self.texts("merges")
+
+    def of_types(self, *types: TokenType) -> list[int]:
+        return np.flatnonzero(np.isin(self.types, types)).tolist()
+
+    def strips(self, token: str) -> dict[str, bool]:
+        """Whether a special token takes the blanks beside it. llama.cpp tells by the model's names."""
+        name, architecture = (str(self._metadata.get(f"general.{key}")) for key in ("name", "architecture"))
+        if self._pre_name in ("jina-v2-de", "jina-v2-es", "jina-v2-code", "mmbert") or (
+            architecture in ("nomic-bert-moe", "jina-bert-v3")
+        ):
+            return {"lstrip": token == "<mask>"}
+        if "phi-3" in name.lower() or "phi3" in name.lower():
+            return {"rstrip": token not in ("<unk>", "<s>", "<|endoftext|>")}
+        return {"lstrip": token == "[MASK]" and "modern-bert" in name.lower()}
+
+    def _chat_template(self) -> str | dict[str, str] | None:
+        """As transformers holds it: one text, or several by name."""
+        named = {
+            key.removeprefix(TEMPLATE)[1:] or "default": template
+            for key, template in self._metadata.items()
+            if key == TEMPLATE or key.startswith(f"{TEMPLATE}.")
+        }
+        if not all(isinstance(template, str) for template in named.values()):
+            raise ValueError(f"{TEMPLATE} must be text")
+        return named if named.keys() - {"default"} else named.get("default")
+
+    def _pre_tokenizer(self) -> PreTokenizer:
+        if self._pre_name not in PRE_TOKENIZERS:
+            cause = f"is {self._pre_name!r:.40}, which qbench lacks" if self._pre_name else "is missing"
+            warnings.warn(
+                f"the pre-tokenizer ({PREFIX}pre) {cause}. Text is cut into words as by llama.cpp's "
+                "'default', so its tokens may not be those that the model was trained on",
+                stacklevel=4,
+            )
+        return PRE_TOKENIZERS.get(self._pre_name, PRE_TOKENIZERS["default"])
+
+    def _frame(self, ids: dict[str, int]) -> tuple[int | None, int | None]:
+        """The tokens that go before and after a text."""
+        if self.model == "bert":
+            roles = ["bos", "sep"]
+        else:
+            adds_bos = self.flag("add_bos_token", self.model == "llama" or self.pre.adds_bos)
+            adds_eos = self.flag("add_eos_token", self.model == "t5")
+            roles = ["bos" * (adds_bos or self._pre_name in ALWAYS_BOS), "eos" * adds_eos]
+        if missing := [role for role in roles if role and role not in ids]:
+            raise ValueError(f"each text is to get a {missing[0].upper()} token, but none is named")
+        return ids.get(roles[0]), ids.get(roles[1])
+
+
+def _usable(tokens: list[str]) -> list[str]:
+    """With a name for each token that is empty, or no UTF-8, which no text could give."""
+    if not tokens:
+        raise ValueError(f"{PREFIX}tokens is empty")
+    if not all(tokens) or not _is_utf8("".join(tokens)):
+        tokens = [text if text and _is_utf8(text) else f"[EMPTY_{at}]" for at, text in enumerate(tokens)]
+    if len(set(tokens)) < len(tokens):
+        raise ValueError(f"the token {Counter(tokens).most_common(1)[0][0]!r:.40} appears more than once")
+    return tokens
+
+
+def _is_utf8(text: str) -> bool:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
