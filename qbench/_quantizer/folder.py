@@ -14,8 +14,7 @@ _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
-    "modules.json",
-    "*_Pooling/config.json",
+    "[0-9]*_*/config.json",
     "tokenizer*",
     "vocab.json",
     "vocab.txt",

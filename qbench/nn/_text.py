@@ -33,7 +33,10 @@ def open_model(source: str, precision: str, device: str, *, stay_on_cpu: bool = 
     dtype = torch.float32 if target.type == "cpu" else torch.bfloat16
     path, target = expanded(fetch_if_gguf(source)), torch.device("cpu") if stay_on_cpu else target
     if path.is_file() or path.suffix.lower() == ".gguf":
-        return load_gguf(path, precision=precision, device=target, dtype=dtype), load_tokenizer(path)
+        model = load_gguf(path, precision=precision, device=target, dtype=dtype)
+        if not model.can_generate():
+            raise ValueError(f"{source} is an embedding model, which predicts no tokens")
+        return model, load_tokenizer(path)
     transformers.logging.disable_progress_bar()
     try:
         model, report = transformers.AutoModelForCausalLM.from_pretrained(

@@ -157,12 +157,13 @@ def test_no_added_token_or_end_token_is_lost(tmp_path):
         tmp_path,
         tokenizer_config={"eos_token": "<one>", "added_tokens_decoder": added},
         config={"eos_token_id": size + 1},
-        generation_config={"eos_token_id": list(added)[2:]},
+        generation_config={"eos_token_id": list(added)[2:], "suppress_tokens": [9, 4000]},
     )
     keys, tokenizer, ends = convert(tmp_path)
     assert tokenizer.encode("".join(names)) == list(added)
     assert np.array_equal(sorted(ends), [2, *added])
     assert [keys[f"{role}_token_id"] - size for role in ("eos", "eot", "eom")] == [0, 1, 3]
+    assert keys["suppress_tokens"].tolist() == [9]
 
 
 def test_a_command_prints_a_warning_as_one_line(tmp_path):

@@ -166,6 +166,9 @@ def _special_tokens(
     values |= dict(zip(("eot_token_id", "eom_token_id"), unknown_ends, strict=False))
     if len(unknown_ends) > 2:
         values[ALL_ENDS] = np.array(found["eos"], np.int32)
+    suppressed = [at for config in configs for at in config.get("suppress_tokens") or ()]
+    if suppressed := [at for at in dict.fromkeys(suppressed) if 0 <= at < len(tokens)]:
+        values["suppress_tokens"] = np.array(suppressed, np.int32)
     for role in ("bos", "eos"):  # always stated, since llama.cpp's default depends on the kind of tokenizer
         is_added = role in framed or settings.get(f"add_{role}_token") is True
         values[f"add_{role}_token"] = is_added and bool(found[role])
