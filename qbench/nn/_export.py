@@ -36,9 +36,9 @@ _Tensors = dict[str, LazyTensor]
 def export_gguf(
     model: Any, path: str | os.PathLike[str], *, tokenizer: Any = None, format: str | None = None
 ) -> None:
-    """Write a model of a family that `load_gguf` runs. Packed weights keep their bytes.
+    """Write a model of a family that `load_gguf` runs. Without a `format`, every matrix keeps its type.
 
-    `format` is a mix, such as "q4_k_m", for the matrices that are floats; without it they stay floats.
+    `format` is a mix, such as "q4_k_m", for all matrices but those that are packed as in the model's file.
     A model from `load_gguf` keeps its file's metadata and tokenizer. Any other needs a `tokenizer`.
     """
     if not hasattr(model, "named_modules") or not hasattr(getattr(model, "config", None), "to_dict"):
@@ -57,8 +57,10 @@ def export_gguf(
             tensors = _as_in_file(origin, parts, tensors, model.dtype)
         else:
             tensors |= {each.name: each for each in checkpoint.tables_for_file(family, config)}
-        types = _types(tensors, metadata, origin, mix)
-        if not origin or origin.types != {name: kind.name for name, kind in types.items()}:
+        before = origin.types if origin else {}
+        within = {part.name: before[name] for name, members in fusions(parts, before) for part in members}
+        types = _types(tensors, metadata, before | within, mix)
+        if before != {name: kind.name for name, kind in types.items()}:
             metadata["general.quantization_version"] = _spec.QUANTIZATION_VERSION
             metadata |= _file_type(tensors, types, mix)
         entries = [
@@ -160,7 +162,7 @@ def _is_unchanged(part: Part, stored: Any, now: LazyTensor, dtype: torch.dtype) 
     """Whether `now` is what comes of loading `stored` and exporting it."""
     values = floats(stored).reshape(part.shape)
     values = part.transform.from_file(values) if part.transform else values
-    for each in (torch.float32, dtype):
+    for each in {torch.float32, dtype}:
         rounded = torch.from_numpy(values).to(each).float().numpy()
         if np.array_equal(part.transform.to_file(rounded) if part.transform else rounded, now.whole()):
             return True
@@ -186,16 +188,15 @@ def _fused(name: str, members: list[Part], tensors: _Tensors) -> LazyTensor | No
 
 
 def _types(
-    tensors: _Tensors, metadata: dict[str, Any], origin: Origin | None, mix: mixes.Mix | None
+    tensors: _Tensors, metadata: dict[str, Any], before: dict[str, str], mix: mixes.Mix | None
 ) -> dict[str, _spec.TensorType]:
     chooser, types = mix and mixes.Chooser(mix, metadata, list(tensors), False), {}
     for name, tensor in tensors.items():
         wanted = tensor.type.name
-        if wanted in _spec.FLOATS and chooser and mixes.is_quantizable(name, tensor.shape):
+        is_kept = wanted not in _spec.FLOATS and wanted == before.get(name)
+        if chooser and not is_kept and mixes.is_quantizable(name, tensor.shape):
             wanted = chooser.type_for(name)
             wanted = wanted if wanted in _spec.PLAIN else _fitting(wanted, tensor.shape[-1]) or "f16"
-        elif wanted in _spec.FLOATS and origin and origin.types.get(name) in _spec.FLOATS:
-            wanted = origin.types[name]
         types[name] = _spec.TYPES_BY_NAME["f32" if wanted == "f64" else wanted]
     return types
 

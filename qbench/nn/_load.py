@@ -21,10 +21,7 @@ from qbench._hub import gguf_path
 from qbench.gguf import GGUFFile, _lazy, open_gguf
 from qbench.nn import _generate
 from qbench.nn._file_tensors import FileTensors, copied, floats
-from qbench.nn._model_layers import (
-    FloatExperts,
-    QExperts,
-)
+from qbench.nn._model_layers import FloatExperts, QExperts
 from qbench.nn._origin import Origin
 from qbench.nn._pooling import pool
 from qbench.nn._pretrained import mark_packed
@@ -73,9 +70,8 @@ class _Builder:
                 del self.tensors.unused[name]
 
     def build(self) -> Any:
-        for (
-            part
-        ) in self.parts:  # before transformers sees the sizes: those that tensors bear out are not absurd
+        # Before transformers sees the sizes: those that tensors bear out are not absurd.
+        for part in self.parts:
             if not self._is_tied(part):
                 self.tensors.check(part.name, part.shape)
         model = self._empty_model()
@@ -97,9 +93,8 @@ class _Builder:
         if generation.pad_token_id is None and generation.eos_token_id is not None:
             generation.pad_token_id = int(np.ravel(generation.eos_token_id)[0])
         if len(banned := np.ravel(self.metadata.get("tokenizer.ggml.suppress_tokens", []))):
-            generation.suppress_tokens = np.flatnonzero(
-                np.isin(range(self.config["vocab_size"]), banned)
-            ).tolist()
+            is_banned = np.isin(range(self.config["vocab_size"]), banned)
+            generation.suppress_tokens = np.flatnonzero(is_banned).tolist()
         return model.eval()
 
     def _empty_model(self) -> Any:
@@ -139,12 +134,8 @@ class _Builder:
 
     def _small(self, part: Part, dtype: torch.dtype) -> torch.Tensor:
         stored = self.tensors.take(part.name, part.shape)
-        if (
-            part.transform
-            or dtype is not torch.float32
-            or isinstance(stored, QTensor)
-            or stored.shape != part.shape
-        ):
+        is_plain = isinstance(stored, np.ndarray) and (stored.itemsize, stored.shape) == (4, part.shape)
+        if part.transform or dtype is not torch.float32 or not is_plain:
             self.origin.unrounded[part.name] = _detached(stored)
         values = part.from_file(floats(stored).reshape(part.shape), self.config)
         return torch.from_numpy(values).to(self.device, dtype)
@@ -152,7 +143,8 @@ class _Builder:
     def _matrix(self, part: Part) -> Any:
         """Packed weights, or floats in the file's own type."""
         tensor = self.tensors.take(part.name, part.shape)
-        if isinstance(tensor, np.ndarray) and tensor.itemsize == 4 > self.dtype.itemsize:
+        is_wide = isinstance(tensor, np.ndarray) and tensor.itemsize == 4
+        if self.dtype is not torch.float32 if is_wide else part.is_float32:  # export would change its type
             self.origin.unrounded[part.name] = tensor
         if part.column_groups and not self._stays_regrouped(tensor, part):
             tensor = _regrouped(tensor, part.column_groups[::-1])

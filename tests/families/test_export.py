@@ -10,7 +10,7 @@ from oracle import nmse
 from tiny_models import float_model, rewritten, write
 
 import qbench
-from qbench.nn import export_gguf, load_gguf, load_tokenizer, quantize_module
+from qbench.nn import QLinear, export_gguf, load_gguf, load_tokenizer, quantize_module
 
 
 def tensors_in(path):
@@ -81,6 +81,18 @@ def test_only_what_has_changed_is_written_anew(family, tmp_path, format, kind, b
     old, new = tensors_in(path), tensors_in(tmp_path / "new.gguf")
     changed = {name: each[0] for name, each in new.items() if each != old.get(name)}
     assert changed == {"blk.0.attn_qkv.weight": "Q4_0", "blk.0.attn_gate.weight": kind, "blk.2.ssm_a": "F32"}
+
+
+def test_a_format_applies_to_what_is_packed_anew_and_nothing_is_narrowed_without_one(tmp_path):
+    path = write(tmp_path / "m.gguf", float_model("llama"), lambda name: "Q5_0" if "ffn" in name else "F16")
+    model, old = load_gguf(path), tensors_in(path)
+    model.model.layers[0].mlp.up_proj = QLinear(qbench.quantize(torch.ones(96, 128), "q8_0"))
+    model.model.layers[0].self_attn.o_proj = torch.nn.Linear(128, 128, bias=False)
+    names = [f"blk.0.{stem}.weight" for stem in ("ffn_gate", "ffn_up", "attn_output", "attn_v")]
+    for format, kinds in {None: "Q5_0 Q8_0 F32 F16", "q4_0": "Q5_0 Q4_0 Q4_0 Q4_0"}.items():
+        export_gguf(model, path, format=format)
+        assert [tensors_in(path)[name][0] for name in names] == kinds.split()
+        assert tensors_in(path)[names[0]] == old[names[0]]
 
 
 def test_spare_tensors_and_a_new_chat_template(family, tmp_path):
