@@ -76,7 +76,7 @@ CONFIGS = {
         "use_double_wide_mlp": True,
         "global_head_dim": 32,
         "hidden_size_per_layer_input": 32,
-        "vocab_size_per_layer_input": VOCABULARY - 1,
+        "vocab_size_per_layer_input": VOCABULARY,
     },
     "gemma4_text, experts": _GEMMA
     | {

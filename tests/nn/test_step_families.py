@@ -13,7 +13,7 @@ from tiny_models import nmse
 from qbench.nn import _kv_block, _step
 from qbench.runtime._decoder import MOST_COPIED, Decoder
 
-TEXT = torch.randint(VOCABULARY - 1, (2, 60), generator=torch.Generator().manual_seed(0))
+TEXT = torch.randint(VOCABULARY, (2, 60), generator=torch.Generator().manual_seed(0))
 MASK = (torch.arange(60) >= torch.tensor([[3], [0]])).long()
 MASK[1, [12, 33, 34]] = 0
 RECURRENT, SHARED = "qwen3_5_text", "gemma4_text, shared layers"
@@ -243,9 +243,10 @@ def test_mistakes_are_named():
     cache.layers[2].recurrent_states[0] = torch.zeros(2, 4, 8, 16)
     with pytest.raises(ValueError, match=r"layer 2 needs recurrent_states of the shape \(2, 4, 16, 8\)"):
         model(TEXT[:, :2], cache=cache)
-    model = pair(SHARED)[0]
+    model = native(packed_model(SHARED, vocab_size_per_layer_input=VOCABULARY - 1))
     with pytest.raises(IndexError, match="index 95 is out of range for an embedding of 95 rows"):
         model(torch.tensor([[VOCABULARY - 1]]))
+    model = pair(SHARED)[0]
     cache = model(TEXT[:, :16]).cache
     cache.layers[0].keys = cache.layers[0].keys[:, :, 1:]
     with pytest.raises(ValueError, match=r"layer 0 needs keys and values of the shape \(2, 2, 6, 16\)"):
