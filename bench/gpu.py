@@ -7,7 +7,6 @@ python bench/gpu.py --tune --save h100       tuned, with the samples in bench/re
 from __future__ import annotations
 
 import argparse
-import itertools
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,26 +15,29 @@ import qbench
 from qbench._backends import missing_device
 from qbench._measure import cuda_clock
 from qbench.bench import record
+from qbench.bench.record import Entry
+from qbench.bench.settings import Settings
 from qbench.cli import options
 from qbench.suites import qmatmul
-from qbench.suites.qmatmul_plan import Case, Plan, Result
+from qbench.suites.qmatmul import seconds
+from qbench.suites.qmatmul_plan import Plan
 
 RESULTS = Path(__file__).parent / "results"
 HEADLINE_FORMATS = ("q4_0", "q4_k")
 HEADLINE_TARGETS = {1: 2.3, 16: 2.0, 512: 0.55}  # times the speed of dense float16 on an H100, by batch
 
 
-def target(case: Case) -> float:
-    return HEADLINE_TARGETS[case.batch] if case.format in HEADLINE_FORMATS else 1.0
-
-
-def row(results: Sequence[Result]) -> str:
-    ours, _, dense = results
-    case, ratio = ours.case, dense.seconds / ours.seconds
-    times = (f"{r.seconds * 1e6:.1f}" if r.timing else "wrong" if r.failed else "-" for r in results)
-    verdict = "met" if ours.timing and dense.timing and ratio >= target(case) else "missed"
-    cells = ("x".join(map(str, case.shape)), case.format, case.batch, *times, f"{ratio:.2f}")
-    return f"| {' | '.join(map(str, cells))} | {target(case)}, {verdict} |"
+def row(entries: Sequence[Entry]) -> str:
+    ours, _, dense = entries
+    shape, name, batch = (ours.parameters[key] for key in ("shape", "format", "batch"))
+    target, ratio = (
+        HEADLINE_TARGETS[batch] if name in HEADLINE_FORMATS else 1.0,
+        seconds(dense) / seconds(ours),
+    )
+    times = (f"{seconds(e) * 1e6:.1f}" if e.timing else "wrong" if e.failed else "-" for e in entries)
+    verdict = "met" if ours.timing and dense.timing and ratio >= target else "missed"
+    cells = ("x".join(map(str, shape)), name, batch, *times, f"{ratio:.2f}")
+    return f"| {' | '.join(map(str, cells))} | {target}, {verdict} |"
 
 
 def main() -> int:
@@ -60,10 +62,7 @@ def main() -> int:
             formats,
             batches,
             [1],
-            dense=(),
-            seconds=arguments.seconds,
             tune=arguments.tune,
-            roofline=False,
             device=arguments.device,
         )
         for formats, batches in ((HEADLINE_FORMATS, list(HEADLINE_TARGETS)), (others, [1]))
@@ -71,13 +70,14 @@ def main() -> int:
     print(cuda_clock.describe(arguments.device), end="\n\n")
     print("| Shape | Format | Batch | qbench µs | torch int4 µs | dense µs | × dense | Target on an H100 |")
     print("|---|---|--:|--:|--:|--:|--:|---|")
-    measured: list[Result] = []
-    for results in itertools.chain(*map(qmatmul.run, plans)):
-        measured += results
-        print(row(results), flush=True)
+    measured: list[Entry] = []
+    for plan in plans:
+        for entries in qmatmul.run(plan, Settings(seconds=arguments.seconds)):
+            measured += entries
+            print(row(entries), flush=True)
     if path:
-        record.write(path, [result.to_entry() for result in measured], {"host_name": ""})
-    return int(any(result.failed and result.kind == "ours" for result in measured))
+        record.write(path, measured, {"host_name": ""})
+    return int(bool(qmatmul.broken(measured)))
 
 
 if __name__ == "__main__":

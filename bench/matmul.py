@@ -19,9 +19,12 @@ from typing import Any
 import qbench
 from qbench._measure import machine
 from qbench.bench import record
+from qbench.bench.record import Entry
+from qbench.bench.settings import Settings
 from qbench.cli import options, output
 from qbench.suites import qmatmul
-from qbench.suites.qmatmul_plan import DENSE, PEERS, Plan, Result, fastest
+from qbench.suites.qmatmul import fastest, seconds
+from qbench.suites.qmatmul_plan import DENSE, PEERS, Plan
 
 RESULTS = Path(__file__).parent / "results"
 FORMATS = "q4_0,q4_1,q5_0,q5_1,q8_0,q2_k,q3_k,q4_k,q5_k,q6_k,iq4_nl,iq4_xs,mxfp4"
@@ -32,8 +35,8 @@ MODES: dict[str, tuple[str, str, str, dict[str, Any]]] = {
     "call": ("576x576", "q4_0", "1", {"peers": PEERS[:2], "dense": (), "reuse_output": False}),
 }
 
-Results = Sequence[Result]
-Rival = Callable[[Results], Result | None]
+Results = Sequence[Entry]
+Rival = Callable[[Results], Entry | None]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -58,9 +61,7 @@ def make_plan(arguments: argparse.Namespace) -> Plan:
         batches=options.parse_counts(arguments.batch or batches, "--batch"),
         threads=options.parse_counts(arguments.threads or str(qbench.get_num_threads()), "--threads"),
         ik_library=arguments.ik_lib,
-        seconds=arguments.seconds,
         tune=arguments.tune,
-        roofline=False,
         **settings
         | ({"dense": DENSE} if arguments.dense else {})
         | ({"peers": PEERS} if arguments.all_peers else {}),
@@ -78,8 +79,8 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 def times_table(cases: Sequence[Results], batches: Sequence[int]) -> str:
     rows: dict[tuple[str, str], list[str]] = {}
     for result in itertools.chain(*cases):
-        cell = output.figure(result.seconds * 1e3) if result.timing else "wrong" if result.failed else "-"
-        rows.setdefault((result.case.format, result.kernel), []).append(cell)
+        cell = output.figure(seconds(result) * 1e3) if result.timing else "wrong" if result.failed else "-"
+        rows.setdefault((result.parameters["format"], result.parameters["kernel"]), []).append(cell)
     return markdown(["ms at batch", *map(str, batches)], ([" ".join(key), *row] for key, row in rows.items()))
 
 
@@ -89,11 +90,11 @@ def ratios_table(cases: Sequence[Results], batches: Sequence[int], title: str, r
     for results in cases:
         ours, other = fastest(results, "ours"), rival(results)
         if ours and other:
-            ratios[ours.case.batch][ours.case.format] = other.seconds / ours.seconds
+            ratios[ours.parameters["batch"]][ours.parameters["format"]] = seconds(other) / seconds(ours)
     columns = list(ratios.values())
     if not any(columns):
         return ""
-    formats = dict.fromkeys(results[0].case.format for results in cases)
+    formats = dict.fromkeys(results[0].parameters["format"] for results in cases)
     rows = [
         [name, *(f"{column[name]:.2f}" if name in column else "-" for column in columns)] for name in formats
     ]
@@ -108,21 +109,27 @@ def ratios_table(cases: Sequence[Results], batches: Sequence[int], title: str, r
 
 def report(cases: Sequence[Results], batches: Sequence[int]) -> str:
     rivals: dict[str, Rival] = {
-        "ggml": lambda results: fastest([result for result in results if result.kernel == "ggml"], "peer"),
+        "ggml": lambda results: fastest(
+            [result for result in results if result.parameters["kernel"] == "ggml"], "peer"
+        ),
         "best peer": lambda results: fastest(results, "peer"),
         "best dense": lambda results: fastest(results, "dense"),
     }
     parts = []
-    for (shape, threads), group in itertools.groupby(cases, lambda r: (r[0].case.shape, r[0].case.threads)):
+    for (shape, threads), group in itertools.groupby(
+        cases, lambda r: (r[0].parameters["shape"], r[0].threads)
+    ):
         section = list(group)
-        weights = "cold" if section[0][0].cold else "hot"
+        weights = "cold" if section[0][0].parameters.get("cold") else "hot"
         parts += [
             f"### {shape[0]}x{shape[1]}, threads: {threads}, {weights} weights",
             times_table(section, batches),
         ]
         parts += [ratios_table(section, batches, title, rival) for title, rival in rivals.items()]
         notes = (
-            f"- {result.kernel}: {result.message}" for result in itertools.chain(*section) if result.message
+            f"- {result.parameters['kernel']}: {result.message}"
+            for result in itertools.chain(*section)
+            if result.message
         )
         parts.append("\n".join(dict.fromkeys(notes)))
     return "\n\n".join(filter(None, parts))
@@ -139,12 +146,12 @@ def main() -> int:
         ", ".join(f"{name} {version}" for name, version in machine.versions().items()), end="\n\n", flush=True
     )
     with output.progress() as show:
-        cases = list(qmatmul.run(plan, show))
+        cases = list(qmatmul.run(plan, Settings(seconds=arguments.seconds, warmup=0), show))
     print(report(cases, plan.batches))
     results = list(itertools.chain(*cases))
     if path:
-        record.write(path, [result.to_entry() for result in results], {"host_name": ""})
-    return int(any(result.failed and result.kind == "ours" for result in results))
+        record.write(path, results, {"host_name": ""})
+    return int(bool(qmatmul.broken(results)))
 
 
 if __name__ == "__main__":

@@ -111,12 +111,12 @@ def sampler(case: Case, flush: Callable[[], object] | None, clock: timing.Clock)
     return timing.sampler(run, prepare=prepare if flush or case.prepare else None, clock=clock)
 
 
-def graph_sampler(case: Case, device: str) -> timing.Sampler:
+def graph_sampler(case: Case, device: str, turns: int) -> timing.Sampler:
     from qbench._measure import cuda_clock
 
     if case.prepare:
         raise Skip("a CUDA graph has no room for a prepare step")
-    return cuda_clock.sampler(case.execute, device)
+    return cuda_clock.sampler(case.execute, device, turns=turns)
 
 
 @contextlib.contextmanager

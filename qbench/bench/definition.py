@@ -10,7 +10,6 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from qbench.bench import grid
-from qbench.bench.record import Entry
 
 
 class Skip(Exception):
@@ -48,13 +47,6 @@ class Case:
             amount = getattr(self, name) or 0
             if not amount >= 0 or (amount == math.inf and name != "tolerance"):
                 raise ValueError(f"{name} must be a finite number that is not negative, unlike {amount}")
-
-
-@dataclass(frozen=True)
-class OwnTiming:
-    """In place of cases, from a built-in suite that checks and times by itself: from settings to entries."""
-
-    measure: Callable[[Any], list[Entry]]
 
 
 @dataclass(eq=False)

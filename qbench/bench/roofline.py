@@ -1,12 +1,25 @@
-"""What this machine can do at best, and how near a result comes to that."""
+"""What this machine can do at best, and how near a result comes to that.
+
+The limits of a shared machine change from second to second, so they are probed among the samples that they judge.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
+import time
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from qbench._measure import machine, timing
+from qbench.bench.record import Entry
+from qbench_kernels.codegen import isa
+
+LIMITS = ("memory", "int8", "float32")
+_PROBING_SHARE = 0.25  # of the time, at most
+_WIDE_SPREAD = 0.05
+_FALLEN = 0.85  # of the best in this run
 
 
 class Share(NamedTuple):
@@ -27,7 +40,9 @@ class Roofline:
     int8: float
     float32: float
 
-    def share(self, seconds: float, cold_bytes: int, operations: int, arithmetic: str | None) -> Share | None:
+    def share(
+        self, seconds: float, cold_bytes: float, operations: float, arithmetic: str | None
+    ) -> Share | None:
         """`cold_bytes` come from memory rather than cache; `arithmetic` is None if its peak is unknown."""
         least_seconds = {"memory": cold_bytes / self.memory} if cold_bytes else {}
         if arithmetic:
@@ -37,20 +52,81 @@ class Roofline:
         limit = max(least_seconds, key=least_seconds.__getitem__)
         return Share(limit, least_seconds[limit] / seconds)
 
-    def raised_to(self, other: Roofline) -> Roofline:
-        return Roofline(*map(max, dataclasses.astuple(self), dataclasses.astuple(other)))
+
+class Probes:
+    """For one thread count, through a whole run."""
+
+    def __init__(self) -> None:
+        self.best = dict.fromkeys(LIMITS, 0.0)  # of the cases so far
+
+    @functools.cached_property
+    def _probes(self) -> list[Any]:
+        from qbench_kernels.cpu import peaks
+
+        return [peaks.read_probe(machine.cold_bytes()), peaks.int8_probe(), peaks.float_probe()]
+
+    def take(self) -> Roofline:
+        timing.wait_for_idle_threads()
+        runs = {name: probe.run for name, probe in zip(LIMITS, self._probes, strict=True)}
+        # The better of two, of which the first wakes the threads.
+        found = timing.measure(runs, rounds=2, calls=1, warmup=0).values()
+        return Roofline(*(probe.work / min(t.samples) for probe, t in zip(self._probes, found, strict=True)))
 
 
-def measure(seconds: float = 0.2) -> Roofline:
-    """The limits at qbench's current thread count, with about `seconds` for each."""
-    from qbench_kernels.cpu import peaks
+class Survey:
+    """The limits while one case is timed."""
 
-    probes = {
-        "memory": peaks.read_probe(machine.cold_bytes()),
-        "int8": peaks.int8_probe(),
-        "float32": peaks.float_probe(),
-    }
-    timing.wait_for_idle_threads()
-    timings = timing.measure({name: probe.run for name, probe in probes.items()}, seconds=seconds)
-    # The best sample, since noise only ever slows a probe down.
-    return Roofline(**{name: probe.work / min(timings[name].samples) for name, probe in probes.items()})
+    def __init__(self, probes: Probes, clock: Callable[[], float] = time.perf_counter) -> None:
+        self._probes, self._clock = probes, clock
+        self._rates = {name: timing.Timing() for name in LIMITS}
+        self.probe()
+
+    @property
+    def is_due(self) -> bool:
+        return self._clock() >= self._due
+
+    def probe(self) -> None:
+        start = self._clock()
+        for name, rate in dataclasses.asdict(self._probes.take()).items():
+            self._rates[name].samples.append(rate)
+        # The first probe also compiles and allocates.
+        is_first = len(self._rates["memory"].samples) == 1
+        self._due = start + (self._clock() - start) / _PROBING_SHARE * (not is_first)
+
+    def finish(self) -> None:
+        self.probe()
+        for name, rates in self._rates.items():
+            self._probes.best[name] = max(self._probes.best[name], rates.median)
+
+    @property
+    def limits(self) -> Roofline:
+        """Medians, as the times that they judge are."""
+        return Roofline(*(rates.median for rates in self._rates.values()))
+
+    def judge(self, entry: Entry, is_cold: bool, arithmetic: str | None) -> None:
+        """Give a timed entry the limits, its share of the one that binds, and any doubt about them."""
+        assert entry.timing
+        counters = {f"roofline_{name}": rate for name, rate in dataclasses.asdict(self.limits).items()}
+        facts: dict[str, Any] = {}
+        cold_bytes, operations = entry.work["bytes"] * is_cold, entry.work["operations"]
+        if share := self.limits.share(entry.timing.median, cold_bytes, operations, arithmetic):
+            counters["roofline_share"] = share.fraction
+            facts = {"roofline_limit": share.limit, "measuring_fault": share.is_fault}
+        if doubt := self.doubt([share.limit] if share else LIMITS):
+            facts["roofline_doubt"] = doubt
+        entry.counters, entry.parameters = {**entry.counters, **counters}, {**entry.parameters, **facts}
+
+    def doubt(self, names: Collection[str] = LIMITS) -> str:
+        """Why these limits cannot be trusted; empty if they can."""
+        for name in names:
+            rates = self._rates[name]
+            if rates.spread > _WIDE_SPREAD:
+                return f"the {name} probe spread by {rates.spread:.0%}"
+            if (share := rates.median / self._probes.best[name]) < _FALLEN:
+                return f"the {name} probe fell to {share:.0%} of its best in this run"
+        if (
+            self._rates["int8"].median < _FALLEN * self._rates["float32"].median
+            and isa.current().name != "portable"
+        ):
+            return "the int8 probe was slower than the float32 one"
+        return ""

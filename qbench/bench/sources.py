@@ -10,11 +10,12 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from qbench.bench import declared, definition, grid
 from qbench.bench.definition import Benchmark, Instance
-from qbench.bench.runner import explain
+from qbench.bench.failures import explain
 from qbench.bench.suggest import unknown
 from qbench.formats import FORMATS
 
@@ -38,19 +39,25 @@ def load(source: str, suites: Callable[[], Mapping[str, Sequence[Benchmark]]] = 
 
 
 def _load_python(path: Path) -> list[Benchmark]:
+    with definition.collecting() as found:
+        module = execute(path)
+    imported = [each for each in vars(module).values() if isinstance(each, Benchmark)]
+    return list({id(each): each for each in [*found, *imported]}.values())
+
+
+def execute(path: Path) -> ModuleType:
+    """A user's Python file, as a module."""
     # Under a name of its own, since the file may well be called as a module is: softmax.py, random.py.
     name = f"_qbench_file_{len(sys.modules)}"
     spec = importlib.util.spec_from_loader(name, loader=None, origin=str(path))
     module = sys.modules[name] = importlib.util.module_from_spec(spec)  # type: ignore[arg-type]
     module.__file__ = str(path.resolve())
     sys.path.append(str(path.resolve().parent))  # for the modules beside it
-    with definition.collecting() as found:
-        try:
-            exec(compile(path.read_bytes(), module.__file__, "exec", dont_inherit=True), vars(module))
-        except (Exception, SystemExit) as error:
-            raise ValueError(f"{path}: {explain(error)}") from None
-    imported = [each for each in vars(module).values() if isinstance(each, Benchmark)]
-    return list({id(each): each for each in [*found, *imported]}.values())
+    try:
+        exec(compile(path.read_bytes(), module.__file__, "exec", dont_inherit=True), vars(module))
+    except (Exception, SystemExit) as error:
+        raise ValueError(f"{path}: {explain(error)}") from None
+    return module
 
 
 def with_parameters(benchmarks: Sequence[Benchmark], changes: Mapping[str, Sequence[str]]) -> list[Benchmark]:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from qbench._terminal import printable
 from qbench.cli import options, output, recording
 from qbench.suites import models
 
@@ -23,11 +25,14 @@ def qmatmul(
         list[str] | None, _list_option("--shape", "ROWSxCOLS", "Outputs by inputs.", "4096x11008")
     ] = None,
     model: Annotated[
-        str | None,
+        list[str] | None,
         typer.Option(metavar="NAME", help=f"Time a layer's projections: {', '.join(models.MODELS)}."),
     ] = None,
     gguf: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Time this file's own tensors, one of each kind.")
+        list[str] | None, typer.Option(metavar="FILE", help="Time this file's own tensors, one of each kind.")
+    ] = None,
+    kernel: Annotated[
+        list[str] | None, typer.Option(metavar="FILE:NAME", help="Check your own kernel, and time it too.")
     ] = None,
     formats: Annotated[
         list[str] | None, _list_option("--format", "NAME", "GGML formats, or all that we encode.", "q4_0")
@@ -54,20 +59,24 @@ def qmatmul(
         ),
     ] = None,
     tune: Annotated[bool, typer.Option("--tune", help="Tune our kernels for these cases first.")] = False,
+    conditions: recording.Conditions,
     no_save: recording.NoSave = False,
     outputs: recording.Outputs,
 ) -> None:
     """Time quantized matmul against dense matmul and its peers.
 
     --shape, --format, --batch, --threads and --precision take lists, as in --format q4_0,q4_k.
+    --model, --gguf and --kernel can be repeated.
     """
     import qbench
     from qbench._backends import checked_device
     from qbench._hub import gguf_path
+    from qbench.bench.record import Entry
+    from qbench.bench.settings import Settings
     from qbench.cli import qmatmul_table
-    from qbench.suites import gguf_matrices
+    from qbench.suites import gguf_matrices, user_kernels
     from qbench.suites import qmatmul as suite
-    from qbench.suites.qmatmul_plan import CONTRACT, DENSE, PEERS, Plan, Result
+    from qbench.suites.qmatmul_plan import CONTRACT, DENSE, PEERS, Matrix, Plan
 
     checked_device(device := device.lower())
     on_cpu = device == "cpu"
@@ -75,19 +84,21 @@ def qmatmul(
         raise ValueError("--threads, --precision and --ik-lib are for --device cpu")
     if gguf and model:
         raise ValueError("give either --gguf or --model, not both")
-    projections = {} if model is None else models.projections(model)
+    projections = {name: models.projections(name) for name in options.parse_list(model)}
     shapes = options.parse_shapes(shape or ([] if projections or gguf else "4096x11008"))
     chosen = options.parse_formats(formats or ([] if gguf else "q4_0"))
-    if gguf:
-        tensors, names = gguf_matrices.read(gguf_path(gguf), shapes, chosen)
-        layers = {"mixed": names}
-    else:
-        tensors = {}
-        layers = {
-            name: {(s, name): each for s, each in projections.items()} for name in chosen if projections
-        }
+    sources: dict[str, qmatmul_table.Layers] = {
+        source: {name: {(s, name): each for s, each in found.items()} for name in chosen}
+        for source, found in projections.items()
+    }
+    tensors: dict[Matrix, qbench.QTensor] = {}
+    for file in dict.fromkeys(gguf or ()):
+        firsts, names = gguf_matrices.read(gguf_path(file), shapes, chosen)
+        tensors |= {matrix: each for matrix, each in firsts.items() if matrix not in tensors}
+        sources[file] = {"mixed": names}
+    settings = Settings(iters, suite.SECONDS, warmup=0, roofline=True, **conditions.settings())
     plan = Plan(
-        shapes=list(dict.fromkeys([*projections, *shapes])),
+        shapes=list(dict.fromkeys([*itertools.chain(*projections.values()), *shapes])),
         formats=chosen,
         batches=options.parse_counts(batch or "1,8,128", "--batch"),
         threads=options.parse_counts(threads, "--threads") if threads else [qbench.get_num_threads()],
@@ -95,30 +106,31 @@ def qmatmul(
         peers=PEERS if on_cpu and (peers or ik_lib) else (),
         dense=DENSE if on_cpu else (),
         ik_library=ik_lib,
-        iterations=iters,
+        kernels=user_kernels.find(kernel or ()),
         tune=tune,
-        roofline=on_cpu,
+        callers=settings.callers,
         device=device,
         tensors=tensors,
     )
     print(output.machine_line(plan.threads, device), end="\n\n", flush=True)
 
-    cases: list[list[Result]] = []
-    title = " ".join(filter(None, ["qmatmul", model, Path(gguf).name if gguf else None]))
+    cases: list[list[Entry]] = []
+    title = " ".join(["qmatmul", *(Path(source).name for source in sources)])
     with recording.recorded(title, outputs, save=not no_save) as saved:
         try:
             with output.progress() as show:
-                for results in suite.run(
-                    plan, lambda step: show(f"[{len(cases) + 1}/{plan.case_count}] {step}")
-                ):
-                    cases.append(results)
-                    saved.add(result.to_entry() for result in results)
+                for entries in suite.run(plan, settings, show):
+                    if "kernel" not in entries[0].parameters and not entries[0].failed:
+                        raise ValueError(f"--only left nothing to time: {entries[0].message}")
+                    cases.append(entries)
+                    saved.add(entries)
         finally:
             if cases:
-                print(qmatmul_table.render(cases, layers, "tensors" if gguf else "projections"), flush=True)
-    broken = [result for results in cases for result in results if result.failed and result.kind == "ours"]
-    for result in broken:
-        print(f"Error: {result.kernel} breaks the numerical contract on {result.case}", file=sys.stderr)
+                print(qmatmul_table.render(cases, sources, "tensors" if gguf else "projections"), flush=True)
+    for entry in (broken := suite.broken([entry for entries in cases for entry in entries])):
+        name, is_ours = entry.parameters.get("kernel", "qmatmul"), entry.parameters.get("kind") == "ours"
+        fault = "breaks the numerical contract" if is_ours and "wrong output" in entry.message else "failed"
+        print(f"Error: {printable(name)} {fault} on {qmatmul_table.title(entry)}", file=sys.stderr)
     if broken:
         raise typer.Exit(1)
 

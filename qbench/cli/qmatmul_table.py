@@ -8,8 +8,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from qbench.bench import export, stability
+from qbench.bench.record import Entry
 from qbench.cli.output import Row, figure, table
-from qbench.suites.qmatmul_plan import Matrix, Result, fastest
+from qbench.suites.qmatmul import fastest, seconds
+from qbench.suites.qmatmul_plan import Matrix
 
 Layers = Mapping[str, Mapping[Matrix, Sequence[str]]]  # by their format: the tensors of each kind in them
 
@@ -21,83 +23,127 @@ speed-up: over the fastest dense matmul. NMSE: error against float64.
 limit: share of the roofline that binds (memory, int8 or float32)."""
 
 
-def render(cases: Sequence[Sequence[Result]], layers: Layers, noun: str) -> str:
-    tensors = {matrix: names for layer in layers.values() for matrix, names in layer.items()}
-    rows = [row for results in cases for row in _case_rows(results, tensors)]
-    results = [result for each in cases for result in each]
+def render(cases: Sequence[Sequence[Entry]], sources: Mapping[str, Layers], noun: str) -> str:
+    """`sources` are the models or files whose matrices were timed."""
+    tensors = {m: names for each in sources.values() for layer in each.values() for m, names in layer.items()}
+    rows = [row for entries in cases for row in _case_rows(entries, tensors)]
+    entries = [entry for each in cases for entry in each]
     notes = [_LEGEND]
-    if any(_is_hot_among_cold(result, each) for each in cases for result in each):
+    if any(_is_hot_among_cold(entry, each) for each in cases for entry in each):
         notes.append("(hot): one copy of the weights, which may stay in cache.")
-    if any(result.timing and result.timing.dropped for result in results):
+    if any(entry.timing and entry.timing.dropped for entry in entries):
         notes.append("*: clearly slower than another dense matmul, so timed only briefly.")
-    if any(map(_is_unstable, results)):
+    if any(map(_is_unstable, entries)):
         notes.append("?: unstable, as the samples spread or drift by more than 10%.")
-    if any(result.share and result.share.is_fault for result in results):
+    if any(entry.parameters.get("measuring_fault") for entry in entries):
         notes.append("!: above the machine's limit, so a measuring fault. Do not trust it.")
-    totals = [_layer_totals(cases, layers, noun)] if layers else []
-    return "\n\n".join(filter(None, [table(_HEADER, rows), *totals, "\n".join(notes)]))
+    if doubts := [doubt for entry in entries if (doubt := _doubt(entry))]:
+        notes.append(f"~: a doubtful limit, as {doubts[0]}.")
+    totals = [
+        f"{export.printable(name)}\n" * (len(sources) > 1) + text
+        for name, layers in sources.items()
+        if (text := _layer_totals(cases, layers, noun))
+    ]
+    return "\n\n".join([table(_HEADER, rows), *totals, "\n".join(notes)])
 
 
-def _case_rows(results: Sequence[Result], tensors: Mapping[Matrix, Sequence[str]]) -> Iterator[Row]:
-    case = results[0].case
-    found = [export.printable(name) for name in tensors.get((case.shape, case.format), ())]
+def title(entry: Entry) -> str:
+    (rows, cols), name = _matrix(entry)
+    batch, device = entry.parameters["batch"], entry.parameters["device"]
+    threads = "1 thread" if entry.threads == 1 else f"{entry.threads} threads"
+    return f"{name} {rows}x{cols}, batch {batch}, {threads if device == 'cpu' else device}"
+
+
+def _matrix(entry: Entry) -> Matrix:
+    rows, cols = entry.parameters["shape"]
+    return (rows, cols), entry.parameters["format"]
+
+
+def _label(entry: Entry) -> str:
+    return export.printable(
+        f"{entry.parameters.get('kernel', '')} {entry.parameters.get('layout', '')}".strip()
+    )
+
+
+def _case_rows(entries: Sequence[Entry], tensors: Mapping[Matrix, Sequence[str]]) -> Iterator[Row]:
+    found = [export.printable(name) for name in tensors.get(_matrix(entries[0]), ())]
     if len(found) > 1 and len(", ".join(found)) > 20:
         found = [f"{found[0]} and {len(found) - 1} more"]
     names = f" ({', '.join(found)})" if found else ""
+    weights = {True: ", cold weights", False: ", hot weights", None: ""}[_are_cold(entries)]
     yield ""
-    yield f"{case}, {'cold' if results[0].cold else 'hot'} weights{names}"
-    dense = fastest(results, "dense")
-    for result in results:
-        if not result.timing:
-            yield result.kernel, " ".join(result.message.split())
+    yield title(entries[0]) + weights + names
+    dense = fastest(entries, "dense")
+    for entry in entries:
+        if not (timing := entry.timing):
+            yield _label(entry), export.printable(entry.message)
             continue
-        marks = " (hot)" * _is_hot_among_cold(result, results) + " *" * result.timing.dropped
-        share = result.share
         yield (
-            result.label + marks,
-            figure(result.seconds * 1e3),
-            f"{'?' * _is_unstable(result)}{result.timing.spread:.0%}"
-            if len(result.timing.samples) > 1
-            else "-",
-            _short(result.weight_bytes / result.seconds / 1e9),
-            _short(case.operations / result.seconds / 1e9),
-            f"{dense.seconds / result.seconds:.2f}x" if dense else "-",
-            f"{'!' * share.is_fault}{share.fraction:.0%} {_LIMITS[share.limit]:3}" if share else "-",
-            _short(result.weight_bytes / 1e6),
-            f"{result.nmse:.0e}",
+            _label(entry) + " (hot)" * _is_hot_among_cold(entry, entries) + " *" * timing.dropped,
+            figure(timing.median * 1e3),
+            f"{'?' * _is_unstable(entry)}{timing.spread:.0%}" if len(timing.samples) > 1 else "-",
+            *(_short(entry.work[name] / timing.median / 1e9) for name in ("bytes", "operations")),
+            f"{seconds(dense) / timing.median:.2f}x" if dense else "-",
+            _share(entry),
+            _short(entry.counters["weight_bytes"] / 1e6),
+            f"{entry.counters['nmse']:.0e}",
         )
-    ours, peer = fastest(results, "ours"), fastest(results, "peer")
+    for entry in entries:
+        if (peak := entry.counters.get("peak_bytes")) is not None:
+            yield f"{_label(entry)} needs {_short(peak / 1e6)} MB more during a call"
+    ours, peer = fastest(entries, "ours"), fastest(entries, "peer")
     if ours and peer:
-        ratio = peer.seconds / ours.seconds
-        yield f"{ours.label} runs at {ratio:.2f}x the speed of the best peer, {peer.kernel}"
+        ratio = seconds(peer) / seconds(ours)
+        yield f"{_label(ours)} runs at {ratio:.2f}x the speed of the best peer, {peer.parameters['kernel']}"
+    for entry in entries:
+        if ours and entry.timing and entry.parameters["kind"] == "user":
+            yield f"{_label(entry)} runs at {seconds(ours) / seconds(entry):.2f}x the speed of {_label(ours)}"
+
+
+def _share(entry: Entry) -> str:
+    if (limit := entry.parameters.get("roofline_limit")) is None:
+        return "-"
+    mark = "!" if entry.parameters["measuring_fault"] else "~" * bool(_doubt(entry))
+    return f"{mark}{entry.counters['roofline_share']:.0%} {_LIMITS[limit]:3}"
+
+
+def _doubt(entry: Entry) -> str:
+    return entry.parameters.get("roofline_doubt", "") if "roofline_limit" in entry.parameters else ""
 
 
 def _short(value: float) -> str:
     return f"{value:.2f}" if value < 1 else figure(value)
 
 
-def _is_unstable(result: Result) -> bool:
-    return bool(result.timing and not result.timing.dropped and stability.warnings(result.timing))
+def _is_unstable(entry: Entry) -> bool:
+    return bool(entry.timing and not entry.timing.dropped and stability.warnings(entry.timing))
 
 
-def _is_hot_among_cold(result: Result, results: Sequence[Result]) -> bool:
-    return bool(result.timing) and results[0].cold and not result.cold
+def _are_cold(entries: Sequence[Entry]) -> bool | None:
+    return next((entry.parameters["cold"] for entry in entries if entry.timing), None)
 
 
-def _layer_totals(cases: Sequence[Sequence[Result]], layers: Layers, noun: str) -> str:
+def _is_hot_among_cold(entry: Entry, entries: Sequence[Entry]) -> bool:
+    return bool(entry.timing and _are_cold(entries) and not entry.parameters["cold"])
+
+
+def _layer_totals(cases: Sequence[Sequence[Entry]], layers: Layers, noun: str) -> str:
     """Each kernel's time for all of a layer's tensors, if it has timed them all."""
     times: dict[tuple[str, int, int], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for results, (label, layer) in itertools.product(cases, layers.items()):
-        case, dense = results[0].case, fastest(results, "dense")
-        seconds = {result.kernel: result.seconds for result in results if result.kind != "dense"}
-        seconds["fastest dense"] = dense.seconds if dense else math.inf
-        for kernel, each in seconds.items():
-            times[label, case.threads, case.batch][kernel] += [each] * len(
-                layer.get((case.shape, case.format), ())
-            )
-    count = max(sum(map(len, layer.values())) for layer in layers.values())
+    for entries, (label, layer) in itertools.product(cases, layers.items()):
+        first, dense = entries[0], fastest(entries, "dense")
+        found = {
+            e.parameters["kernel"]: seconds(e)
+            for e in entries
+            if e.timing and e.parameters["kind"] != "dense"
+        }
+        found["fastest dense"] = seconds(dense) if dense else math.inf
+        for kernel, each in found.items():
+            uses = len(layer.get(_matrix(first), ()))
+            times[label, first.threads, first.parameters["batch"]][kernel] += [each] * uses
+    count = max((sum(map(len, layer.values())) for layer in layers.values()), default=0)
     rows = [
-        (kernel, label, str(threads), str(batch), figure(sum(parts) * 1e3))
+        (export.printable(kernel), label, str(threads), str(batch), figure(sum(parts) * 1e3))
         for (label, threads, batch), kernels in times.items()
         for kernel, parts in kernels.items()
         if len(parts) == count and math.isfinite(sum(parts))

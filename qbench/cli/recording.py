@@ -10,17 +10,35 @@ import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from qbench.bench import export, record, store
 from qbench.bench import upload as uploading
 from qbench.bench.record import Record
+from qbench.cli import options
 
 TOKEN_VARIABLE = "QBENCH_UPLOAD_TOKEN"
 
 NoSave = Annotated[bool, typer.Option("--no-save", help="Keep this run out of the history.")]
+
+
+@dataclass
+class Conditions:
+    cold: Annotated[bool, typer.Option("--cold", help="Flush the caches before every call.")] = False
+    callers: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Threads that call at once, each with its own inputs.")
+    ] = 1
+    memory: Annotated[bool, typer.Option("--memory", help="Also measure a call's peak memory.")] = False
+    only: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Time only implementations with this in their name."),
+    ] = None
+
+    def settings(self) -> dict[str, Any]:
+        only = options.parse_list(self.only)
+        return {"cold": self.cold, "callers": self.callers, "memory": self.memory, "only": only}
 
 
 @dataclass

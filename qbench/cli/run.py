@@ -52,20 +52,13 @@ class Choice:
 
 
 @dataclass
-class Timing:
+class Timing(recording.Conditions):
     iters: Annotated[int | None, _count("Timed calls of each implementation. Default: calibrated.")] = None
     seconds: Annotated[float, typer.Option(metavar="S", help="For each, when calibrated.")] = 1.0
     warmup: Annotated[int, _count("Untimed calls, after the one that is checked.", 0)] = 1
     repetitions: Annotated[int, _count("Passes over all cases, whose samples are pooled.")] = 1
     threads: Annotated[
         int | None, _count("For qbench, torch and BLAS. Default: all cores.", 1, MAX_THREADS)
-    ] = None
-    cold: Annotated[bool, typer.Option("--cold", help="Flush the caches before every call.")] = False
-    callers: Annotated[int, _count("Threads that call at once, each with its own inputs.")] = 1
-    memory: Annotated[bool, typer.Option("--memory", help="Also measure a call's peak memory.")] = False
-    only: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME", help="Time only implementations with this in their name."),
     ] = None
     no_save: recording.NoSave = False
 
@@ -120,12 +113,9 @@ def measure(
         warmup=timing.warmup,
         repetitions=timing.repetitions,
         threads=timing.threads,
-        cold=timing.cold,
-        callers=timing.callers,
-        memory=timing.memory,
         cuda_graph=cuda_graph,
-        only=options.parse_list(timing.only),
         roofline=timing.iters is None,  # with a fixed count, a profile should show the case alone
+        **timing.settings(),
     )
     print(output.machine_line([timing.threads or qbench.get_num_threads()]), end="\n\n", flush=True)
     with recording.recorded(title, outputs, save=not timing.no_save, code=code) as saved:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from qbench.tensor import QTensor
+
 
 class Unavailable(Exception):
     """The implementation is not installed, or cannot run this case. The message says which."""
@@ -19,6 +21,10 @@ class Weights:
     raw: np.ndarray
     format: str
     shape: tuple[int, int]
+
+    def tensor(self) -> QTensor:
+        """A new copy."""
+        return QTensor.from_bytes(self.raw, self.format, self.shape)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The qmatmul suite on a GPU: our kernels, torch's int4 kernel and dense float16, checked and then timed."""
+"""Who takes part in the qmatmul suite on a GPU: our kernels, torch's int4 kernel and dense float16."""
 
 from __future__ import annotations
 
@@ -6,8 +6,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import cast
 
 import numpy as np
@@ -16,100 +15,78 @@ import torch
 import qbench
 from qbench import tune
 from qbench._backends.cuda import CudaStorage
-from qbench._measure import cuda_clock, timing
 from qbench._torch.private import int4_functions
+from qbench.bench.lineup import Kept
 from qbench.peers import blocks
-from qbench.peers.interface import Unavailable, Weights
-from qbench.suites import workload
-from qbench.suites.qmatmul_plan import Case, Kind, Plan, Result
-
-OURS, INT4, DENSE = "qbench cuda", "torch int4 cuda", "torch float16 cuda"
+from qbench.peers.interface import Call, Layout, Unavailable, Weights
+from qbench.suites.qmatmul_plan import Contender, Plan
 
 _OUR_NMSE = 1e-5
-_OTHERS_NMSE = 1e-3  # they promise no contract: this admits bfloat16's rounding, and no real fault
-_MOST_COPIES = 256
-_MIN_ROUNDS = 7
 
 Multiply = Callable[[torch.Tensor], torch.Tensor]
 
 
-@dataclass(frozen=True)
-class _Kernel:
-    name: str
-    kind: Kind
-    copies: list[Multiply]  # one for each copy of the weights
-    nbytes: int = 0
-    dtype: torch.dtype = torch.float16
-    absence: str = ""  # why there are no copies
+def contenders(plan: Plan) -> list[Contender]:
+    return [
+        Contender("qbench cuda", "ours", functools.partial(_ours, plan), bound=_OUR_NMSE),
+        Contender("torch int4 cuda", "peer", functools.partial(_int4, plan)),
+        Contender("torch float16 cuda", "dense", functools.partial(_dense, plan)),
+    ]
 
 
-def run(
-    plan: Plan, device: str, progress: Callable[[str], object] = lambda _: None
-) -> Iterator[list[Result]]:
-    """Each case's results as soon as they are known."""
-    for shape, format_name in plan.matrices:
-        progress(f"preparing {format_name} {shape[0]}x{shape[1]}")
-        try:
-            yield from _run_batches(plan, plan.weights(format_name, shape), device, progress)
-        except torch.OutOfMemoryError:
-            raise ValueError(
-                f"{shape[0]}x{shape[1]} at batch {max(plan.batches)} won't fit in the memory of {device} "
-                f"with its baselines"
-            ) from None
+def _storage(plan: Plan, weights: Weights, kept: Kept) -> CudaStorage:
+    """This suite measures that backend, and copies its matrices."""
+    return cast(CudaStorage, kept("on the GPU", lambda _: weights.tensor().to(plan.device))._storage)
 
 
-def _run_batches(
-    plan: Plan, weights: Weights, device: str, progress: Callable[[str], object]
-) -> Iterator[list[Result]]:
-    reference = workload.Reference(weights, plan.batches)
-    w = qbench.QTensor.from_bytes(weights.raw, weights.format, weights.shape).to(device)
-    storage = cast(CudaStorage, w._storage)  # this suite measures that backend, and copies its matrices
-    where = storage.matrix.data.device
-    kernels = [_ours(storage, where), _int4(weights, where), _dense(storage, where)]
-    for batch in plan.batches:
-        case = Case(weights.format, weights.shape, batch, 1)
-        progress(f"{'tuning and timing' if plan.tune else 'timing'} {case}")
-        if plan.tune:
-            with tune.enabled():
-                qbench.qmatmul(torch.zeros((batch, w.shape[1]), dtype=torch.float16, device=where), w)
-        yield _run_case(plan, case, kernels, reference, where)
+def _layout(copies: list[Multiply], nbytes: int, device: torch.device, dtype: torch.dtype) -> Layout:
+    def bind(x: np.ndarray) -> Call:
+        own, turns = torch.from_numpy(x).to(device, dtype), itertools.cycle(copies)
+        return Call(lambda: next(turns)(own), lambda: copies[0](own).float().cpu().numpy(), len(copies))
+
+    return Layout("", nbytes, bind)
 
 
-def _copy_count(nbytes: int, device: torch.device) -> int:
-    return min(_MOST_COPIES, math.ceil(cuda_clock.cold_bytes(device) / nbytes))
-
-
-def _ours(storage: CudaStorage, device: torch.device) -> _Kernel:
-    def copy() -> Multiply:
-        matrix = dataclasses.replace(storage.matrix, data=storage.matrix.data.clone())
-        twin = CudaStorage(storage.format, matrix, storage.gpu)
-        return functools.partial(qbench.qmatmul, w=qbench.QTensor._wrap(twin, (twin.rows, twin.cols)))
-
-    nbytes = storage.matrix.data.nbytes
-    return _Kernel(OURS, "ours", [copy() for _ in range(_copy_count(nbytes, device))], nbytes)
-
-
-def _dense(storage: CudaStorage, device: torch.device) -> _Kernel:
-    floats = storage.dequantize(slice(0, storage.rows), torch.float16)
-    copies = [floats, *(floats.clone() for _ in range(_copy_count(floats.nbytes, device) - 1))]
-    linear = torch.nn.functional.linear
-    return _Kernel(DENSE, "dense", [functools.partial(linear, weight=copy) for copy in copies], floats.nbytes)
-
-
-def _int4(weights: Weights, device: torch.device) -> _Kernel:
-    try:
-        packed, factors = _pack_int4(weights, device)
-    except Unavailable as reason:
-        return _Kernel(INT4, "peer", [], absence=str(reason))
-
-    multiply = int4_functions("cuda")[1]
+def _ours(plan: Plan, weights: Weights, x: np.ndarray, kept: Kept) -> list[Layout]:
+    storage = _storage(plan, weights, kept)
+    data = storage.matrix.data
 
     def copy() -> Multiply:
-        own = packed.clone(), blocks.BLOCK, factors.clone()
-        return lambda x: multiply(x, *own)
+        twin = CudaStorage(
+            storage.format, dataclasses.replace(storage.matrix, data=data.clone()), storage.gpu
+        )
+        return functools.partial(qbench.qmatmul, w=qbench.QTensor._wrap(twin, weights.shape))
 
-    nbytes = packed.nbytes + factors.nbytes
-    return _Kernel(INT4, "peer", [copy() for _ in range(_copy_count(nbytes, device))], nbytes, torch.bfloat16)
+    copies = kept("ours", lambda _: [copy() for _ in range(plan.copies(weights.shape, data.nbytes))])
+    if plan.tune:
+        with tune.enabled():
+            copies[0](torch.zeros(x.shape, dtype=torch.float16, device=data.device))
+    return [_layout(copies, data.nbytes, data.device, torch.float16)]
+
+
+def _dense(plan: Plan, weights: Weights, _: np.ndarray, kept: Kept) -> list[Layout]:
+    def load(_: object) -> list[Layout]:
+        floats = _storage(plan, weights, kept).dequantize(slice(0, weights.shape[0]), torch.float16)
+        others = (floats.clone() for _ in range(plan.copies(weights.shape, floats.nbytes) - 1))
+        copies = [functools.partial(torch.nn.functional.linear, weight=each) for each in (floats, *others)]
+        return [_layout([*copies], floats.nbytes, floats.device, torch.float16)]
+
+    return kept("dense", load)
+
+
+def _int4(plan: Plan, weights: Weights, _: np.ndarray, kept: Kept) -> list[Layout]:
+    def load(_: object) -> list[Layout]:
+        packed, factors = _pack_int4(weights, _storage(plan, weights, kept).matrix.data.device)
+        multiply, nbytes = int4_functions("cuda")[1], packed.nbytes + factors.nbytes
+
+        def copy() -> Multiply:
+            own = packed.clone(), blocks.BLOCK, factors.clone()
+            return lambda x: multiply(x, *own)
+
+        copies = [copy() for _ in range(plan.copies(weights.shape, nbytes))]
+        return [_layout(copies, nbytes, packed.device, torch.bfloat16)]
+
+    return kept("int4", load)
 
 
 def _pack_int4(weights: Weights, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
@@ -133,43 +110,3 @@ def _pack_int4(weights: Weights, device: torch.device) -> tuple[torch.Tensor, to
     except (AttributeError, RuntimeError) as error:
         raise Unavailable(f"refuses this case: {str(error).splitlines()[0]}") from error
     return packed, factors
-
-
-def _run_case(
-    plan: Plan, case: Case, kernels: list[_Kernel], reference: workload.Reference, device: torch.device
-) -> list[Result]:
-    results = [Result(case, k.name, k.kind, weight_bytes=k.nbytes, message=k.absence) for k in kernels]
-    samplers = {}
-    for kernel, result in zip(kernels, results, strict=True):
-        if kernel.copies and _passes(kernel, result, reference, device):
-            x = torch.from_numpy(reference.x[: case.batch]).to(device, kernel.dtype)
-            call = functools.partial(_take_turn, itertools.cycle(kernel.copies), x)
-            samplers[kernel.name] = cuda_clock.sampler(call, device, turns=len(kernel.copies))
-            result.cold = len(kernel.copies) * kernel.nbytes >= cuda_clock.cold_bytes(device)
-    if samplers:
-        counts = timing.fixed_counts(plan.iterations)
-        timings = timing.measure(samplers, seconds=plan.seconds, min_rounds=_MIN_ROUNDS, **counts)
-        for result in results:
-            result.timing = timings.get(result.kernel)
-    return results
-
-
-def _take_turn(turns: Iterator[Multiply], x: torch.Tensor) -> torch.Tensor:
-    return next(turns)(x)
-
-
-def _passes(kernel: _Kernel, result: Result, reference: workload.Reference, device: torch.device) -> bool:
-    """Check the output at the batch that is timed, and at a larger one if that gives too few numbers."""
-
-    def product(tokens: int) -> np.ndarray:
-        x = torch.from_numpy(reference.x[:tokens]).to(device, kernel.dtype)
-        return kernel.copies[0](x).float().cpu().numpy()
-
-    batch = result.case.batch
-    y = product(batch)
-    if (tokens := workload.checked_batch(result.case.shape[0], batch)) > batch:
-        y = np.concatenate([y, product(tokens)[batch:]])
-    result.nmse, bound = reference.nmse(y), _OUR_NMSE if kernel.kind == "ours" else _OTHERS_NMSE
-    if result.nmse > bound:
-        result.message, result.failed = f"wrong output: NMSE {result.nmse:.1e}, above {bound:.0e}", True
-    return not result.failed

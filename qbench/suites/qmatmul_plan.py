@@ -1,23 +1,19 @@
-"""What a run of the qmatmul suite is asked to do, and what it finds."""
+"""What a run of the qmatmul suite is asked to do."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
-import qbench
 from qbench._measure import machine
-from qbench._measure.timing import Timing
-from qbench.bench import stability
-from qbench.bench.record import Entry
-from qbench.bench.roofline import Roofline, Share
-from qbench.peers.interface import Weights
+from qbench.bench.lineup import Kept
+from qbench.peers.interface import Layout, Weights
 from qbench.suites import workload
 from qbench.suites.models import Shape
 from qbench.tensor import QTensor
@@ -30,8 +26,20 @@ CONTRACT = {"int8": 1e-4, "float": 1e-10}  # the largest NMSE that each precisio
 # How many times over a peer holds its copies: two layouts, or the model, its bytes and its packing.
 _HOLDINGS = {"ggml": 2, "ik_llama.cpp": 2, "onnxruntime": 5, "torch int4": 1}
 
-Kind = Literal["ours", "peer", "dense"]
+_OTHERS_NMSE = 1e-3  # they promise no contract: this admits bfloat16's rounding, and no real fault
+_MOST_GPU_COPIES = 256
+
 Matrix = tuple[Shape, str]  # and its format
+Kernel = Callable[[QTensor], Callable[[Any], Any]]
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    kind: Literal["ours", "user", "peer", "dense"]
+    load: Callable[[Weights, np.ndarray, Kept], list[Layout]]  # it also gets x, and may raise Unavailable
+    arithmetic: str | None = None  # the peak of the roofline that bounds it
+    bound: float = _OTHERS_NMSE
 
 
 @dataclass(frozen=True)
@@ -46,10 +54,9 @@ class Plan:
     peers: Sequence[str] = ()
     dense: Sequence[str] = DENSE
     ik_library: Path | None = None
-    iterations: int | None = None  # timed calls of each candidate; None fills `seconds`
-    seconds: float = 0.4
+    kernels: Mapping[str, Kernel] = field(default_factory=dict)  # a user's
     tune: bool = False
-    roofline: bool = True
+    callers: int = 1  # each has weights of its own
     reuse_output: bool = True  # as every peer but torch int4 does
     device: str = "cpu"
     tensors: Mapping[Matrix, QTensor] = field(default_factory=dict)  # in place of the shapes and formats
@@ -69,10 +76,6 @@ class Plan:
                 )
 
     @property
-    def case_count(self) -> int:
-        return math.prod(map(len, (self.matrices, self.threads, self.batches)))
-
-    @property
     def matrices(self) -> list[Matrix]:
         return list(self.tensors or itertools.product(self.shapes, self.formats))
 
@@ -82,19 +85,32 @@ class Plan:
         raw = np.frombuffer(bytearray(self.tensors[shape, format_name].to_bytes()), np.uint8)
         return Weights(raw.reshape(shape[0], -1), format_name, shape)
 
+    @property
+    def cold_bytes(self) -> int:
+        if self.device == "cpu":
+            return machine.cold_bytes()
+        from qbench._measure import cuda_clock
+
+        return cuda_clock.cold_bytes(self.device)
+
+    def copies(self, shape: Shape, nbytes: int) -> int:
+        if self.device == "cpu":
+            return workload.copies(shape, nbytes)
+        return min(_MOST_GPU_COPIES, math.ceil(self.cold_bytes / nbytes))
+
     def _memory(self, shape: Shape, format_name: str) -> int:
         rows, cols = shape
         packed, floats = rows * BY_NAME[format_name].row_bytes(cols), 4 * rows * cols
-        holdings = 1.1 + sum(_HOLDINGS[name] for name in self.peers)
+        holdings = 1.1 + 2 * len(self.kernels) + sum(_HOLDINGS[name] for name in self.peers)
         total = 3 * packed + holdings * packed * workload.copies(shape, packed)
-        if self.dense:
+        if self.dense and self.device == "cpu":
             total += sum(size * workload.copies(shape, size) for size in (floats, floats // 2))
         if "torch int4" in self.peers:
             total += 1.5 * floats  # it packs from int32 codes
         # Each candidate has an input and an output of its own, and the reference has float64 ones.
-        candidates = len(self.precisions) + 2 * len(self.peers) + len(self.dense) + 3
+        candidates = len(self.precisions) + 2 * len(self.peers) + len(self.dense) + len(self.kernels) + 3
         total += candidates * 4 * (rows + cols) * workload.checked_batch(rows, max(self.batches))
-        return int(total + self.roofline * machine.cold_bytes())
+        return int(total * self.callers + machine.cold_bytes())
 
 
 def check_columns(cols: int, format_name: str) -> None:
@@ -105,81 +121,3 @@ def check_columns(cols: int, format_name: str) -> None:
             f"{', '.join(fitting)} would fit" if fitting else f"no format fits; try {cols + -cols % block}"
         )
         raise ValueError(f"{format_name} needs a multiple of {block} columns, not {cols}: {advice}")
-
-
-@dataclass(frozen=True)
-class Case:
-    format: str
-    shape: Shape
-    batch: int
-    threads: int
-    device: str = "cpu"
-
-    @property
-    def operations(self) -> int:
-        return 2 * self.batch * math.prod(self.shape)
-
-    def __str__(self) -> str:
-        threads = "1 thread" if self.threads == 1 else f"{self.threads} threads"
-        where = threads if self.device == "cpu" else self.device
-        return f"{self.format} {self.shape[0]}x{self.shape[1]}, batch {self.batch}, {where}"
-
-
-@dataclass
-class Result:
-    """One kernel on one case. Without a timing, `message` says why there is none."""
-
-    case: Case
-    kernel: str
-    kind: Kind
-    layout: str = ""
-    timing: Timing | None = None
-    weight_bytes: int = 0
-    cold: bool = False
-    nmse: float = math.nan
-    share: Share | None = None
-    message: str = ""
-    failed: bool = False  # its output was wrong
-    limits: Roofline | None = None
-    yardstick: list[float] = field(default_factory=list)
-
-    @property
-    def label(self) -> str:
-        return f"{self.kernel} {self.layout}".strip()
-
-    @property
-    def seconds(self) -> float:
-        return self.timing.median if self.timing else math.inf
-
-    def to_entry(self) -> Entry:
-        case, (rows, cols) = self.case, self.case.shape
-        kernel = self.kernel.replace(" ", "_")
-        where = f"threads:{case.threads}" if case.device == "cpu" else case.device
-        problem = f"qmatmul/{case.format}/{rows}x{cols}/batch:{case.batch}"
-        parameters: dict[str, Any] = {
-            "benchmark": "qmatmul",
-            "case": f"{problem}/{where}",
-            "kernel": self.kernel,
-        }
-        parameters |= {"kind": self.kind, "format": case.format, "shape": case.shape, "batch": case.batch}
-        parameters |= {"device": case.device}
-        counters = {"weight_bytes": self.weight_bytes, "nmse": self.nmse}
-        if self.kind == "ours":
-            counters["bits_per_weight"] = qbench.FORMATS[case.format].bits_per_weight
-            counters["weight_nmse"] = workload.encoding_error(case.format)
-        if self.limits:
-            counters |= {f"roofline_{name}": rate for name, rate in asdict(self.limits).items()}
-        if self.timing:
-            parameters |= {"layout": self.layout, "cold": self.cold, "dropped": self.timing.dropped}
-        if self.share:
-            parameters |= {"roofline_limit": self.share.limit, "measuring_fault": self.share.is_fault}
-            counters["roofline_share"] = self.share.fraction
-        work = {"bytes": self.weight_bytes, "operations": case.operations}
-        entry = Entry(f"{problem}/{kernel}/{where}", case.threads, self.timing, parameters, work, counters)
-        entry.message, entry.failed, entry.yardstick = self.message, self.failed, self.yardstick
-        return stability.annotated(entry)
-
-
-def fastest(results: Sequence[Result], kind: Kind) -> Result | None:
-    timed = [result for result in results if result.kind == kind and result.timing]
-    return min(timed, key=lambda result: result.seconds, default=None)

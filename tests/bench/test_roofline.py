@@ -1,6 +1,11 @@
+import itertools
+
 import pytest
 
-from qbench.bench.roofline import Roofline
+from qbench import bench
+from qbench.bench import runner
+from qbench.bench.roofline import Probes, Roofline, Survey
+from qbench.bench.settings import Settings
 
 LIMITS = Roofline(memory=10, int8=1000, float32=100)
 
@@ -18,3 +23,44 @@ def test_cached_weights_are_not_held_to_the_memory_limit():
 @pytest.mark.parametrize(("seconds", "is_fault"), [(1.9, True), (2.1, False)])
 def test_beating_the_limit_is_a_fault(seconds, is_fault):
     assert LIMITS.share(seconds, 20, 1, "int8").is_fault == is_fault
+
+
+class Scripted(Probes):
+    def __init__(self, *memory):
+        super().__init__()
+        self.memory = iter(memory)
+
+    def take(self):
+        return Roofline(next(self.memory), 1000, 100)
+
+
+def surveyed(probes, count):
+    survey = Survey(probes)
+    for _ in range(count - 2):
+        survey.probe()
+    survey.finish()
+    return survey
+
+
+def test_one_disturbed_probe_moves_nothing():
+    survey = surveyed(Scripted(10, 10, 3, 10, 10), 5)
+    assert (survey.limits, survey.doubt()) == (LIMITS, "")
+
+
+def test_a_limit_that_wavers_or_has_fallen_is_doubted_by_those_whom_it_binds():
+    probes = Scripted(10, 10, 10, 7, 7, 7, 8, 10, 12)
+    steady, fallen, wavering = (surveyed(probes, 3) for _ in range(3))
+    assert steady.doubt() == fallen.doubt(["int8"]) == ""
+    assert "memory probe fell to 70%" in fallen.doubt(["memory"])
+    assert "memory probe spread by 10%" in wavering.doubt()
+
+
+def test_the_limits_are_probed_between_the_samples(monkeypatch):
+    events = []
+    monkeypatch.setattr(Probes, "take", lambda _: events.append("probe") or LIMITS)
+    monkeypatch.setattr(Survey, "is_due", True)
+    case = bench.Case(lambda: events.append("call"), operations=1, nbytes=1)
+    instances = bench.benchmark(name="two")(lambda: {"a": case, "b": case}).instances()
+    ((entry, _),) = runner.results(instances, Settings(iterations=3, warmup=0, roofline=True))
+    assert [kind for kind, _ in itertools.groupby(events)] == ["call", "probe"] * 4
+    assert entry.counters["roofline_memory"] == 10

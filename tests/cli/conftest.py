@@ -20,7 +20,7 @@ def run(capsys):
 @pytest.fixture
 def limits(monkeypatch):
     def pretend(rate):
-        monkeypatch.setattr(roofline, "measure", lambda seconds=0: roofline.Roofline(rate, rate, rate))
+        monkeypatch.setattr(roofline.Probes, "take", lambda _: roofline.Roofline(rate, rate, rate))
 
     pretend(1e15)
     return pretend

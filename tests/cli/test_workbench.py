@@ -252,8 +252,6 @@ def test_a_suites_format_is_set_in_any_letter_case(run):
 @pytest.mark.parametrize(
     ("option", "answer"),
     [
-        ("--memory", "skipped"),
-        ("--cold", "skipped"),
         ("--set batch=0", "positive"),
         ("--set shape=64", "two"),
     ],

@@ -8,7 +8,8 @@ from devices import DEVICE, assert_product, doubles, each_path, gpu, inputs, nee
 
 import qbench
 from qbench import nn, tune
-from qbench.suites import qmatmul_cuda
+from qbench.bench.settings import Settings
+from qbench.suites import qmatmul
 from qbench.suites.qmatmul_plan import Plan
 from qbench_kernels.cuda import configs
 
@@ -90,7 +91,7 @@ def test_load_gguf(model_type, tmp_path):
 
 def test_the_suite_tunes_and_times(monkeypatch, tmp_path):
     monkeypatch.setenv("QBENCH_CACHE_DIR", str(tmp_path))
-    plan = Plan([(1024, 1024)], ["q4_0"], [1, 16], [1], dense=(), seconds=0.05, tune=True, roofline=False)
-    results = [result for results in qmatmul_cuda.run(plan, "cuda") for result in results]
+    plan = Plan([(1024, 1024)], ["q4_0"], [1, 16], [1], tune=True, device="cuda")
+    results = [result for results in qmatmul.run(plan, Settings(seconds=0.05)) for result in results]
     assert all(result.timing and not result.failed for result in results)
     assert [winner.skipped for winner in tune.winners()] == [{}, {}]

@@ -13,7 +13,9 @@ import qbench
 from qbench import tune
 from qbench._backends import cuda
 from qbench._measure import cuda_clock, timing
-from qbench.suites import qmatmul_cuda
+from qbench.bench import trial
+from qbench.bench.settings import Settings
+from qbench.suites import qmatmul
 from qbench.suites.qmatmul_plan import Plan
 from qbench_kernels.cuda import configs
 from qbench_kernels.cuda.configs import Matvec
@@ -134,12 +136,16 @@ def test_the_suite_checks_and_then_times(is_right, fake, monkeypatch):
 
     monkeypatch.setattr(qbench.QTensor, "to", lambda w, _: place(w, "plain"))
     monkeypatch.setattr(cuda.CudaStorage, "multiply", timed)
-    plan = Plan([(64, 64)], ["q4_0", "q8_0"], [1, 3], [1], dense=(), iterations=2, roofline=False)
-    cases = list(qmatmul_cuda.run(plan, "cuda"))
-    assert [(ours.case.format, ours.case.batch) for ours, _, _ in cases] == [
-        (name, batch) for name in plan.formats for batch in plan.batches
+    monkeypatch.setattr(trial, "missing_device", lambda _: None)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda _: None)
+    plan = Plan([(64, 64)], ["q4_0", "q8_0"], [1, 3], [1], device="cuda")
+    cases = list(qmatmul.run(plan, Settings(iterations=2)))
+    assert [ours.name for ours, _, _ in cases] == [
+        f"qmatmul/{name}/64x64/batch:{batch}/qbench_cuda/cuda"
+        for name in plan.formats
+        for batch in plan.batches
     ]
     for ours, _, dense in cases:
-        assert ours.failed != is_right and dense.nmse < 1e-5 and dense.timing and dense.cold
-        assert ours.seconds == pytest.approx(1e-3) if is_right else "wrong output" in ours.message
+        assert ours.failed != is_right and dense.counters["nmse"] < 1e-5 and dense.parameters["cold"]
+        assert ours.timing.median == pytest.approx(1e-3) if is_right else "wrong output" in ours.message
     assert cases[-1][1].message == "has no q8_0"

@@ -1,0 +1,80 @@
+"""A user's kernel in the qmatmul suite: a function that takes a QTensor, and returns `multiply(x)`."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from qbench import _arrays, _parity
+from qbench._hub import expanded
+from qbench._measure.comparison import Mismatch
+from qbench.bench import sources
+from qbench.bench.lineup import Kept
+from qbench.bench.suggest import unknown
+from qbench.peers.interface import Call, Layout, Weights
+from qbench.suites.qmatmul_plan import Contender, Kernel, Plan
+
+
+def find(specifications: Iterable[str]) -> dict[str, Kernel]:
+    """Each FILE:NAME, under the name that it has in tables and records."""
+    found: dict[str, Kernel] = {}
+    execute = functools.cache(sources.execute)
+    for text in specifications:
+        file, _, name = text.rpartition(":")
+        if not file or not name.isidentifier():
+            raise ValueError(f"--kernel takes FILE:NAME, as in mine.py:kernel; got {text!r}")
+        if not (path := expanded(file)).is_file():
+            raise ValueError(f"there is no file {file}")
+        names = vars(execute(path.resolve()))
+        if name not in names:
+            own = [key for key, value in names.items() if callable(value) and not key.startswith("_")]
+            raise ValueError(f"{file}: {unknown('kernel', name, own)}")
+        if not callable(kernel := names[name]):
+            raise ValueError(f"{text} must be a function that takes a QTensor, not a {type(kernel).__name__}")
+        if found.setdefault(label := f"{path.stem}:{name}", kernel) is not kernel:
+            raise ValueError(f"two kernels are named {label}; rename one of them, or its file")
+    return found
+
+
+def contenders(plan: Plan) -> list[Contender]:
+    """They may quantize their activations, unless only precision="float" is timed."""
+    precision, peak = ("int8", "int8") if "int8" in plan.precisions else ("float", "float32")
+    return [
+        Contender(name, "user", functools.partial(_load, plan, name, precision), peak)
+        for name in plan.kernels
+    ]
+
+
+def _load(plan: Plan, name: str, precision: str, weights: Weights, _: np.ndarray, kept: Kept) -> list[Layout]:
+    count = plan.copies(weights.shape, weights.raw.nbytes)
+    w = kept("checked weights", lambda _: weights.tensor())
+
+    def prepare() -> Callable[[Any], Any]:
+        if not callable(multiply := plan.kernels[name](weights.tensor().to(plan.device))):
+            raise Mismatch(f"it must return a function, multiply(x), and not a {type(multiply).__name__}")
+        return multiply
+
+    copies = kept(name, lambda _: [prepare() for _ in range(count)])
+    converted = kept((name, "inputs"), lambda _: _parity.input_converter(copies[0], w.to(plan.device)))
+    turns = itertools.cycle(copies)
+
+    def bind(x: np.ndarray) -> Call:
+        own = converted(x.copy())
+        for multiply in copies:  # each may compile or repack in its first call
+            multiply(own)
+
+        def output() -> np.ndarray:
+            y = next(turns)(own)
+            try:
+                _parity.assert_matmul_close(y, x, w, precision=precision)
+            except AssertionError as error:
+                raise Mismatch(f"wrong output: {error}") from None
+            return _arrays.as_numpy(y).astype(np.float32)
+
+        return Call(lambda: next(turns)(own), output, count)
+
+    return [Layout("", weights.raw.nbytes, bind)]

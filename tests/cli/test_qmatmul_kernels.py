@@ -1,0 +1,151 @@
+"""`qbench qmatmul` on the common runner, and with a user's kernels."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import qbench
+from qbench.bench import roofline, store
+from qbench.suites import workload
+
+SMALL = "qmatmul --shape 64x256 --batch 2 --iters 2"
+NAME = "qmatmul/q4_0/64x256/batch:2/{}/threads:1"
+KERNELS = """
+import numpy as np
+import torch
+
+prepared = []
+
+def right(w):
+    prepared.append(floats := w.dequantize().T)
+    return lambda x: np.dot(x.view(np.ndarray), floats)
+
+def in_torch(w):
+    floats = torch.from_numpy(w.dequantize())
+    return lambda x: torch.nn.functional.linear(x, floats)
+
+def one_wrong_element(w):
+    def multiply(x):
+        y = x @ w.dequantize().T
+        y[-1, 7] += 3
+        return y
+    return multiply
+
+def transposed(w):
+    return lambda x: w.dequantize() @ x.T
+
+def raises(w):
+    return lambda x: 1 / 0
+
+def exits(w):
+    raise SystemExit("\\x1b[31mbye")
+
+def forgets_to_return(w):
+    pass
+
+def returns_nothing(w):
+    return lambda x: None
+
+number = 3
+"""
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch, limits):
+    monkeypatch.chdir(tmp_path)
+    Path("mine.py").write_text(KERNELS, "utf-8-sig", newline="\r\n")
+
+
+def stored():
+    return {entry.name: entry for entry in store.load("latest").entries}
+
+
+def test_numpy_and_torch_kernels_are_timed_beside_ours(run):
+    status, out, _ = run(f"{SMALL} --threads 1 --kernel mine.py:right --kernel mine.py:in_torch")
+    assert status == 0
+    ours, theirs = (stored()[NAME.format(name)] for name in ("qbench_int8", "mine:in_torch"))
+    assert theirs.counters["nmse"] < 1e-10 and theirs.parameters["roofline_limit"] == "int8"
+    ratio = re.search(r"mine:in_torch runs at (\S+)x the speed of qbench int8", out)[1]
+    assert float(ratio) == pytest.approx(ours.timing.median / theirs.timing.median, abs=0.006)
+    assert re.search(r"^mine:right +0\.", out, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("name", "row"),
+    [
+        ("one_wrong_element", r"wrong output: .*7"),
+        ("transposed", r"wrong output: .*shape"),
+        ("raises", r"ZeroDivisionError: division by zero \(mine.py, line 26\)"),
+        ("exits", r"SystemExit: \\x1b\[31mbye"),
+        ("forgets_to_return", "must return a function"),
+        ("returns_nothing", "None"),
+    ],
+)
+def test_a_faulty_kernel_gets_a_row_and_the_rest_are_timed(run, name, row):
+    status, out, err = run(f"{SMALL} --threads 1 --kernel mine.py:{name} --kernel mine.py:right")
+    assert status == 1
+    assert re.search(f"^mine:{name} .*{row}", out, re.MULTILINE), out
+    assert f"mine:{name} failed on q4_0 64x256, batch 2" in err
+    assert [name for name, entry in stored().items() if not entry.timing] == [NAME.format(f"mine:{name}")]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "cause"),
+    [
+        ("absent.py:right", "there is no file absent.py"),
+        ("mine.py", "FILE:NAME"),
+        ("mine.py:rihgt", "right"),
+        ("mine.py:number", "must be a function"),
+        ("bad.py:kernel", "ModuleNotFoundError: No module named 'nowhere' (bad.py, line 1)"),
+        ("mine.py:right --kernel other/mine.py:right", "two kernels are named mine:right"),
+    ],
+)
+def test_a_kernel_that_cannot_be_found_is_named(run, kernel, cause):
+    Path("bad.py").write_text("import nowhere")
+    Path("other").mkdir()
+    Path("other/mine.py").write_text(KERNELS)
+    status, out, err = run(f"{SMALL} --kernel {kernel}")
+    assert (status, out) == (2, "")
+    assert cause in err
+
+
+def test_a_kernel_prepares_each_cold_copy_once_for_all_batches(run, monkeypatch):
+    monkeypatch.setattr(workload, "copies", lambda *_: 3)
+    Path("counted.py").write_text("from mine import *\ndef kernel(w):\n print('prepared')\n return right(w)")
+    status, out, _ = run(f"{SMALL} --batch 5 --kernel counted.py:kernel --only counted")
+    assert (status, out.count("prepared"), "qbench int8" in out) == (0, 3, False)
+
+
+@pytest.mark.parametrize("command", [SMALL, "run qmatmul --set shape=64x256 --set batch=2 --iters 2"])
+@pytest.mark.parametrize(
+    ("option", "mark"), [("--cold", "/cold"), ("--callers 2", "/callers:2"), ("--memory", "")]
+)
+def test_the_runners_conditions_apply(run, command, option, mark):
+    assert run(f"{command} --threads 1 --only qbench,numpy {option}")[0] == 0
+    assert list(stored()) == [NAME.format(name) + mark for name in ("qbench_int8", "numpy_float32")]
+    for entry in stored().values():
+        assert entry.parameters["cold"] == (option == "--cold")
+        assert ("peak_bytes" in entry.counters) == (option == "--memory")
+
+
+def test_only_must_name_a_kernel(run):
+    status, _, err = run(f"{SMALL} --only qbnech")
+    assert status == 2 and "--only left nothing to time" in err
+
+
+def test_every_file_is_timed(run):
+    for name, rows in (("a", 32), ("b", 64)):
+        qbench.save_gguf(f"{name}.gguf", {"w.weight": qbench.quantize(np.ones((rows, 64)), "q8_0")})
+    status, out, _ = run("qmatmul --gguf a.gguf --gguf b.gguf --batch 1 --iters 1 --only qbench")
+    assert (status, [entry.parameters["shape"] for entry in stored().values()]) == (0, [[32, 64], [64, 64]])
+    assert re.findall(r"^(\S+)\nall 1 tensors", out, re.MULTILINE) == ["a.gguf", "b.gguf"]
+
+
+def test_a_doubtful_limit_is_marked(run, monkeypatch):
+    assert "~" not in run(SMALL)[1]
+    monkeypatch.setattr(roofline.Probes, "take", lambda _: roofline.Roofline(1e15, 1e14, 1e15))
+    out = run(SMALL)[1]
+    assert re.search(r"qbench int8 .* ~0% i8", out) and "int8 probe was slower" in out
+    assert all(entry.parameters["roofline_doubt"] for entry in stored().values())
