@@ -1,4 +1,4 @@
-"""What the runner times in one case. A user's cases become a Lineup, and a built-in suite may return its own."""
+"""What the runner times in one case. A user's cases become a Lineup; a built-in suite may give its own."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """What this machine can do at best, and how near a result comes to that.
 
-The limits of a shared machine change from second to second, so they are probed among the samples that they judge.
+A shared machine's limits change by the second, so they are probed among the samples that they judge.
 """
 
 from __future__ import annotations

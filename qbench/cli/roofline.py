@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from qbench.cli import options, output
+from qbench.cli import options, output, recording
 
 _PROBES = 50
 
@@ -37,9 +37,11 @@ def roofline(
             rates = (output.figure(rate / 1e9) for rate in dataclasses.astuple(survey.limits))
             rows.append((str(count), *rates))
             if doubt := survey.doubt():
-                doubts.append(f"Doubtful with --threads {count}: {doubt}.")
+                doubts.append(f"the limits with --threads {count} are doubtful: {doubt}")
     table = output.table(("threads", "read GB/s", "int8 GOPS", "float32 GFLOPS"), rows)
-    print(heading, table, *doubts, sep="\n\n")
+    print(heading, table, sep="\n\n")
+    for doubt in doubts:
+        recording.warn(doubt)
 
 
 COMMANDS = (roofline,)

@@ -63,18 +63,18 @@ def _load(plan: Plan, name: str, precision: str, weights: Weights, _: np.ndarray
     turns = itertools.cycle(copies)
 
     def bind(x: np.ndarray) -> Call:
+        # Any quantizer of activations holds these exactly, so that even one wrong element shows.
+        exact = _parity.exact_activations(*x.shape)
+        y = copies[0](converted(exact.copy()))
+        try:
+            _parity.assert_matmul_close(y, exact, w, precision=precision)
+        except AssertionError as error:
+            raise Mismatch(f"wrong output: {error}") from None
         own = converted(x.copy())
         for multiply in copies:  # each may compile or repack in its first call
             multiply(own)
-
-        def output() -> np.ndarray:
-            y = next(turns)(own)
-            try:
-                _parity.assert_matmul_close(y, x, w, precision=precision)
-            except AssertionError as error:
-                raise Mismatch(f"wrong output: {error}") from None
-            return _arrays.as_numpy(y).astype(np.float32)
-
-        return Call(lambda: next(turns)(own), output, count)
+        return Call(
+            lambda: next(turns)(own), lambda: _arrays.as_numpy(copies[0](own)).astype(np.float32), count
+        )
 
     return [Layout("", weights.raw.nbytes, bind)]
