@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from qbench.bench import export, grid
-from qbench.bench.reading import is_number
+from qbench.bench.fields import is_number
 from qbench.bench.record import Entry
 
 Point = tuple[float, float]

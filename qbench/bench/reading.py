@@ -9,16 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from qbench._measure.timing import Timing
+from qbench.bench.fields import Fields, is_number
 from qbench.bench.record import RECORD_VERSION, Entry, Record
+from qbench.bench.rows import Rows, by_benchmark
 
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0}
 _NOT_COUNTERS = {
     *("family_index", "per_family_instance_index", "repetitions", "repetition_index", "threads"),
     *("iterations", "real_time", "cpu_time", "yardstick_ns"),
 }
-_KINDS = {str: "text", dict: "an object", list: "a list", float: "a number that is not negative"}
-_REQUIRED: Any = object()
-_LARGEST = 1e30  # beyond any measurement, and small enough to square
 
 
 def read(path: Path) -> Record:
@@ -32,80 +31,55 @@ def read(path: Path) -> Record:
         raise ValueError(f"{path}: {error}") from None
 
 
-def is_number(value: Any) -> bool:
-    return type(value) in (int, float) and abs(value) < _LARGEST
-
-
-class _Object:
-    """A JSON object whose faults are named by their place in the file."""
-
-    def __init__(self, value: Any, place: str) -> None:
-        if not isinstance(value, dict):
-            raise ValueError(f"{place or 'the top level'} must be an object, not {value!r:.40}")
-        self.fields, self._prefix = value, f"{place}." if place else ""
-
-    def get(self, key: str, kind: type, default: Any = _REQUIRED) -> Any:
-        value = self.fields.get(key)
-        if value is None:
-            if default is _REQUIRED:
-                raise ValueError(f"the field {self._prefix}{key} is missing")
-            return default
-        if not (is_number(value) and value >= 0 if kind is float else isinstance(value, kind)):
-            raise ValueError(f"{self._prefix}{key} must be {_KINDS[kind]}, not {value!r:.40}")
-        return value.encode(errors="replace").decode() if kind is str else value
-
-    def objects(self, key: str, default: Any = _REQUIRED) -> list[_Object]:
-        return [_Object(item, f"{key}[{index}]") for index, item in enumerate(self.get(key, list, default))]
-
-    def seconds(self) -> float:
-        unit = self.get("time_unit", str, "ns")
-        if unit not in _SECONDS:
-            raise ValueError(f"{self._prefix}time_unit must be one of {', '.join(_SECONDS)}, not {unit!r}")
-        return float(self.get("real_time", float) * _SECONDS[unit])
-
-
 def _record(document: Any, source: str) -> Record:
-    top = _Object(document, "")
-    context = _Object(top.get("context", dict, {}), "context")
+    top = Fields(document, "")
+    context = Fields(top.get("context", dict, {}), "context")
     if (version := context.get("qbench_record_version", float, 0)) > RECORD_VERSION:
         raise ValueError(f"context.qbench_record_version is {version}, which needs a newer qbench")
-    groups: dict[str, list[_Object]] = {}
-    for run in top.objects("benchmarks"):
-        if run.get("aggregate_name", str, "") not in ("BigO", "RMS"):  # fits over a family, not times
-            groups.setdefault(run.get("run_name", str, "") or run.get("name", str), []).append(run)
-    entries = [_entry(name, runs) for name, runs in groups.items()]
+    entries = [_entry(name, rows) for name, rows in by_benchmark(top.objects("benchmarks")).items()]
     for run in top.objects("untimed", []):
         entry = Entry(run.get("name", str), 1, None, run.get("parameters", dict, {}))
-        entry.message, entry.failed = run.get("message", str, ""), bool(run.fields.get("error_occurred"))
+        entry.message, entry.failed = run.get("message", str, ""), bool(run.values.get("error_occurred"))
         entries.append(entry)
-    return Record(context.fields, entries, source)
+    return Record(context.values, entries, source)
 
 
-def _entry(name: str, runs: list[_Object]) -> Entry:
-    entry = Entry(name, int(runs[0].get("threads", float, 1)))
-    for run in runs:
-        if run.fields.get("error_occurred") or run.fields.get("skipped"):
-            entry.failed = bool(run.fields.get("error_occurred"))
-            entry.message = run.get(
-                "error_message" if entry.failed else "skip_message", str, "no reason given"
-            )
+def _entry(name: str, rows: Rows) -> Entry:
+    entry, raw = Entry(name, int(rows.all[0].get("threads", float, 1))), rows.samples
+    # A user's counter may be called `skipped`, and is then a number.
+    for flag, reason in (("error_occurred", "error_message"), ("skipped", "skip_message")):
+        if run := next((run for run in rows.all if run.values.get(flag) is True), None):
+            entry.failed, entry.message = flag == "error_occurred", run.get(reason, str, "no reason given")
             return entry
-    aggregates = {run.get("aggregate_name", str, ""): run for run in runs}
-    raw = [run for run in runs if not run.get("aggregate_name", str, "")]
     # A file of aggregates alone still gives a time, as its one sample.
-    summary = aggregates.get("median") or aggregates.get("mean") or aggregates.get("")
+    summary = rows.aggregates.get("median") or rows.aggregates.get("mean") or (raw[-1] if raw else None)
     if summary is None:
         entry.message = "the file has neither samples nor a median"
         return entry
-    entry.parameters, entry.message = summary.get("parameters", dict, {}), summary.get("label", str, "")
+    entry.parameters, entry.message = (
+        _unless_counter(summary, "parameters", dict),
+        _unless_counter(summary, "label", str),
+    )
     calls = int(raw[0].get("iterations", float, 1)) if raw else 1
-    samples = [run.seconds() for run in raw or [summary]]
-    entry.timing = Timing(samples, calls, entry.parameters.get("dropped") is True)
-    entry.warnings = [str(warning) for warning in summary.get("warnings", list, [])]
-    if all("yardstick_ns" in run.fields for run in raw):
+    entry.timing = Timing(
+        list(map(_seconds, raw or [summary])), calls, entry.parameters.get("dropped") is True
+    )
+    entry.warnings = list(map(str, _unless_counter(summary, "warnings", list)))
+    if all("yardstick_ns" in run for run in raw):
         entry.yardstick = [run.get("yardstick_ns", float) * 1e-9 for run in raw]
-    entry.work, entry.counters = _measures(summary.fields, summary.seconds())
+    entry.work, entry.counters = _measures(summary.values, _seconds(summary))
     return entry
+
+
+def _unless_counter(run: Fields, key: str, kind: type) -> Any:
+    return kind() if type(run.values.get(key)) in (int, float) else run.get(key, kind, kind())
+
+
+def _seconds(run: Fields) -> float:
+    unit = run.get("time_unit", str, "ns")
+    if unit not in _SECONDS:
+        raise ValueError(f"{run.prefix}time_unit must be one of {', '.join(_SECONDS)}, not {unit!r}")
+    return float(run.get("real_time", float) * _SECONDS[unit])
 
 
 def _measures(fields: Mapping[str, Any], seconds: float) -> tuple[dict[str, float], dict[str, float]]:
