@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -31,6 +31,7 @@ class Change:
     interval: tuple[float, float] | None  # None with too few samples
     p: float  # corrected for the number of cases
     drift: float = 1.0  # the ratio of the noise probe's times: how much slower the machine itself was
+    samples: int = 0  # on the side that has fewer
 
     @property
     def ratio(self) -> float:
@@ -45,6 +46,10 @@ class Change:
         least = self.interval[0] if self.interval else self.ratio
         return self.verdict == "slower" and least / max(1, self.drift) > 1 + threshold
 
+    def cleared(self, threshold: float) -> bool:
+        """Within `threshold` beyond doubt, once the machine's drift is allowed for."""
+        return self.interval is not None and self.interval[1] / max(1, self.drift) <= 1 + threshold
+
 
 @dataclass
 class Comparison:
@@ -53,6 +58,7 @@ class Comparison:
     only_after: list[str]
     broken: list[Entry]  # timed before, and failed after
     warnings: list[str]
+    needed: int  # samples on each side, for a change to show among this many cases
 
 
 def compare(before: Record, after: Record) -> Comparison:
@@ -77,10 +83,12 @@ def compare(before: Record, after: Record) -> Comparison:
             *_sample_warnings(pairs, needed),
             *_noise_warnings(pairs, quiet, changes),
         ],
+        needed,
     )
 
 
-def table(found: Comparison, threshold: float | None = None) -> tuple[list[str], list[list[str]]]:
+def table(found: Comparison, marks: Mapping[str, str] | None = None) -> tuple[list[str], list[list[str]]]:
+    """`marks` take the place of some cases' verdicts."""
     rows = [
         [
             change.name,
@@ -89,7 +97,7 @@ def table(found: Comparison, threshold: float | None = None) -> tuple[list[str],
             f"{change.ratio:.3f}",
             "{:.3f} to {:.3f}".format(*change.interval) if change.interval else "-",
             f"{change.p:.3f}" if change.p >= 0.001 else "<0.001",
-            "REGRESSION" if threshold is not None and change.regressed(threshold) else change.verdict,
+            (marks or {}).get(change.name, change.verdict),
         ]
         for change in found.changes
     ]
@@ -102,6 +110,10 @@ def holm(p_values: Sequence[float]) -> list[float]:
     for rank, index in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
         corrected[index] = floor = min(1.0, max(floor, p_values[index] * (len(p_values) - rank)))
     return corrected
+
+
+def is_same_run(before: Record, after: Record) -> bool:
+    return "run_id" in before.context and (before.context, before.entries) == (after.context, after.entries)
 
 
 def _samples(entry: Entry) -> list[float]:
@@ -120,7 +132,7 @@ def _change(old: Entry, new: Entry) -> Change:
     before, after = statistics.median(a), statistics.median(b)
     if interval := _shift(a, b)[1]:
         interval = min(interval[0], after / before), max(interval[1], after / before)
-    return Change(old.name, before, after, interval, 1.0 if math.isnan(p) else p, drift)
+    return Change(old.name, before, after, interval, 1.0 if math.isnan(p) else p, drift, min(len(a), len(b)))
 
 
 def _shift(a: Sequence[float], b: Sequence[float]) -> tuple[float, tuple[float, float] | None]:
@@ -153,6 +165,8 @@ def _context_warnings(before: Record, after: Record) -> Iterator[str]:
         ]
         if changed:
             yield f"the runs used different versions: {'; '.join(changed)}"
+    if is_same_run(before, after):
+        yield "A and B are the same run"
     for record in (before, after):
         if record.context.get("complete") is False:
             yield f"{record.source} was interrupted"

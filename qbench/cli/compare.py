@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from qbench.bench import compare as comparing
-from qbench.bench import export, record, store
+from qbench.bench import export, gate, record, store
 from qbench.cli import output, recording
 from qbench.cli.history import RUN_HELP
 
@@ -20,8 +20,12 @@ def compare(
     before: Annotated[str, typer.Argument(metavar="A", help=RUN_HELP)],
     after: Annotated[str, typer.Argument(metavar="B", help="The same, for the run to judge.")],
     fail_above: Annotated[
-        str | None, typer.Option(metavar="5%", help="Exit with 1 if a case is surely slower by more.")
+        str | None,
+        typer.Option(metavar="5%", help="Exit with 1 unless every case is surely no slower than this."),
     ] = None,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Also exit with 1 if B lacks a case of A.")
+    ] = False,
     markdown: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a Markdown table.")] = None,
 ) -> None:
     """Compare two runs: is B faster or slower than A, and is that more than noise?"""
@@ -30,7 +34,8 @@ def compare(
     if markdown:
         record.check_writable(markdown, records)
     found = comparing.compare(*records)
-    header, rows = comparing.table(found, threshold)
+    verdict = gate.judge(*records, found, threshold=threshold, strict=strict)
+    header, rows = comparing.table(found, verdict.marks)
     if rows:
         print(output.table(header, [[export.printable(cell) for cell in row] for row in rows]))
         print("\nB/A: ratio of times. p: Mann-Whitney, with Holm's correction for the number of cases.")
@@ -52,13 +57,9 @@ def compare(
         record.write_text(markdown, export.markdown_table(header, rows))
     if not rows and not failures:
         raise ValueError(f"{before} and {after} have no timed case in common")
-    if threshold is not None:
-        slower = sum(change.regressed(threshold) for change in found.changes)
-        if slower or failures:
-            causes = [f"{slower} case(s) slower by more than {100 * threshold:g}%"] * bool(slower)
-            causes += [f"{len(failures)} case(s) that now fail"] * bool(failures)
-            print(f"Regression: {' and '.join(causes)}", file=sys.stderr)
-            raise typer.Exit(1)
+    if verdict.reasons:
+        print("The gate fails:", *map(export.printable, verdict.reasons), sep="\n  ", file=sys.stderr)
+        raise typer.Exit(1)
 
 
 def _parse_share(text: str) -> float:
@@ -69,3 +70,4 @@ def _parse_share(text: str) -> float:
 
 
 COMMANDS = (compare,)
+GROUP = "Results"
