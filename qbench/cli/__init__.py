@@ -1,4 +1,7 @@
-"""The command line: one thin file per command, which lists it in `COMMANDS` and imports only as it runs."""
+"""The command line: one thin file per command, which imports only as it runs.
+
+A file lists its commands in `COMMANDS`, and names their heading in the help as `GROUP`.
+"""
 
 from __future__ import annotations
 
@@ -13,8 +16,10 @@ from typing import Annotated, NoReturn
 import typer
 
 from qbench._terminal import without_controls
+from qbench.cli.parsing import Command, Group
 
 _app = typer.Typer(
+    cls=Group,
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -22,8 +27,10 @@ _app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for _found in pkgutil.iter_modules(__path__):
-    for _command in getattr(importlib.import_module(f"{__name__}.{_found.name}"), "COMMANDS", ()):
-        _app.command(_command.__name__.rstrip("_"))(_command)
+    _module = importlib.import_module(f"{__name__}.{_found.name}")
+    for _command in getattr(_module, "COMMANDS", ()):
+        _heading = getattr(_module, "GROUP", "Other commands")
+        _app.command(_command.__name__.rstrip("_"), cls=Command, rich_help_panel=_heading)(_command)
 
 
 def _show_version(asked: bool) -> None:

@@ -35,3 +35,4 @@ def formats() -> None:
 
 
 COMMANDS = (formats,)
+GROUP = "Kernels"

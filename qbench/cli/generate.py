@@ -104,3 +104,4 @@ def _summary(loading: float, prompt_tokens: int, times: list[float]) -> str:
 
 
 COMMANDS = (generate,)
+GROUP = "Models"

@@ -49,3 +49,4 @@ def show(
 
 
 COMMANDS = (history, show)
+GROUP = "Results"

@@ -34,3 +34,4 @@ def info() -> None:
 
 
 COMMANDS = (info,)
+GROUP = "Kernels"

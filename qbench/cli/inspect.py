@@ -121,3 +121,4 @@ def _plain(value: Any) -> Any:
 
 
 COMMANDS = (inspect,)
+GROUP = "Models"

@@ -106,3 +106,4 @@ def _measure(
 
 
 COMMANDS = (conv1d, conv2d, matmul, softmax)
+GROUP = "Benchmarks"

@@ -86,3 +86,4 @@ def _exponential(label: str, logarithms: Any) -> tuple[str, ...]:
 
 
 COMMANDS = (perplexity,)
+GROUP = "Models"

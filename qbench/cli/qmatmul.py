@@ -136,3 +136,4 @@ def qmatmul(
 
 
 COMMANDS = (qmatmul,)
+GROUP = "Kernels"

@@ -128,3 +128,4 @@ def _report(steps: list[Step], measured: bool, guided: bool) -> None:
 
 
 COMMANDS = (quantize,)
+GROUP = "Models"

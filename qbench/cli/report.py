@@ -58,3 +58,4 @@ def report(
 
 
 COMMANDS = (report,)
+GROUP = "Results"

@@ -45,3 +45,4 @@ def roofline(
 
 
 COMMANDS = (roofline,)
+GROUP = "Kernels"

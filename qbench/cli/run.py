@@ -158,3 +158,4 @@ def _load(names: Sequence[str]) -> list[Benchmark]:
 
 
 COMMANDS = (run, list_)
+GROUP = "Benchmarks"

@@ -112,3 +112,4 @@ def _render(winners: Sequence[Winner]) -> str:
 
 
 COMMANDS = (tune,)
+GROUP = "Kernels"
