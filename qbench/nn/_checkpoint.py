@@ -132,7 +132,10 @@ class Loading:
                     weights[id(carriers[path])] = _weight(carriers[path], entry["format"], shape), entry
         new: dict[nn.Module, nn.Module] = {}
         for path, layer in dict(model.named_modules(remove_duplicate=False)).items():
-            if found := weights.get(id(getattr(layer, "weight", None))):  # also a head that was only tied
+            found = weights.get(id(getattr(layer, "weight", None)))
+            if found and (
+                path in self._layers or not isinstance(found[0], nn.Parameter)
+            ):  # or a new, tied head
                 entry = self._layers[path][0] if path in self._layers else found[1]
                 options = {option: entry[option] for option in _OPTIONS if option in entry}
                 if layer not in new:

@@ -138,6 +138,8 @@ class QbenchQuantizer(HfQuantizer):
             if hasattr(module, "all_tied_weights_keys") and any(map(_kinds.is_frozen, module.modules())):
                 _model_methods.attach(module)
                 module.hf_quantizer = self
+                # Some models would take another path than after `quantize_module`, and round otherwise.
+                vars(module.config).pop("_is_quantized", None)
         is_known = _families.of_module(model) and type(model).__name__.endswith("ForCausalLM")
         if is_known and self.quantization_config.fuse:
             _generate.attach(model, self.quantization_config.precision)

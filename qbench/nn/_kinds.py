@@ -58,7 +58,8 @@ def obstacle(layer: nn.Module) -> str | None:
     if "weight" not in stored(layer) or nn.parameter.is_lazy(stored(layer)["weight"]):
         return "the weight is computed"
     is_scaled = _is_named(layer, "ScaledWordEmbedding") and list(private.own_parameters(layer)) == ["weight"]
-    if not (is_conv1d(layer) or is_scaled or type(layer).forward in [kind.forward for kind in _LAYERS]):
+    is_plain = type(layer).forward in [kind.forward for kind in _LAYERS] or _is_named(layer, "FalconLinear")
+    if not (is_plain or is_scaled or is_conv1d(layer)):
         return "the layer has a forward of its own"
     if getattr(layer, "max_norm", None) is not None:
         return "max_norm rewrites the weight"

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+import torch
 from torch import nn
 
 from qbench.nn import _kinds
@@ -15,7 +16,22 @@ from qbench.nn._stand_ins import replace, unpacked
 from qbench.tensor import QTensor
 
 
+class Anchor(nn.Module):
+    """An empty parameter that is never saved. transformers asks one for the model's dtype and device."""
+
+    def __init__(self, like: torch.Tensor) -> None:
+        super().__init__()
+        self.like = nn.Parameter(like.clone(), requires_grad=False)
+
+    def _save_to_state_dict(self, *_: Any) -> None:
+        pass
+
+    _load_from_state_dict = _save_to_state_dict
+
+
 def attach(model: Any) -> None:
+    if next(model.parameters(), None) is None:  # as in OLMo, whose norms have no weights
+        model.anchor = Anchor(next(each._like for each in model.modules() if hasattr(each, "_like")))
     for method in (num_parameters, get_memory_footprint, resize_token_embeddings):
         vars(model)[method.__name__] = functools.partial(method, model)
     # Our layers share their weights already, and transformers can tie only parameters.

@@ -22,21 +22,30 @@ from qbench.tensor import QTensor, quantize
 
 # A merged weight may be rounded by at most this share of what the adapter changed.
 _MOST_ROUNDING = 0.1
+_ROLES = {"base_layer", "original_module", "base_model", "model"}  # what PEFT calls the modules that it wraps
 _UNMERGED = "_unmerged_layer"
 
 
 def _adopted(parent: Any, name: str, child: Any) -> nn.Module | None:
-    if name not in ("base_layer", "original_module", "base_model") or not isinstance(child, nn.Module):
+    if name not in _ROLES or child is None or not _is_pefts(parent):
         return None
-    if name == "base_layer" and _is_ours(child) and hasattr(type(parent), "unmerge"):
+    if not (weights := frozen_weights(child)):
+        return None
+    if name == "original_module":
+        return _trainable(child)
+    if name == "base_layer" and _is_ours(child):
         vars(parent).update(
             merge=functools.partial(merge, parent), unmerge=functools.partial(unmerge, parent)
         )
-    elif name == "original_module" and type(parent).__module__.startswith("peft."):
-        return _trainable(child)
-    elif hasattr(type(parent), "get_nb_trainable_parameters") and any(map(_kinds.is_frozen, child.modules())):
+    elif name == "base_model":
         vars(parent)["get_nb_trainable_parameters"] = functools.partial(count_parameters, parent)
+    elif name == "model" and next(child.parameters(), None) is None:  # PEFT asks a parameter for the device
+        child.hf_device_map = {"": torch.device(weights[0].device)}
     return None
+
+
+def _is_pefts(module: nn.Module) -> bool:
+    return any(kind.__module__.startswith("peft.") for kind in type(module).__mro__)
 
 
 def _is_ours(layer: nn.Module) -> bool:
@@ -81,8 +90,7 @@ def unmerge(wrapper: Any) -> None:
     with _in_floats(wrapper):
         type(wrapper).unmerge(wrapper)
     if (layer := vars(wrapper).pop(_UNMERGED, None)) is not None:
-        like = wrapper.base_layer
-        replace(wrapper, "base_layer", layer.to(like.weight.device))
+        replace(wrapper, "base_layer", layer.to(wrapper.base_layer.weight.device))
 
 
 @contextlib.contextmanager

@@ -3,9 +3,10 @@ import copy
 import pytest
 import torch
 import transformers
-from tiny_models import nmse
+from tiny_models import IDS, float_model, nmse, tensors_of
 from torch import nn
 
+from qbench._families.mixes import Chooser, find_mix, is_quantizable
 from qbench.nn import QEmbedding, QLinear, quantize_module
 
 
@@ -78,3 +79,76 @@ def test_after_a_mistake_the_model_is_as_it_was(format, options, message):
     with pytest.raises(ValueError, match=message):
         quantize_module(model, format, **options)
     assert type(model[0]) is nn.Linear
+
+
+TINY = {"vocab_size": 64, "hidden_size": 64, "num_hidden_layers": 1, "pad_token_id": 0}
+BLOCK = {**TINY, "num_attention_heads": 2, "intermediate_size": 64}
+HALVES = {
+    "encoder_layers": 1,
+    "decoder_layers": 1,
+    "encoder_attention_heads": 2,
+    "decoder_attention_heads": 2,
+}
+
+
+@pytest.mark.filterwarnings("ignore:some layers are not")
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("MambaForCausalLM", TINY | {"time_step_rank": 32}),  # multiplies by a weight itself
+        ("T5ForConditionalGeneration", TINY | {"d_ff": 64}),  # asks for its dtype; three layers are tied
+        ("BartForConditionalGeneration", TINY | HALVES | {"scale_embedding": True}),
+        ("WhisperModel", TINY | HALVES | {"max_source_positions": 4}),  # adds a whole table
+        ("BertForMaskedLM", BLOCK),  # has a tied bias
+        ("ViTModel", BLOCK | {"image_size": 32}),
+        ("FalconForCausalLM", BLOCK),
+        ("OlmoForCausalLM", BLOCK),  # is left with no parameter
+    ],
+)
+def test_other_architectures_compute_with_the_packed_values(name, settings, tmp_path):
+    kind, ids = getattr(transformers, name), torch.arange(3, 9)[None]
+    exact = kind(kind.config_class(**settings)).eval()
+    model = quantize_module(copy.deepcopy(exact), "q8_0", precision="float")
+    packed = {key: each for key, each in model.named_modules() if isinstance(each, QLinear | QEmbedding)}
+    for key, layer in packed.items():
+        exact.get_submodule(key).weight.data = torch.from_numpy(layer.weight.dequantize())
+    inputs = {
+        "input_ids": ids,
+        "input_features": torch.randn(1, 80, 8),
+        "pixel_values": torch.randn(1, 3, 32, 32),
+    }
+    given = {exact.main_input_name: inputs[exact.main_input_name]}
+    given |= {"decoder_input_ids": ids} if getattr(exact.config, "is_encoder_decoder", False) else {}
+    assert len(packed) > 4 and nmse(model(**given)[0], exact(**given)[0].detach()) < 1e-10
+    model.save_pretrained(tmp_path)
+    assert torch.equal(kind.from_pretrained(tmp_path)(**given)[0], model(**given)[0])
+
+
+@pytest.mark.parametrize("gate", ["usual", "own"])
+@pytest.mark.parametrize("hidden", [96, 40])
+def test_experts_are_packed_and_what_stays_float_is_named(gate, hidden, monkeypatch):
+    exact = float_model("mixtral", intermediate_size=hidden, experts_implementation="batched_mm")
+    if gate == "own":
+        experts = type(exact.model.layers[0].mlp.experts)
+        monkeypatch.setattr(experts, "_apply_gate", lambda self, x: x[:, :hidden].tanh() * x[:, hidden:])
+    odd = r"[\s\S]*left in float, as 40 .*0.mlp.experts.down_proj" * (hidden == 40)
+    with pytest.warns(UserWarning, match=f"no packed layer takes it: model.layers.0.mlp.gate,{odd}"):
+        model = quantize_module(copy.deepcopy(exact), "q8_0", precision="float")
+    assert model.model.layers[1].mlp.experts.up.weight.format == "q8_0"
+    assert sum(each.numel() for each in model.parameters()) < 2000
+    assert 0 < nmse(model(IDS).logits, exact(IDS).logits) < 1e-3
+
+
+@pytest.mark.filterwarnings("ignore:some layers are not")
+@pytest.mark.parametrize(("model_type", "mix"), [("llama", "q4_k_m"), ("mixtral", "Q3_K_M")])
+def test_a_mix_gives_each_layer_the_format_that_it_has_in_a_file(model_type, mix):
+    sizes = {"hidden_size": 256, "head_dim": 64, "intermediate_size": 256, "num_hidden_layers": 8}
+    config = float_model(model_type, num_hidden_layers=1).config
+    config.update(sizes)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    names = [name for name, values in tensors_of(model) if is_quantizable(name, values.shape)]
+    chooser = Chooser(find_mix(mix), {}, names, False)
+    layers = [each for each in quantize_module(model, mix).modules() if hasattr(each, "_handle")]
+    assert [layer.weight.format for layer in layers] == list(map(chooser.type_for, names))
+    assert len({layer.weight.format for layer in layers}) > 1

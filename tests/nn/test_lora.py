@@ -1,0 +1,150 @@
+"""PEFT over packed layers, there and back."""
+
+import copy
+import pickle
+
+import peft
+import pytest
+import torch
+import transformers
+from family_models import family_model
+from tiny_models import IDS, float_model, nmse, write
+from torch import nn
+
+import qbench
+from qbench.nn import QLinear, load_gguf, quantize_module
+from qbench.nn._model_layers import RegroupedQLinear, ScaledQLinear
+
+pytestmark = pytest.mark.filterwarnings("ignore:some layers are not", "ignore:.*tie_word_embeddings")
+
+
+def adapted(model, size, **options):
+    """With a random adapter, whose B has this standard deviation."""
+    torch.manual_seed(0)
+    model = peft.get_peft_model(model, peft.LoraConfig(**{"target_modules": "all-linear"} | options))
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name or "lora_embedding_A" in name:
+            nn.init.normal_(parameter, std=size)
+    return model.eval()
+
+
+def pair(folder, kind="Q4_0", model_type="llama", **options):
+    """A packed model, and the float one with its weights."""
+    exact = float_model(model_type, **options)
+    return load_gguf(write(folder / "a.gguf", exact, kind), precision="float"), exact
+
+
+@torch.no_grad()
+def logits(model):
+    return model(IDS).logits
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("Q4_0", {}), ("F16", {}), ("Q4_0", {"use_dora": True}), ("Q4_0", {"target_modules": ["embed_tokens"]})],
+)
+def test_an_adapter_does_what_it_does_over_floats(kind, options, tmp_path):
+    model, exact = (adapted(each, 0.1, **options) for each in pair(tmp_path, kind))
+    exact.load_state_dict({key: each for key, each in model.state_dict().items() if "lora" in key}, False)
+    assert model.get_nb_trainable_parameters() == exact.get_nb_trainable_parameters()
+    for each in (model, exact):
+        each(IDS, labels=IDS).loss.backward()
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            assert nmse(parameter.grad, exact.get_parameter(name).grad) < 1e-8, name
+    wanted = exact.generate(IDS, max_new_tokens=4)
+    assert torch.equal(model.generate(IDS, max_new_tokens=4), wanted)
+    assert nmse(logits(model.merge_and_unload()), logits(exact)) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("kind", "size", "stored"),
+    [
+        ("Q4_0", 0.3, "q8_0"),
+        ("Q4_0", 0.01, "torch.float16"),
+        ("Q8_0", 1e-3, None),
+        ("BF16", 1e-4, "torch.float32"),
+    ],
+)
+@pytest.mark.parametrize("safe", [False, True])
+def test_merging_keeps_what_was_learnt(kind, size, stored, safe, tmp_path, steps):
+    model, _ = pair(tmp_path, kind)
+    before, embedding = logits(model), model.model.embed_tokens.weight
+    model = adapted(model, size)
+    change = logits(model) - before
+    merged = model.merge_and_unload(safe_merge=safe)
+    steps.clear()
+    assert nmse(logits(merged) - before, change) < 0.02 and steps == [IDS.shape]
+    weight = merged.model.layers[0].mlp.up_proj.weight
+    assert stored in (None, getattr(weight, "format", str(weight.dtype)))
+    assert merged.model.embed_tokens.weight is embedding
+    merged.save_pretrained(tmp_path / "merged")
+    assert torch.equal(logits(type(merged).from_pretrained(tmp_path / "merged")), logits(merged))
+
+
+def test_unmerging_restores_the_very_weights_and_copies_are_apart(tmp_path):
+    model = adapted(pair(tmp_path)[0], 0.1)
+    layer, wanted = model.base_model.model.model.layers[0].mlp.up_proj, logits(model)
+    weight = layer.weight
+    for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert nmse(logits(other.merge_and_unload()), wanted) < 1e-3 and layer.weight is weight
+    model.merge_adapter()
+    assert layer.weight is not weight
+    model.unmerge_adapter()
+    assert layer.weight is weight and torch.equal(logits(model), wanted)
+
+
+@pytest.mark.parametrize("kind", ["scaled", "regrouped"])
+def test_merging_undoes_a_scale_or_an_order_of_columns(kind):
+    w, x = qbench.quantize(torch.randn(8, 192), "q4_0"), torch.randn(3, 192)
+    layer = ScaledQLinear(w, None, 0.3) if kind == "scaled" else RegroupedQLinear(w, None, (2, 3))
+    layer.precision = "float"
+    model = adapted(nn.Sequential(layer), 0.1, target_modules=["0"])
+    wanted = model(x).detach()
+    assert nmse(model.merge_and_unload()(x), wanted) < 1e-6
+
+
+def test_merging_into_a_tied_head_leaves_the_embedding(tmp_path):
+    model = adapted(pair(tmp_path, tie_word_embeddings=True)[0], 0.01, target_modules=["lm_head"])
+    wanted, merged = logits(model), model.merge_and_unload()
+    merged.save_pretrained(tmp_path / "merged")
+    assert nmse(logits(type(merged).from_pretrained(tmp_path / "merged")), wanted) < 1e-6
+
+
+def test_a_merged_gpt2_is_saved_in_the_right_orientation(tmp_path):
+    config = transformers.GPT2Config(vocab_size=262, n_embd=32, n_layer=1, n_head=2)
+    model = quantize_module(transformers.GPT2LMHeadModel(config), "q4_0")
+    merged = adapted(
+        model, 1e-3, modules_to_save=["mlp"], target_modules=["c_attn", "attn.c_proj"]
+    ).merge_and_unload()
+    merged.save_pretrained(tmp_path)
+    assert torch.equal(logits(type(merged).from_pretrained(tmp_path)), logits(merged))
+
+
+def test_modules_to_save_are_trained(tmp_path):
+    model = adapted(pair(tmp_path)[0], 0, modules_to_save=["lm_head"])
+    model(IDS, labels=IDS).loss.backward()
+    assert model.get_output_embeddings().modules_to_save["default"].weight.grad.any()
+    assert isinstance(model.merge_and_unload().model.layers[0].mlp.up_proj, QLinear)
+
+
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "gpt_oss"])
+def test_all_linear_on_a_model_with_experts(name):
+    model = adapted(quantize_module(family_model(name), "q8_0", precision="float"), 0.01)
+    wanted = logits(model)
+    assert nmse(logits(model.merge_and_unload()), wanted) < 1e-5
+
+
+def test_trainer_learns_and_its_adapter_loads(tmp_path):
+    path = write(tmp_path / "a.gguf", float_model("llama"))
+    model = adapted(load_gguf(path), 0, task_type="CAUSAL_LM")
+    model.gradient_checkpointing_enable()
+    first = model(IDS, labels=IDS).loss.item()
+    options = {"max_steps": 8, "learning_rate": 0.01, "use_cpu": True}
+    arguments = transformers.TrainingArguments(tmp_path, **options)
+    transformers.Trainer(model, arguments, train_dataset=[{"input_ids": IDS[0], "labels": IDS[0]}]).train()
+    assert model.eval()(IDS, labels=IDS).loss < first / 2
+    loaded = peft.PeftModel.from_pretrained(load_gguf(path), tmp_path / "checkpoint-8")
+    assert torch.equal(logits(loaded), logits(model))
+    for each in (loaded, model.merge_and_unload()):
+        assert torch.equal(each.generate(input_ids=IDS[:, :3], max_new_tokens=2), IDS[:, :5])
