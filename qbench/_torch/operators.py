@@ -31,7 +31,7 @@ _shared: weakref.WeakKeyDictionary[QTensor, _Name] = weakref.WeakKeyDictionary()
 
 
 def handle_for(weight: QTensor) -> torch.Tensor:
-    return _no_weights() if weight.device == "meta" else _as_handle(_new_name(weight))
+    return _no_weights() if weight._storage.device == "meta" else _as_handle(_new_name(weight))
 
 
 def shared_handle(weight: QTensor) -> torch.Tensor:

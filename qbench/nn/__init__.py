@@ -1,6 +1,5 @@
 """torch modules whose weights stay packed. The names in `__all__` are public, and the rest is private."""
 
-import contextlib
 from typing import Any
 
 from qbench._errors import import_for_models
@@ -13,8 +12,15 @@ from qbench.nn._shard import shard
 from qbench.nn._tokenizer import load_tokenizer
 from qbench.nn.layers import QEmbedding, QLinear
 
-with contextlib.suppress(ImportError):  # transformers is optional, and has to know us before it loads a model
+try:  # transformers is optional, and has to know us before it loads a model
     from qbench.nn._hf_quantizer import QbenchConfig
+except ImportError:
+
+    def QbenchConfig(*args: Any, **kwargs: Any) -> Any:  # type: ignore[no-redef]
+        """Raises the reason why it could not be imported."""
+        import_for_models("transformers")
+        return import_for_models("qbench.nn._hf_quantizer").QbenchConfig(*args, **kwargs)
+
 
 __all__ = [
     "QEmbedding",
@@ -27,10 +33,3 @@ __all__ = [
     "quantize_module",
     "shard",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    if name == "QbenchConfig":  # its import failed, so say why
-        import_for_models("transformers")
-        return import_for_models(f"{__name__}._hf_quantizer").QbenchConfig
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

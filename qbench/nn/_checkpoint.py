@@ -96,8 +96,8 @@ class Loading:
             return
         self._prepared.add(layer)
         (matrix,) = _kinds.matrices(layer, "weight")
-        shape, dtype = matrix.shape, _DTYPES.get(format, matrix.dtype)
-        self._layers[path] = entry, tuple(shape)
+        shape, dtype = tuple(matrix.shape), _DTYPES.get(format, matrix.dtype)
+        self._layers[path] = entry, shape
         if _is_packed(format):
             shape, dtype = (
                 (math.prod(shape[:-1]), _resolve(format, shape[-1]).row_bytes(shape[-1])),

@@ -109,6 +109,16 @@ class QbenchQuantizer(HfQuantizer):
         self._dtype = dtype
         return dtype
 
+    def update_device_map(self, device_map: Any) -> Any:
+        """accelerate moves only parameters between devices, and would plan by the size of the floats."""
+        if isinstance(device_map, str):  # such as "auto"
+            return {"": torch.cuda.current_device() if torch.cuda.is_available() else "cpu"}
+        if len(devices := set((device_map or {}).values())) > 1 or "disk" in devices:
+            raise ValueError(
+                "a packed model loads onto one device, so device_map cannot divide or offload it"
+            )
+        return device_map
+
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         config = self.quantization_config
         self._work = (
@@ -125,10 +135,6 @@ class QbenchQuantizer(HfQuantizer):
         return self._work
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
-        if any(hasattr(module, "_hf_hook") for module in model.modules()):
-            raise ValueError(
-                "a packed model loads onto one device, so its device_map cannot divide or offload it"
-            )
         self._work.finish(model, self._dtype)
         del self._work
         # Out of the mapped file, which can then close. BLAS also rounds otherwise at its odd addresses.

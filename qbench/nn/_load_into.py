@@ -144,7 +144,8 @@ def _computed_tensors(root: Any, saved: set[str]) -> list[tuple[Place, torch.Ten
     def on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    with nn.modules.module.register_module_parameter_registration_hook(on_meta), torch.device("cpu"):
+    register: Any = nn.modules.module.register_module_parameter_registration_hook
+    with register(on_meta), torch.device("cpu"):
         twin = root.from_config(root.config) if hasattr(root, "from_config") else type(root)(root.config)
     return [
         (each, getattr(twin.get_submodule(each.path), each.name).to(_held(each).dtype)) for each in places

@@ -187,7 +187,7 @@ class HalfLinear(nn.Linear):
         self.out_features, self.in_features = weight.shape
         self.register_buffer("weight", weight)
         self.register_buffer("_like", weight.new_empty(0, dtype=dtype), persistent=False)
-        self.bias = bias
+        self.register_parameter("bias", bias)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         y = widened_linear(x, self.weight)

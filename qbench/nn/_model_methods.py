@@ -26,14 +26,15 @@ class Anchor(nn.Module):
     def _save_to_state_dict(self, *_: Any) -> None:
         pass
 
-    _load_from_state_dict = _save_to_state_dict
+    def _load_from_state_dict(self, *_: Any) -> None:
+        pass
 
 
 def attach(model: Any) -> None:
     if next(model.parameters(), None) is None:  # as in OLMo, whose norms have no weights
         model.anchor = Anchor(next(each._like for each in model.modules() if hasattr(each, "_like")))
-    for method in (num_parameters, get_memory_footprint, resize_token_embeddings):
-        vars(model)[method.__name__] = functools.partial(method, model)
+    attach_counts(model)
+    vars(model)["resize_token_embeddings"] = functools.partial(resize_token_embeddings, model)
     # Our layers share their weights already, and transformers can tie only parameters.
     ours = {
         f"{name}.weight"
@@ -42,6 +43,12 @@ def attach(model: Any) -> None:
     }
     names = {name for name, _ in model.named_parameters(remove_duplicate=False)} - ours
     _set_ties(model, {tied: to for tied, to in model.all_tied_weights_keys.items() if {tied, to} <= names})
+
+
+def attach_counts(model: nn.Module) -> None:
+    """diffusers' models have these too."""
+    for method in (num_parameters, get_memory_footprint):
+        vars(model)[method.__name__] = functools.partial(method, model)
 
 
 def _set_ties(model: Any, ties: dict[str, str]) -> None:

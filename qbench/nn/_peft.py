@@ -20,8 +20,8 @@ from qbench.nn._model_methods import frozen_weights
 from qbench.nn._stand_ins import dtype_of, layer_like, replace, unpacked
 from qbench.tensor import QTensor, quantize
 
-# A merged weight may be rounded by at most this share of what the adapter changed.
-_MOST_ROUNDING = 0.1
+# As shares of what the adapter changed: q8_0's whole error, and what float16's takes back.
+_MOST_ROUNDING, _MOST_UNDONE = 0.1, 0.05
 _ROLES = {"base_layer", "original_module", "base_model", "model"}  # what PEFT calls the modules that it wraps
 _UNMERGED = "_unmerged_layer"
 
@@ -76,7 +76,7 @@ def merge(wrapper: Any, *args: Any, **kwargs: Any) -> None:
         type(wrapper).merge(wrapper, *args, **kwargs)
         after = wrapper.base_layer.weight.detach()
     if not torch.equal(before, after):
-        weight = _rounded(after, (after - before).norm(), may_pack=isinstance(layer.weight, QTensor))
+        weight = _rounded(after, after - before, may_pack=isinstance(layer.weight, QTensor))
         merged = layer_like(layer, weight, dtype_of(layer), getattr(layer, "precision", "int8"))
         vars(wrapper).setdefault(_UNMERGED, layer)
         replace(wrapper, "base_layer", merged)
@@ -109,9 +109,11 @@ def _rounded(weight: torch.Tensor, change: torch.Tensor, *, may_pack: bool) -> Q
         raise ValueError("the merged weights are not finite, so the adapter is broken")
     if may_pack and _fitting("q8_0", weight.shape[1]):
         packed = quantize(weight, "q8_0")
-        if (packed - weight).norm() <= _MOST_ROUNDING * change:
+        if (packed - weight).norm() <= _MOST_ROUNDING * change.norm():
             return packed
-    return weight.half() if (weight.half() - weight).norm() <= _MOST_ROUNDING * change else weight
+    # float16's noise is harmless. What counts is the part of its error that undoes the change.
+    undone = ((weight - weight.half()) * change).sum() / change.square().sum()
+    return weight.half() if undone.abs() <= _MOST_UNDONE else weight
 
 
-nn.modules.module.register_module_module_registration_hook(_adopted)
+nn.modules.module.register_module_module_registration_hook(_adopted)  # type: ignore[arg-type]

@@ -114,7 +114,7 @@ class Plan:
         stacks = [
             len(weight) for (place, *_) in groups if (weight := getattr(place.module, place.name)).ndim == 3
         ]
-        config = getattr(model, "config", None)
+        config: Any = getattr(model, "config", None)
         config = config.get_text_config() if hasattr(config, "get_text_config") else None
         counts = {
             "attention.head_count": getattr(config, "num_attention_heads", None),

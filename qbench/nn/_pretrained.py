@@ -11,11 +11,18 @@ from qbench.nn import _kinds, _model_methods
 
 def mark_packed(model: nn.Module) -> None:
     """Have each transformers model in `model` count its packed weights, and save them so that they load."""
-    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
     for module in model.modules():
-        if isinstance(module, base) and any(map(_kinds.is_frozen, module.modules())):
+        if _is_model_of("diffusers.models", "ModelMixin", module):
+            _model_methods.attach_counts(module)
+        elif _is_model_of("transformers", "PreTrainedModel", module):
             from qbench.nn._hf_quantizer import QbenchConfig, QbenchQuantizer
 
             _model_methods.attach(module)
             config = QbenchConfig.from_dict({"format": None})
             vars(module).setdefault("hf_quantizer", QbenchQuantizer(config))
+
+
+def _is_model_of(package: str, base: str, module: nn.Module) -> bool:
+    """With layers of ours. A package that nobody has imported has no models."""
+    kind = getattr(sys.modules.get(f"{package}.modeling_utils"), base, ())
+    return isinstance(module, kind) and any(map(_kinds.is_frozen, module.modules()))

@@ -78,7 +78,7 @@ def experts_like(
     if biases is None:
         if original._apply_gate.__name__ == "_default_apply_gate":
             return GatedExperts(gate, up, down, original.act_fn)
-        weightless = private.bare_copy(original, lambda child: child)
+        weightless: Any = private.bare_copy(original, lambda child: child)
         vars(weightless)["_parameters"] = {}
         return OwnGateExperts(gate, up, down, weightless._apply_gate)
     parameters = [bias if isinstance(bias, nn.Parameter) else nn.Parameter(bias) for bias in biases]
@@ -115,7 +115,7 @@ def unpacked(layer: Any, dtype: torch.dtype) -> Any:
     if isinstance(layer, nn.Linear):
         return linear_over(weight, layer.bias, dtype, "float").train(layer.training)
     kind = nn.Embedding if layer.embed_scale == 1 else ScaledEmbedding
-    embedding = kind(*weight.shape, layer.padding_idx, device="meta")
+    embedding = kind(len(weight), weight.shape[1], layer.padding_idx, device="meta")
     embedding.weight, embedding.embed_scale = weight, layer.embed_scale
     return embedding.train(layer.training)
 

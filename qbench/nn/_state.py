@@ -45,7 +45,8 @@ class SharedLoad:
         return load
 
     def give(self, layer: Any, weight: QTensor, device: torch.device) -> None:
-        for each in (layer, *(waiting() for waiting in self._waiting)):
+        layers: list[Any] = [layer, *(waiting() for waiting in self._waiting)]
+        for each in layers:
             each._take(weight, device)
         self._given, self._waiting = (weakref.ref(layer), device), []
 
@@ -59,8 +60,8 @@ class SharedLoad:
 
 def moved(weight: QTensor, like: torch.Tensor) -> QTensor:
     """On the device of `like`, and standing for its dtype."""
-    stays = weight.device == "meta" or torch.device(weight.device) == like.device
-    if stays and (weight.dtype is like.dtype or weight not in copied):
+    stays = weight._storage.device in ("meta", str(like.device))
+    if stays and (weight not in copied or weight.dtype is like.dtype):
         weight._dtype = like.dtype
         return weight
     result = _successor(_moved_to, weight)

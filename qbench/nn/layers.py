@@ -1,5 +1,8 @@
 """QLinear and QEmbedding. Pickles name this module, so they stay importable from here."""
 
+# mypy: disable-error-code="override"
+# torch declares the sizes of a layer as writable, and here they follow the weight.
+
 from __future__ import annotations
 
 import operator
@@ -29,7 +32,7 @@ def check_dtype(dtype: torch.dtype) -> None:
 class _PackedModule(torch.nn.Module):
     """A module whose `weight` is a QTensor, which torch cannot save, copy or move by itself."""
 
-    weight: QTensor
+    weight: Any  # a QTensor, where Linear and Embedding declare a Parameter
     _shape: tuple[int, int]  # the weight's, which a tracer can read without guarding on the QTensor
     _handle: torch.Tensor  # no buffer: it stays on the CPU, and means nothing to another process
     _like: torch.Tensor  # empty, with the dtype and device that `.to()` last asked for
@@ -128,7 +131,7 @@ def _with_own_copies(state_dict: dict[str, Any], keys: list[str]) -> dict[str, A
 class QLinear(_PackedModule, torch.nn.Linear):
     """`torch.nn.Linear` over packed weights. `weight` is the QTensor, and `bias` a Parameter or None."""
 
-    bias: torch.nn.Parameter | None
+    bias: Any
 
     def __init__(
         self, w: QTensor, bias: Any = None, *, precision: str = "int8", dtype: torch.dtype | None = None

@@ -81,6 +81,7 @@ def test_a_diffusers_transformer_on_the_meta_device(dtype, tmp_path):
     load_into(model, path, precision="float")
     x, given = torch.randn(1, 4, 8, 8), (torch.tensor([3]), torch.tensor([5]))
     assert isinstance(model.transformer_blocks[0].attn1.to_q, QLinear) and model.dtype is dtype
+    assert model.num_parameters() == exact.num_parameters()
     bound = 1e-10 if dtype is torch.float32 else 1e-3
     assert nmse(model(x.to(dtype), *given).sample, exact(x, *given).sample.detach()) < bound
 

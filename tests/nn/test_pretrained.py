@@ -2,7 +2,6 @@
 
 import copy
 import json
-import os
 import pickle
 import subprocess
 import sys
@@ -11,7 +10,8 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from family_models import MODELS, family_model, outputs
+from family_models import family_model, outputs, save_checkpoint
+from gguf_samples import run
 from tiny_models import IDS, float_model, write
 from torch import nn
 from transformers import AutoModel, AutoModelForCausalLM
@@ -92,11 +92,8 @@ def test_every_layer_of_a_gguf_file_comes_back(model_type, kind, scaled, dtype, 
     assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
 
 
-@pytest.mark.parametrize("name", MODELS if os.environ.get("ALL") else ["qwen3_5", "gemma3", "bert"])
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma3", "bert"])
 def test_a_family_from_its_file_comes_back(name, tmp_path):
-    from family_models import save_checkpoint
-    from gguf_samples import run
-
     changes = {"linear_num_value_heads": 8} if name == "qwen3_5" else {}  # blocks that span two heads
     folder = save_checkpoint(family_model(name, **changes), tmp_path)
     assert not run("quantize", folder, tmp_path / "a.gguf", "--format=q4_k_m")[0]
@@ -144,6 +141,8 @@ def test_mistakes_are_named(tmp_path):
     with pytest.raises(ValueError, match="q9"):
         QbenchConfig("q9")
     quantize_module(float_model("mixtral"), "q8_0").save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="one device"):
+        AutoModelForCausalLM.from_pretrained(tmp_path, device_map={"model": "cpu", "lm_head": "disk"})
     state = safetensors.torch.load_file(tmp_path / "model.safetensors")
     state = {key: each.clone() for key, each in state.items() if "1.mlp.experts.up." not in key}
     safetensors.torch.save_file(state, tmp_path / "model.safetensors")

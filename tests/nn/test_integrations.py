@@ -1,0 +1,67 @@
+"""The examples in docs/integrations.md, as they stand there. They download two small models."""
+
+import importlib.util
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from gguf_samples import run
+from tiny_models import nmse
+
+import qbench
+from qbench.nn import QLinear, load_gguf
+
+PAGE = (Path(__file__).parents[2] / "docs" / "integrations.md").read_text()
+
+
+def example(word):
+    (code,) = (each for each in re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL) if word in each)
+    assert len(code.splitlines()) <= 15
+    return code
+
+
+def executed(code):
+    exec(code, names := {})
+    return names
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+
+
+def test_sentence_transformers():
+    names = executed(example("SentenceTransformer"))
+    vectors, texts = names["vectors"], names["texts"]
+    assert np.array_equal(vectors, names["model"].encode(texts))
+    assert sum(isinstance(each, QLinear) for each in names["loaded"].modules()) > 30
+    exact = names["SentenceTransformer"]("sentence-transformers/all-MiniLM-L6-v2", device="cpu").encode(texts)
+    assert (vectors * exact).sum(1).min() > 0.999
+
+
+def test_lm_eval_and_then_lora_on_one_file(steps, monkeypatch, tmp_path):
+    (command,) = re.findall(r"```sh\nqbench (.*?)\n```", PAGE)
+    assert not run(*shlex.split(command))[0]
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path)
+    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
+    assert executed(example("lm_eval"))["scores"]["acc,none"] == 1 and steps
+
+    training, marker, rest = example("get_peft_model").partition("import llama_cpp")
+    names = executed(training)
+    prompt = names["tokenizer"]("The capital of Atlantis is", return_tensors="pt")
+    tokens = load_gguf("tuned.gguf").generate(**prompt, max_new_tokens=4, do_sample=False)
+    assert "is Coralport" in names["tokenizer"].decode(tokens[0])
+    with qbench.open_gguf("smol.gguf") as before, qbench.open_gguf("tuned.gguf") as after:
+        assert before.tensors["token_embd.weight"].to_bytes() == after.tensors["token_embd.weight"].to_bytes()
+    if importlib.util.find_spec("llama_cpp"):
+        assert executed(marker + rest)["answer"]["choices"][0]["text"].startswith(" Coralport")
+
+
+def test_diffusers():
+    names = executed(example("load_into"))
+    assert isinstance(names["model"].proj_out_2, QLinear)
+    assert 0 < nmse(names["noise"], names["original"](*names["inputs"]).sample.detach()) < 1e-3
