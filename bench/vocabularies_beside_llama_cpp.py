@@ -10,11 +10,13 @@ from __future__ import annotations
 
 import argparse
 import random
+import re
 import sys
 import tempfile
 import time
 import unicodedata
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -41,6 +43,16 @@ def any_characters(count: int) -> list[str]:
     return random.Random(0).sample(known[:0x2800], count) + random.Random(0).sample(known, count // 4)
 
 
+def is_known(text: str, metadata: dict[str, Any]) -> bool:
+    """Whether the text has one of the differences that docs/tokenizers.md lists."""
+    strips = "phi" in metadata.get("general.name", "").lower() or "<mask>" in text
+    if strips and re.search(r"[>\]]\s*[^\S\t-\r ]|[^\S\t-\r ]\s*<mask>", text):
+        return True
+    if metadata["tokenizer.ggml.model"] == "t5":
+        return any(unicodedata.category(each) in ("Mn", "Mc", "Me", "Cf") for each in text)
+    return metadata["tokenizer.ggml.model"] == "bert" and "\u2581" in text
+
+
 def compare(name: str, path: Path, count: int) -> bool:
     start = time.perf_counter()
     ours = load_tokenizer(path)
@@ -53,6 +65,7 @@ def compare(name: str, path: Path, count: int) -> bool:
     failed = [text for text, ids in cases if ours.encode(text, add_special_tokens=False) != ids]
     wanted = list(map(theirs.encode, texts))
     differ = [text for text, a, b in zip(texts, ours(texts).input_ids, wanted, strict=True) if a != b]
+    unexplained = [text for text in differ if not is_known(text, metadata)]
     # llama.cpp's pieces keep the space before the first word, and WordPiece's before punctuation.
     garbled = [
         text
@@ -69,9 +82,9 @@ def compare(name: str, path: Path, count: int) -> bool:
         f"stored {len(cases) - len(failed)}/{len(cases)}, "
         f"random {count - len(differ)}/{count}, decoded {count - len(garbled)}/{count}, "
         f"ends {'agree' if ends == theirs.ends() else 'DIFFER'}",
-        *(f"\n    {min(found, key=len)!a}" for found in (failed, differ, garbled) if found),
+        *(f"\n    {min(found, key=len)!a}" for found in (failed, unexplained, garbled) if found),
     )
-    return not (failed or differ or garbled) and ends == theirs.ends()
+    return not (failed or unexplained or garbled) and ends == theirs.ends()
 
 
 def main() -> None:
@@ -86,7 +99,7 @@ def main() -> None:
             samples = vocabularies.samples().items()
             files = {name: vocabularies.write(Path(scratch, name), sample) for name, sample in samples}
         agreed = [compare(name, path, options.texts) for name, path in files.items()]
-    print(f"{sum(agreed)} of {len(agreed)} vocabularies agree throughout")
+    print(f"{sum(agreed)} of {len(agreed)} vocabularies agree, apart from the known differences")
 
 
 if __name__ == "__main__":

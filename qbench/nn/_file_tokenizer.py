@@ -8,7 +8,8 @@ from qbench._errors import import_for_models
 from qbench._families.tokens.vocabulary import Vocabulary
 from qbench.nn import _chat
 
-_Backend = import_for_models("transformers").PreTrainedTokenizerFast
+_transformers = import_for_models("transformers")
+_Backend = _transformers.PreTrainedTokenizerFast
 
 
 # `save_pretrained` writes the class's name, and by this one `AutoTokenizer` finds the base class.
@@ -19,7 +20,7 @@ class TokenizersBackend(_Backend):  # type: ignore[misc, valid-type]
     def around(cls, backend: Any, vocabulary: Vocabulary, *, name_or_path: str) -> TokenizersBackend:
         self, is_encoder = cls.__new__(cls), vocabulary.model in ("bert", "t5")
         self._tokenizer = backend  # as transformers' own classes do: one that is passed gets copied
-        cls.__init__(
+        _Backend.__init__(
             self,
             chat_template=vocabulary.chat_template,
             clean_up_tokenization_spaces=False,
@@ -38,3 +39,13 @@ class TokenizersBackend(_Backend):  # type: ignore[misc, valid-type]
         for role, at in roles.items():
             setattr(self, f"{role}_token", backend.id_to_token(at))
         return self
+
+    def add_tokens(self, new_tokens: Any, special_tokens: bool = False) -> int:
+        """Each is looked for in the text as that is given, as llama.cpp will once it is exported."""
+        tokens = new_tokens if isinstance(new_tokens, list | tuple) else [new_tokens]
+        tokens = [
+            _transformers.AddedToken(token, normalized=False) if isinstance(token, str) else token
+            for token in tokens
+            if token
+        ]
+        return super().add_tokens(tokens, special_tokens)

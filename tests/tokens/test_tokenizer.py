@@ -167,6 +167,7 @@ def test_changes_reach_the_keys(load, reload, kind):
     again = reload(metadata := metadata_of(tokenizer, size + 8))
     assert (len(again), again.eos_token_id, again.chat_template) == (size + 8, size, "new")
     assert again.encode("<stop>newword", add_special_tokens=False) == [size, size + 1]
+    assert again.tokenize("a newword, anewword") == tokenizer.tokenize("a newword, anewword")
     assert metadata["tokenizer.ggml.token_type"][size:][:3].tolist() == [CONTROL, USER, UNUSED]
     assert "tokenizer.chat_templates" not in metadata
 

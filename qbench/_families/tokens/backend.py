@@ -37,7 +37,7 @@ def build(vocabulary: Vocabulary) -> Any:
 
 
 def normalizer_of(way: PreTokenizer) -> Any:
-    steps = [normalizers.Replace(Regex(pattern), text) for pattern, text in way.replacements]
+    steps: list[Any] = [normalizers.Replace(Regex(pattern), text) for pattern, text in way.replacements]
     steps += [normalizers.Lowercase()] * way.lowercase
     steps += [normalizers.Replace(" ", SPACE)] * (way.alphabet == "pieces")
     return normalizers.Sequence(steps)
@@ -133,7 +133,7 @@ def _wordpiece(vocabulary: Vocabulary) -> Any:
         raise ValueError("a WordPiece vocabulary needs an unknown token, and no two pieces alike")
     unknown = tokens[vocabulary.roles["unk"]]
     tokenizer = Tokenizer(models.WordPiece(ids, unk_token=unknown, max_input_chars_per_word=_LONGEST_WORD))
-    steps = [normalizers.Replace(Regex(r"[\p{Cc}\p{Cf}\p{Co}\ufffd&&\S]"), "")]
+    steps: list[Any] = [normalizers.Replace(Regex(r"[\p{Cc}\p{Cf}\p{Co}\ufffd&&\S]"), "")]
     lowercase = vocabulary.flag("normalizer.lowercase", True)
     if vocabulary.flag("normalizer.strip_accents", lowercase):
         # llama.cpp keeps the first part of what it decomposes: of a Korean syllable, one of 19 consonants.
@@ -152,7 +152,7 @@ def _wordpiece(vocabulary: Vocabulary) -> Any:
 def _unigram(vocabulary: Vocabulary) -> Any:
     pieces = list(zip(vocabulary.tokens, vocabulary.numbers("scores", 0.0).tolist(), strict=True))
     tokenizer = Tokenizer(models.Unigram(pieces, vocabulary.roles.get("unk")))
-    steps = [normalizers.NFC()] * vocabulary.flag("normalizer.nfc", False)
+    steps: list[Any] = [normalizers.NFC()] * vocabulary.flag("normalizer.nfc", False)
     if table := vocabulary.data("precompiled_charsmap"):
         steps.append(normalizers.Precompiled(table))
     if squeezes := vocabulary.flag("remove_extra_whitespaces", False):
@@ -183,7 +183,7 @@ def _byte_decoder(vocabulary: Vocabulary) -> Any:
     """An added token such as "café" is plain text, which ByteLevel sees only if a character is no byte's."""
     letters = set(pre_tokenizers.ByteLevel.alphabet())
     added = (vocabulary.tokens[at] for at in vocabulary.of_types(*_MATCHED))
-    steps = [decoders.ByteLevel()]
+    steps: list[Any] = [decoders.ByteLevel()]
     if mistaken := [text for text in added if not text.isascii() and letters.issuperset(text)]:
         mark = decoders.Replace(Regex(_at_start_of(mistaken)), _LITERAL)
         steps = [mark, *steps, decoders.Replace(_LITERAL, "")]

@@ -74,7 +74,7 @@ def padding_token(index: int) -> tuple[str, TokenType]:
 
 def frame(post_processor: dict[str, Any] | None) -> dict[str, int]:
     """By role, the tokens that go before and after a text."""
-    found = {}
+    found: dict[str, int] = {}
     for step in _steps(post_processor):
         if "cls" in step:  # BERT's and RoBERTa's
             found |= {"bos": step["cls"][1], "eos": step["sep"][1]}
