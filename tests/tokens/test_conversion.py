@@ -174,3 +174,12 @@ def test_a_command_prints_a_warning_as_one_line(tmp_path):
     assert "Warning: leaving out the added tokens past the model's 384 embeddings: '<image>'" in error.split(
         "\n"
     )
+
+
+def test_an_embedder_converts_and_cannot_generate(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1, "num_hidden_layers": 1}
+    transformers.BertModel(transformers.BertConfig(vocab_size=6, **sizes)).save_pretrained(tmp_path)
+    (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\na\n")
+    assert run("quantize", tmp_path, tmp_path / "m.gguf", "--format=f16")[0] == 0
+    status, _, error = run("generate", tmp_path / "m.gguf", "--prompt=a")
+    assert status == 2 and "is an embedding model" in error
