@@ -25,7 +25,7 @@ _ROLES = {
     "attn_output": r"o|o_proj|to_out\.0|out_lin|(self_)?att(n|ention)\.(out_proj|c_proj|(output\.)?dense)",
     "ffn_down": r"down|down_proj|wo|w2|fc2|lin2|fc_out|dense_4h_to_h|mlp\.c_proj|output\.dense|net\.2",
 }
-_ROUTER = re.compile(r"(^|\.)(gate|router|shared_expert_gate)$")
+_SENSITIVE = re.compile(r"(^|\.)(gate|router(\.\w+)?|shared_expert_gate|per_layer_model_projection)$")
 _SMALL_TABLE = re.compile(r"pos|wpe|type|relative")
 
 
@@ -102,7 +102,7 @@ class Plan:
             found = (_kinds.obstacle(place.module) for place in group if place.name == "weight")
             obstacle = next(filter(None, found), "")
         if not obstacle and self._format not in FORMATS and _mix_keeps(group[0]):
-            obstacle = "a mix keeps routers and tables of positions"
+            obstacle = "a mix keeps such small and sensitive layers"
         if obstacle:
             self._note(f"left in float, as {obstacle}", group)
         return not obstacle
@@ -115,13 +115,14 @@ class Plan:
             len(weight) for (place, *_) in groups if (weight := getattr(place.module, place.name)).ndim == 3
         ]
         config: Any = getattr(model, "config", None)
-        config = config.get_text_config() if hasattr(config, "get_text_config") else None
+        # As a dict, since a config refuses to give a setting that differs between its layers.
+        settings = config.get_text_config().to_dict() if hasattr(config, "get_text_config") else {}
         counts = {
-            "attention.head_count": getattr(config, "num_attention_heads", None),
-            "attention.head_count_kv": getattr(config, "num_key_value_heads", None),
+            "attention.head_count": settings.get("num_attention_heads"),
+            "attention.head_count_kv": settings.get("num_key_value_heads"),
             "expert_count": max(stacks, default=0),
         }
-        family = getattr(config, "model_type", "")
+        family = settings.get("model_type", "")
         metadata = {f"{family}.{key}": count for key, count in counts.items() if isinstance(count, int)}
         chooser = Chooser(MIXES[self._format], metadata | {"general.architecture": family}, names, False)
         return list(map(chooser.type_for, names))
@@ -160,7 +161,7 @@ def _is_matrix(place: Place) -> bool:
 def _mix_keeps(place: Place) -> bool:
     if isinstance(place.module, nn.Embedding):
         return bool(_SMALL_TABLE.search(place.path.rpartition(".")[2]))
-    return isinstance(place.module, nn.Linear) and bool(_ROUTER.search(place.path))
+    return isinstance(place.module, nn.Linear) and bool(_SENSITIVE.search(place.path))
 
 
 def _gguf_name(group: list[Place], number: int, tokens: nn.Module | None) -> str:

@@ -18,6 +18,7 @@ from transformers import AutoModel, AutoModelForCausalLM
 
 import qbench
 from qbench.nn import QbenchConfig, QEmbedding, QLinear, load_gguf, quantize_module
+from qbench.nn._model_layers import RegroupedQLinear
 
 pytestmark = pytest.mark.filterwarnings("ignore:some layers are not")
 
@@ -27,6 +28,10 @@ def reloaded(model, folder, **options):
     loaded, report = type(model).from_pretrained(folder, output_loading_info=True)
     assert not any(report.values()), report
     return loaded
+
+
+def formats(model):
+    return {name: each.weight.format for name, each in model.named_modules() if hasattr(each, "_handle")}
 
 
 def assert_same(found, wanted):
@@ -92,12 +97,13 @@ def test_every_layer_of_a_gguf_file_comes_back(model_type, kind, scaled, dtype, 
     assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "gemma3", "bert"])
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma4", "gemma4_moe", "bert"])
 def test_a_family_from_its_file_comes_back(name, tmp_path):
     changes = {"linear_num_value_heads": 8} if name == "qwen3_5" else {}  # blocks that span two heads
-    folder = save_checkpoint(family_model(name, **changes), tmp_path)
+    folder = save_checkpoint(exact := family_model(name, **changes), tmp_path)
     assert not run("quantize", folder, tmp_path / "a.gguf", "--format=q4_k_m")[0]
     model = load_gguf(tmp_path / "a.gguf", fuse=False)
+    assert formats(model) == formats(quantize_module(exact, "q4_k_m", skip=["pooler"] * (name == "bert")))
     assert name != "qwen3_5" or model.model.layers[0].linear_attn.out_proj.groups
     assert_same(loaded := reloaded(model, tmp_path / "packed"), model)
     assert torch.equal(outputs(loaded), outputs(model))
@@ -178,3 +184,20 @@ def test_resizing_makes_the_embedding_and_the_head_float(name, tied, tmp_path):
         assert (each.lm_head.weight is each.model.embed_tokens.weight) == tied
         assert each.lm_head.weight.requires_grad and each.lm_head.weight.shape == (300, 64)
         torch.testing.assert_close(each(IDS).logits[..., :288], before)
+
+
+def test_sharding_keeps_regrouped_columns_whole_and_is_not_saved(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    model = quantize_module(float_model("llama"), "q8_0")
+    attention = model.model.layers[0].self_attn
+    attention.o_proj = RegroupedQLinear(attention.o_proj.weight, None, (2, 2))
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        for split in ("auto", "columns"):
+            sharded = qbench.nn.shard(copy.deepcopy(model), split=split)
+            found = [type(layer.self_attn.o_proj).__name__ for layer in sharded.model.layers]
+            assert found == ["RowShard", "ColumnShard"]
+    finally:
+        torch.distributed.destroy_process_group()
+    with pytest.raises(ValueError, match="sharded"):
+        sharded.save_pretrained(tmp_path)
