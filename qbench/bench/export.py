@@ -5,7 +5,8 @@ from __future__ import annotations
 import csv
 import io
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from qbench._terminal import printable
 from qbench.bench.record import Entry, Record
@@ -37,6 +38,19 @@ def is_qmatmul(entry: Entry) -> bool:
     return "kernel" in entry.parameters and "implementation" not in entry.parameters
 
 
+def is_throughput(entry: Entry) -> bool:
+    return (
+        entry.parameters.get("benchmark") == "throughput"
+        and {"model", "test", "tokens", "depth", "kind"} <= entry.parameters.keys()
+    )
+
+
+def model_test(parameters: Mapping[str, Any]) -> str:
+    """Of a throughput entry, as in `model.gguf: generating 32`."""
+    test = "a prompt of" if parameters["test"] == "prompt" else "generating"
+    return printable(f"{parameters['model']}: {test} {parameters['tokens']}")
+
+
 def case_of(entry: Entry) -> tuple[str, str]:
     """The case that an entry belongs to, and the name of its implementation if the case has several."""
     parameters = entry.parameters
@@ -65,13 +79,29 @@ def summary(entries: Sequence[Entry]) -> tuple[list[str], dict[str, list[str]]]:
                 "+-": f"{timing.spread:.0%}" if len(timing.samples) > 1 else "-",
                 "samples": str(len(timing.samples)),
                 "vs best": f"{seconds / best:.2f}x" if best and len(timed) > 1 else "",
+                "tokens/s": digits(tokens / seconds)
+                if (tokens := entry.work.get("tokens")) and seconds
+                else "",
                 "GB/s": rates.get("bytes", ""),
                 "GOPS": rates.get("operations", ""),
+                "limit": roofline_share(entry),
                 "peak": "" if peak is None else _in_units(peak, _SIZE_UNITS),
             }
     first = next(iter(rows.values()), {"median": "", "+-": ""})
     headings = [key for key in first if not rows or any(row[key] for row in rows.values())]
     return headings, {name: [row[key] for key in headings] for name, row in rows.items()}
+
+
+def roofline_share(entry: Entry) -> str:
+    """With ! above the limit, which is a measuring fault, and with ~ if the limit is doubtful."""
+    if (share := entry.counters.get("roofline_share")) is None:
+        return ""
+    return f"{'!' if share > 1 else '~' * bool(roofline_doubt(entry))}{share:.0%}"
+
+
+def roofline_doubt(entry: Entry) -> str:
+    doubt = entry.parameters.get("roofline_doubt")
+    return printable(doubt) if isinstance(doubt, str) else ""
 
 
 def notes(entry: Entry) -> str:

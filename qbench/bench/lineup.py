@@ -25,6 +25,9 @@ class Variant(Case):
     # For a share of the roofline: whether `nbytes` come from memory, and the peak that bounds `operations`.
     is_cold: bool | None = None
     arithmetic: str | None = None
+    float_operations: float = 0  # those of `operations` that the float32 peak bounds instead
+    work: Mapping[str, float] = field(default_factory=dict)  # further amounts in one call, such as tokens
+    times_itself: bool = False  # `execute` gives the seconds that count, as from another process
 
 
 class Kept:

@@ -23,7 +23,7 @@ def peak_bytes(run: Callable[[], object], device: str) -> int:
         run()
         return torch.cuda.max_memory_allocated(device) - before
     # Python's tracing is exact but blind to torch and C libraries; the kernel sees all, in pages.
-    return max(_resident_growth(run), _traced_growth(run))
+    return max(resident_growth(run), _traced_growth(run))
 
 
 def _traced_growth(run: Callable[[], object]) -> int:
@@ -39,7 +39,7 @@ def _traced_growth(run: Callable[[], object]) -> int:
             tracemalloc.stop()
 
 
-def _resident_growth(run: Callable[[], object]) -> int:
+def resident_growth(run: Callable[[], object]) -> int:
     """Zero where the system cannot say."""
     with contextlib.suppress(AttributeError, OSError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)  # or the call would reuse freed pages unseen

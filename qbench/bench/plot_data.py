@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from qbench.bench import export, grid
 from qbench.bench.fields import is_number
@@ -15,8 +17,26 @@ Panels = dict[str, dict[str, list[Point]]]  # by the panel's title, then by the 
 
 ROOFS = ("memory", "int8", "float32")
 # Parameters that say which implementation ran and how it went, rather than on which problem.
-_NOT_THE_PROBLEM = ("benchmark", "case", "implementation", "backward")
+_NOT_THE_PROBLEM = ("benchmark", "case", "implementation", "backward", "roofline_doubt")
 _NOR_IN_QMATMUL = ("kernel", "kind", "layout", "cold", "dropped", "roofline_limit", "measuring_fault")
+
+
+class Roofline(NamedTuple):
+    """GOPS by operations per byte, for each label, apart by whether their limits can be trusted."""
+
+    sound: dict[str, list[Point]]
+    doubtful: dict[str, list[Point]]
+    limits: dict[str, float]  # in GB/s and GOPS
+
+
+class Rate(NamedTuple):
+    median: float
+    low: float  # the quartiles
+    high: float
+
+
+def has_own_plots(entry: Entry) -> bool:
+    return export.is_qmatmul(entry) or export.is_throughput(entry)
 
 
 def timed(entries: Iterable[Entry]) -> list[tuple[Entry, float]]:
@@ -31,23 +51,39 @@ def time_by_batch(entries: Sequence[Entry]) -> Panels:
     """Milliseconds by batch, for every problem that was timed at more than one."""
     panels: Panels = defaultdict(lambda: defaultdict(list))
     for entry, seconds in timed(entries):
-        if _is_positive(batch := entry.parameters.get("batch")):
+        if _is_positive(batch := entry.parameters.get("batch")) and not export.is_throughput(entry):
             panels[_problem(entry, "batch")][label(entry)].append((batch, seconds * 1e3))  # type: ignore[arg-type]
     return {title: lines for title, lines in panels.items() if any(len(line) > 1 for line in lines.values())}
 
 
-def roofline(entries: Sequence[Entry]) -> tuple[Panels, dict[str, dict[str, float]]]:
-    """GOPS by operations per byte, and each panel's limits in GB/s and GOPS."""
-    panels: Panels = defaultdict(lambda: defaultdict(list))
-    roofs: dict[str, dict[str, float]] = defaultdict(dict)
-    for entry, seconds in timed(entries):
+def rooflines(entries: Sequence[Entry]) -> dict[str, Roofline]:
+    """By thread count. Doubtful limits count only where there are no others."""
+    panels: dict[str, Roofline] = defaultdict(lambda: Roofline(defaultdict(list), defaultdict(list), {}))
+    for entry, seconds in sorted(timed(entries), key=lambda each: bool(export.roofline_doubt(each[0]))):
         operations, nbytes = entry.work.get("operations", 0), entry.work.get("bytes", 0)
         limits = {name: entry.counters.get(f"roofline_{name}", 0) / 1e9 for name in ROOFS}
         if min(operations, nbytes, *limits.values()) > 0:
-            title = _threads(entry)
-            panels[title][label(entry)].append((operations / nbytes, operations / seconds / 1e9))
-            roofs[title] = {name: max(rate, roofs[title].get(name, 0)) for name, rate in limits.items()}
-    return panels, roofs
+            sound, doubtful, roofs = panels[_threads(entry)]
+            points = doubtful if export.roofline_doubt(entry) else sound
+            points[label(entry)].append((operations / nbytes, operations / seconds / 1e9))
+            if points is sound or not sound:
+                roofs |= {name: max(rate, roofs.get(name, 0)) for name, rate in limits.items()}
+    return dict(panels)
+
+
+def token_rates(entries: Sequence[Entry]) -> dict[str, dict[str, dict[str, Rate]]]:
+    """By model and test, by the conditions that differ within the run, and by engine."""
+    found = [(entry, seconds) for entry, seconds in timed(entries) if export.is_throughput(entry)]
+    varied = [key for key in ("batch", "threads") if len({str(e.parameters.get(key)) for e, _ in found}) > 1]
+    panels: dict[str, dict[str, dict[str, Rate]]] = defaultdict(lambda: defaultdict(dict))
+    for entry, seconds in found:
+        given, tokens = entry.parameters, entry.work.get("tokens", 0)
+        if entry.timing and tokens > 0 and min(entry.timing.samples) > 0:
+            title = export.model_test(given)
+            group = "\n".join(export.printable(f"{key} {given.get(key)}") for key in ("depth", *varied))
+            fast, slow = np.percentile(entry.timing.samples, [25, 75]).tolist()
+            panels[title][group][label(entry)] = Rate(tokens / seconds, tokens / slow, tokens / fast)
+    return panels
 
 
 def speedups(entries: Sequence[Entry], rival: str) -> dict[str, dict[int, dict[str, float]]]:
@@ -59,7 +95,7 @@ def speedups(entries: Sequence[Entry], rival: str) -> dict[str, dict[int, dict[s
             for kind in ("ours", rival)
         )
         batch, name = group[0].parameters.get("batch"), export.printable(group[0].parameters.get("format"))
-        if ours and theirs and isinstance(batch, int):
+        if ours and theirs and isinstance(batch, int) and not export.is_throughput(group[0]):
             panels[_problem(group[0], "batch", "format")][batch][name] = min(theirs) / min(ours)
     return panels
 

@@ -14,13 +14,9 @@ import numpy as np
 from matplotlib import ticker
 from matplotlib.figure import Figure
 
-from qbench.bench import export, plot_data
+from qbench.bench import export, figures, plot_data, throughput_plot
 from qbench.bench.record import Entry, Record
 
-_OUR_COLORS = ("#0b62c4", "#58b4e9", "#07306b")
-_OTHER_COLORS = ("#e69f00", "#009e73", "#d55e00", "#cc79a7", "#777777", "#8c564b", "#b5b82f", "#7b5fc4")
-_MARKERS = "os^Dv<>P"
-_MOST_PANELS = 30
 _MOST_BARS = 60
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a name with dollar signs is only a name
@@ -54,24 +50,35 @@ def draw(record: Record, file_types: Iterable[str]) -> list[Plot]:
 
 def _figures(record: Record) -> Iterator[tuple[str, str, Figure]]:
     entries = record.entries
-    styles = _styles(plot_data.label(entry) for entry, _ in plot_data.timed(entries))
+    styles = figures.styles(plot_data.label(entry) for entry, _ in plot_data.timed(entries))
     machine = [record.context.get(key) for key in ("cpu", "instruction_set")]
     on_cpu = all(entry.parameters.get("device", "cpu") == "cpu" for entry in entries)
     hardware = export.printable(", ".join(map(str, filter(None, machine)))) if on_cpu else ""
+    if rates := plot_data.token_rates(entries):
+        caption = "Tokens a second. A line spans the middle half of the samples."
+        caption += _cut(len(rates), figures.MOST_PANELS)
+        yield "throughput", caption, throughput_plot.figure(rates, styles, hardware)
     for name, kind in (("speedup", "peer"), ("speedup-dense", "dense")):
         if ratios := plot_data.speedups(entries, kind):
             *most, last = plot_data.rivals(entries, kind)
             rival = f"the best of {', '.join(most)} and {last}" if most else last
             yield name, f"Speed-up by format, over {rival}.", _speedups(ratios, rival, hardware)
     if panels := plot_data.time_by_batch(entries):
-        yield "batch", f"Time against batch.{_cut(len(panels), _MOST_PANELS)}", _time_by_batch(panels, styles)
-    points, roofs = plot_data.roofline(entries)
-    if points:
+        yield (
+            "batch",
+            f"Time against batch.{_cut(len(panels), figures.MOST_PANELS)}",
+            _time_by_batch(panels, styles),
+        )
+    if rooflines := plot_data.rooflines(entries):
         caption = "The roofline. A result whose data stays in cache may lie above the slope."
-        yield "roofline", caption, _roofline(points, roofs, styles)
+        if any(each.doubtful for each in rooflines.values()):
+            caption += " A hollow point was judged by doubtful limits, as the machine's speed was changing."
+        if any(not each.sound for each in rooflines.values()):
+            caption += " Dashed roofs rest on such limits alone."
+        yield "roofline", caption, _roofline(rooflines, styles)
     if errors := plot_data.errors(entries):
         yield "error", "Error on Gaussian weights against bits per weight.", _errors(errors)
-    if others := [entry for entry, _ in plot_data.timed(entries) if not export.is_qmatmul(entry)]:
+    if others := [entry for entry, _ in plot_data.timed(entries) if not plot_data.has_own_plots(entry)]:
         caption = f"Every sample, with a bar at the median.{_cut(len(others), _MOST_BARS)}"
         yield "samples", caption, _samples(others[:_MOST_BARS], styles)
 
@@ -86,43 +93,8 @@ def _image(figure: Figure, kind: str) -> bytes:
     return buffer.getvalue()
 
 
-def _styles(labels: Iterable[str]) -> dict[str, dict[str, str]]:
-    """One look for each implementation in all plots: blue for ours."""
-    ours, others, markers = map(itertools.cycle, (_OUR_COLORS, _OTHER_COLORS, _MARKERS))
-    return {
-        label: {"color": next(ours if label.startswith("qbench") else others), "marker": next(markers)}
-        for label in dict.fromkeys(labels)
-    }
-
-
-def _panels(titles: Iterable[str], most_across: int, height: float) -> tuple[Figure, dict[str, Any]]:
-    shown = list(titles)[:_MOST_PANELS]
-    across = min(len(shown), most_across)
-    down = math.ceil(len(shown) / across)
-    figure = Figure((10, 0.6 + down * height), layout="constrained")
-    return figure, {
-        title: figure.add_subplot(down, across, at, title=title) for at, title in enumerate(shown, 1)
-    }
-
-
-def _legend(figure: Figure, handles: Mapping[str, Any]) -> None:
-    figure.legend(
-        list(handles.values()), list(handles), loc="outside lower center", ncols=min(5, len(handles))
-    )
-
-
-def _logarithmic(plot: Any, axes: str) -> None:
-    for name in axes:
-        plot.set(**{f"{name}scale": "log"})
-        axis = getattr(plot, f"{name}axis")
-        low, high = axis.get_data_interval()
-        axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if 0 < high < 100 * low else (1,)))
-        axis.set_major_formatter(ticker.FuncFormatter(lambda value, _: f"{value:g}"))
-        axis.set_minor_formatter(ticker.NullFormatter())
-
-
 def _speedups(panels: Mapping[str, Mapping[int, Mapping[str, float]]], rival: str, hardware: str) -> Figure:
-    figure, plots = _panels(panels, 1, 3.6)
+    figure, plots = figures.panels(panels, 1, 3.6)
     batches = sorted({batch for panel in panels.values() for batch in panel})
     colors = dict(
         zip(batches, matplotlib.colormaps["Blues"](np.linspace(0.95, 0.4, len(batches))[::-1]), strict=True)
@@ -147,56 +119,56 @@ def _speedups(panels: Mapping[str, Mapping[int, Mapping[str, float]]], rival: st
         plot.yaxis.set_major_formatter(ticker.FuncFormatter(lambda value, _: f"{value:g}×"))
         plot.grid(axis="x", visible=False)
     figure.suptitle(f"qbench against {rival}", fontweight="bold")
-    _legend(figure, handles)
+    figures.legend(figure, handles)
     return figure
 
 
 def _time_by_batch(panels: plot_data.Panels, styles: Mapping[str, Mapping[str, str]]) -> Figure:
-    figure, plots = _panels(panels, 3 if len(panels) < 10 else 4, 3.8 if len(panels) == 1 else 2.4)
+    figure, plots = figures.panels(panels, 3 if len(panels) < 10 else 4, 3.8 if len(panels) == 1 else 2.4)
     handles = {}
     for title, plot in plots.items():
         for label, points in panels[title].items():
             (handles[label],) = plot.plot(*zip(*sorted(points), strict=True), markersize=4, **styles[label])
-        _logarithmic(plot, "xy")
+        figures.logarithmic(plot, "xy")
         batches = sorted({batch for points in panels[title].values() for batch, _ in points})
         plot.set_xticks(batches[:: math.ceil(len(batches) / 8)])
         plot.set_xticks([], minor=True)
         plot.set(xlabel="batch", ylabel="ms")
-    _legend(figure, handles)
+    figures.legend(figure, handles)
     return figure
 
 
-def _roofline(
-    panels: plot_data.Panels,
-    roofs: Mapping[str, Mapping[str, float]],
-    styles: Mapping[str, Mapping[str, str]],
-) -> Figure:
-    figure, plots = _panels(panels, 2, 4.2)
+def _roofline(panels: Mapping[str, plot_data.Roofline], styles: Mapping[str, Mapping[str, str]]) -> Figure:
+    figure, plots = figures.panels(panels, 2, 4.2)
     handles = {}
     for title, plot in plots.items():
-        limits, intensities = roofs[title], [x for points in panels[title].values() for x, _ in points]
+        sound, doubtful, limits = panels[title]
+        intensities = [x for points in (*sound.values(), *doubtful.values()) for x, _ in points]
+        line = {"color": "#333", "linewidth": 1, "linestyle": "-" if sound else "--"}
         bandwidth, peaks = limits["memory"], {"int8": limits["int8"], "float32": limits["float32"]}
         left = min(*intensities, min(peaks.values()) / bandwidth / 2) / 2
         right = max(*intensities, max(peaks.values()) / bandwidth * 2) * 3
         for name, peak in peaks.items():
-            plot.plot(
-                [left, peak / bandwidth, right], [left * bandwidth, peak, peak], color="#333", linewidth=1
-            )
-            _note(plot, f"{name}: {peak:.0f} GOPS", (right, peak), (0, 3), ha="right")
-        _note(plot, f"memory: {bandwidth:.0f} GB/s", (left * 3, left * 3 * bandwidth), (-4, 4), ha="right")
-        for label, points in panels[title].items():
-            handles[label] = plot.scatter(
-                *zip(*points, strict=True), s=24, alpha=0.8, zorder=3, **styles[label]
-            )
-        _logarithmic(plot, "xy")
+            plot.plot([left, peak / bandwidth, right], [left * bandwidth, peak, peak], **line)
+            figures.note(plot, f"{name}: {peak:.0f} GOPS", (right, peak), (0, 3), ha="right")
+        figures.note(
+            plot, f"memory: {bandwidth:.0f} GB/s", (left * 3, left * 3 * bandwidth), (-4, 4), ha="right"
+        )
+        for label in dict.fromkeys([*sound, *doubtful]):
+            look: dict[str, Any] = {"s": 24, "alpha": 0.8, "zorder": 3, **styles[label]}
+            # Even with no points, so that the legend's marks are all filled.
+            handles[label] = plot.scatter(*np.reshape(sound.get(label, []), (-1, 2)).T, **look)
+            if label in doubtful:
+                plot.scatter(*np.transpose(doubtful[label]), facecolors="none", **look)
+        figures.logarithmic(plot, "xy")
         plot.set(xlabel="operations per byte", ylabel="GOPS")
-    _legend(figure, handles)
+    figures.legend(figure, handles)
     return figure
 
 
 def _errors(encoders: Mapping[str, Mapping[str, plot_data.Point]]) -> Figure:
-    figure, plots = _panels([""], 1, 4.2)
-    plot, styles, handles = plots[""], _styles(encoders), {}
+    figure, plots = figures.panels([""], 1, 4.2)
+    plot, styles, handles = plots[""], figures.styles(encoders), {}
     for index, (encoder, points) in enumerate(encoders.items()):
         look = {"marker": "o+x"[index % 3], "color": styles[encoder]["color"], "s": 30 + 25 * bool(index)}
         handles[encoder] = plot.scatter(*zip(*points.values(), strict=True), zorder=3, **look)
@@ -206,17 +178,17 @@ def _errors(encoders: Mapping[str, Mapping[str, plot_data.Point]]) -> Figure:
         names, side = list(group), -1 if bits % 0.5 == 0.25 else 1
         for turn, name in enumerate(names):
             rise = 6 * turn - 3 * len(names)
-            _note(plot, name, named[name], (7 * side, rise), ha="left" if side > 0 else "right")
-    _logarithmic(plot, "y")
+            figures.note(plot, name, named[name], (7 * side, rise), ha="left" if side > 0 else "right")
+    figures.logarithmic(plot, "y")
     plot.margins(x=0.08)
     plot.set(xlabel="bits per weight", ylabel="NMSE of the weights")
     if len(handles) > 1:
-        _legend(figure, handles)
+        figures.legend(figure, handles)
     return figure
 
 
 def _samples(entries: Sequence[Entry], styles: Mapping[str, Mapping[str, str]]) -> Figure:
-    figure, plots = _panels([""], 1, 0.3 + 0.24 * len(entries))
+    figure, plots = figures.panels([""], 1, 0.3 + 0.24 * len(entries))
     plot = plots[""]
     for row, (entry, median) in enumerate(plot_data.timed(entries)):
         samples = [each for each in entry.timing.samples[:200] if each > 0]  # type: ignore[union-attr]
@@ -229,12 +201,8 @@ def _samples(entries: Sequence[Entry], styles: Mapping[str, Mapping[str, str]]) 
         range(len(names)), [f"{n[:24]}...{n[-33:]}" if len(n) > 60 else n for n in names], fontsize=8
     )
     plot.set_ylim(len(names) - 0.4, -0.6)
-    _logarithmic(plot, "x")
+    figures.logarithmic(plot, "x")
     low, high = plot.get_xlim()
     plot.set_xlim(low / 1.6, high * 1.6)  # wide enough for a tick
     plot.xaxis.set_major_formatter(ticker.FuncFormatter(lambda seconds, _: export.duration(seconds)))
     return figure
-
-
-def _note(plot: Any, text: str, point: plot_data.Point, offset: tuple[int, int], ha: str) -> None:
-    plot.annotate(text, point, offset, textcoords="offset points", ha=ha, fontsize=8.5, color="#333")

@@ -44,6 +44,7 @@ tbody th { background: #f1f4f8; }
 <h1>qbench report</h1>
 """
 _LEGEND = "+-: half the interquartile range. vs best: time over that of the case's fastest implementation."
+_LIMIT_LEGEND = " limit: share of the roofline, with ~ if that is doubtful and ! if the result is above it."
 
 
 def page(runs: Sequence[tuple[Record, Sequence[Plot]]]) -> str:
@@ -111,7 +112,7 @@ def _results(record: Record) -> Iterator[str]:
                 note = _element("td", export.notes(entry), f" colspan={len(headings) + 1}")
                 rows.append(f'<tr class="{kind}">{_element("td", label)}{note}</tr>')
     yield _table(["benchmark", *headings, "notes"], rows)
-    yield _element("p", _LEGEND, ' class="note"')
+    yield _element("p", _LEGEND + _LIMIT_LEGEND * ("limit" in headings), ' class="note"')
 
 
 def _comparison(before: Record, after: Record) -> Iterator[str]:

@@ -41,12 +41,17 @@ class Roofline:
     float32: float
 
     def share(
-        self, seconds: float, cold_bytes: float, operations: float, arithmetic: str | None
+        self, seconds: float, cold_bytes: float, operations: float, arithmetic: str | None, floats: float = 0
     ) -> Share | None:
-        """`cold_bytes` come from memory rather than cache; `arithmetic` is None if its peak is unknown."""
+        """`cold_bytes` come from memory rather than cache; `arithmetic` is None if its peak is unknown.
+
+        `floats` of the operations are in float32, whatever the arithmetic of the others.
+        """
         least_seconds = {"memory": cold_bytes / self.memory} if cold_bytes else {}
         if arithmetic:
-            least_seconds[arithmetic] = operations / getattr(self, arithmetic)
+            least_seconds[arithmetic] = (operations - floats) / getattr(
+                self, arithmetic
+            ) + floats / self.float32
         if not least_seconds:
             return None
         limit = max(least_seconds, key=least_seconds.__getitem__)
@@ -103,13 +108,13 @@ class Survey:
         """Medians, as the times that they judge are."""
         return Roofline(*(rates.median for rates in self._rates.values()))
 
-    def judge(self, entry: Entry, is_cold: bool, arithmetic: str | None) -> None:
+    def judge(self, entry: Entry, is_cold: bool, arithmetic: str | None, floats: float = 0) -> None:
         """Give a timed entry the limits, its share of the one that binds, and any doubt about them."""
         assert entry.timing
         counters = {f"roofline_{name}": rate for name, rate in dataclasses.asdict(self.limits).items()}
         facts: dict[str, Any] = {}
         cold_bytes, operations = entry.work["bytes"] * is_cold, entry.work["operations"]
-        if share := self.limits.share(entry.timing.median, cold_bytes, operations, arithmetic):
+        if share := self.limits.share(entry.timing.median, cold_bytes, operations, arithmetic, floats):
             counters["roofline_share"] = share.fraction
             facts = {"roofline_limit": share.limit, "measuring_fault": share.is_fault}
         if doubt := self.doubt([share.limit] if share else LIMITS):

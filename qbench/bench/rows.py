@@ -40,7 +40,8 @@ def by_benchmark(rows: Sequence[Fields]) -> dict[str, Rows]:
             group.aggregates[aggregate] = row
         else:
             group.samples.append(row)
-    names, taken = {}, {key[0] for key in found}
+    names: dict[tuple[Any, ...], str] = {}
+    taken = {key[0] for key in found}
     # By index, since random interleaving reports benchmarks in another order each time.
     for name, keys in itertools.groupby(sorted(found), key=lambda each: each[0]):
         numbered = (f"{name} #{number}" for number in itertools.count(2))

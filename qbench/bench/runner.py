@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 
 from qbench.bench import roofline, stability
 from qbench.bench.definition import Benchmark, Instance
@@ -40,7 +40,7 @@ def run(
 
 def results(
     instances: Sequence[Instance], settings: Settings, progress: Callable[[str], object] = lambda _: None
-) -> Iterator[list[Entry]]:
+) -> Generator[list[Entry], None, None]:
     """Each case's entries as soon as they are known. A repetition gives them again, with more samples."""
     probes: dict[int, roofline.Probes] = defaultdict(roofline.Probes)
     patience = stability.Patience((_PATIENCE + len(instances)) * settings.seconds)

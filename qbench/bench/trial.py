@@ -166,7 +166,7 @@ class Trial:
                 survey.probe()
                 if not labels[1:]:  # several settle before each sample anyway
                     timing.wait_for_idle_threads()
-                    samplers[labels[0]].seconds(1)
+                    samplers[labels[0]].seconds(0 if callers[0][labels[0]].times_itself else 1)
 
         samples = self._instance.benchmark.samples
         counts = timing.fixed_counts(settings.iterations, samples or _MIN_SAMPLES) or {"rounds": samples}
@@ -208,6 +208,8 @@ class Trial:
         self, callers: Sequence[Variant], flush: Callable[[], object] | None, stack: contextlib.ExitStack
     ) -> timing.Sampler:
         device, clock = self._instance.device, self._settings.clock
+        if callers[0].times_itself:
+            return timing.Sampler(lambda calls: sum(callers[0].execute() for _ in range(calls)))
         if self._in_graph or (callers[0].turns and not flush and not callers[1:]):
             return conditions.graph_sampler(callers[0], device, callers[0].turns or 1)
         each = [conditions.sampler(case, flush, clock) for case in callers]
@@ -228,7 +230,7 @@ class Trial:
         self, entry: Entry, variant: Variant, timed: timing.Timing, survey: roofline.Survey | None
     ) -> None:
         settings, device = self._settings, self._instance.device
-        work = {"operations": variant.operations, "bytes": variant.nbytes}
+        work = {"operations": variant.operations, "bytes": variant.nbytes, **variant.work}
         entry.work = {name: float(amount) * settings.callers for name, amount in work.items() if amount}
         counters = {**entry.counters, **{str(name): float(value) for name, value in variant.counters.items()}}
         if settings.memory:
@@ -243,7 +245,7 @@ class Trial:
             facts = {"layout": variant.layout, "cold": is_cold, "dropped": timed.dropped}
             entry.parameters = {**entry.parameters, **facts}
         if survey and variant.operations and variant.nbytes:
-            survey.judge(entry, is_cold, variant.arithmetic)
+            survey.judge(entry, is_cold, variant.arithmetic, variant.float_operations * settings.callers)
 
 
 def _rank(entry: Entry) -> tuple[bool, bool, float]:

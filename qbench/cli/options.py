@@ -44,12 +44,13 @@ def parse_sizes(text: str, option: str, example: str) -> tuple[int, ...]:
     return tuple(map(int, sizes))
 
 
-def parse_counts(texts: Texts, option: str) -> list[int]:
+def parse_counts(texts: Texts, option: str, *, with_zero: bool = False) -> list[int]:
     """Positive integers, such as `1,8,128`. `option` is the flag to name in an error."""
     items = _items(texts)
     for item in items:
-        if not _COUNT.fullmatch(item):
-            raise ValueError(f"{option} takes positive integers, separated by commas; got {item!r}")
+        if not (_COUNT.fullmatch(item) or (with_zero and item == "0")):
+            kind = "0 or " * with_zero + "positive integers"
+            raise ValueError(f"{option} takes {kind}, separated by commas; got {item!r}")
     return list(dict.fromkeys(map(int, items)))
 
 

@@ -1,0 +1,106 @@
+"""`qbench throughput`."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from qbench._terminal import printable
+from qbench.cli import options, output, recording
+
+
+def _counts(text: str, default: str) -> Any:
+    return typer.Option(metavar="N", help=f"{text} Default: {default}.")
+
+
+@options.with_groups
+def throughput(
+    sources: Annotated[
+        list[str], typer.Argument(metavar="MODEL...", help="GGUF files, or Hub names as in org/repo:Q4_K_M.")
+    ],
+    *,
+    prompt: Annotated[list[str] | None, _counts("Tokens to read at once; 0 for no such test.", "512")] = None,
+    generate: Annotated[list[str] | None, _counts("Tokens to generate; 0 for no such test.", "32")] = None,
+    depth: Annotated[list[str] | None, _counts("Tokens that are in the cache before a test.", "0")] = None,
+    batch: Annotated[list[str] | None, _counts("Sequences that run together.", "1")] = None,
+    threads: Annotated[list[str] | None, _counts("For every engine.", "all cores")] = None,
+    iters: Annotated[int, typer.Option(min=1, metavar="N", help="Timed runs of each test.")] = 10,
+    peers: Annotated[
+        bool, typer.Option("--peers", help="Also time llama.cpp, ik_llama.cpp and transformers in float32.")
+    ] = False,
+    ik_lib: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="ik_llama.cpp's libllama.so, or its llama-bench; implies --peers. Default: $IK_LLAMA_LIB.",
+        ),
+    ] = None,
+    only: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Time only engines with this in their name.")
+    ] = None,
+    no_save: recording.NoSave = False,
+    outputs: recording.Outputs,
+) -> None:
+    """Time whole models' prompts and generation, beside llama.cpp.
+
+    --prompt, --generate, --depth, --batch and --threads take lists, as in --depth 0,4096.
+    """
+    import qbench
+    from qbench._errors import import_for_models
+    from qbench.bench import runner
+    from qbench.bench.settings import Settings
+    from qbench.cli import throughput_table
+    from qbench.suites import throughput as suite
+    from qbench_kernels.codegen.threads import MAX_THREADS
+
+    prompts, generations = (
+        list(filter(None, options.parse_counts(texts, flag, with_zero=True)))
+        for texts, flag in ((prompt or "512", "--prompt"), (generate or "32", "--generate"))
+    )
+    if not prompts and not generations:
+        raise ValueError("--prompt and --generate are both 0, which leaves nothing to time")
+    counts = options.parse_counts(threads, "--threads") if threads else [qbench.get_num_threads()]
+    if max(counts) > MAX_THREADS:
+        raise ValueError(f"--threads must be at most {MAX_THREADS}, not {max(counts)}")
+    plan = suite.Plan(
+        prompts=prompts,
+        generations=generations,
+        depths=options.parse_counts(depth or "0", "--depth", with_zero=True),
+        batches=options.parse_counts(batch or "1", "--batch"),
+        threads=counts,
+        models=suite.open_models(sources),
+        peers=peers or ik_lib is not None,
+        ik_library=ik_lib,
+        samples=iters,
+    )
+    import_for_models("transformers")
+    cases = plan.benchmark().instances()
+    settings = Settings(iters, warmup=0, only=options.parse_list(only), roofline=True)
+    print(output.machine_line(counts), end="\n\n", flush=True)
+
+    with recording.recorded(" ".join(["throughput", *plan.models]), outputs, save=not no_save) as saved:
+        try:
+            with output.progress() as show, contextlib.closing(runner.results(cases, settings)) as results:
+                for number, case in enumerate(cases, 1):
+                    show(f"[{number}/{len(cases)}] {throughput_table.title(case.config.parameters)}")
+                    entries = next(results)
+                    if not entries[0].parameters["implementation"] and not entries[0].failed:
+                        raise ValueError(f"--only left nothing to time: {entries[0].message}")
+                    saved.add(entries)
+        finally:
+            if saved.record.entries:
+                print(throughput_table.render(saved.record.entries), flush=True)
+    entries = saved.record.entries
+    if broken := [entry for entry in entries if entry.failed and entry.parameters.get("kind") != "peer"]:
+        print(f"Error: {printable(broken[0].name)}: {printable(broken[0].message)}", file=sys.stderr)
+        raise typer.Exit(1)
+    if not any(entry.timing for entry in entries):
+        raise ValueError(f"nothing was timed: {entries[0].message}")
+
+
+COMMANDS = (throughput,)
+GROUP = "Models"

@@ -1,0 +1,107 @@
+"""Whole models: how fast each engine reads a prompt and generates, after so many tokens of context."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from qbench._errors import blaming
+from qbench._hub import gguf_path
+from qbench.bench import grid
+from qbench.bench.definition import Benchmark
+from qbench.bench.lineup import Entrant, Lineup
+from qbench.gguf import open_gguf
+from qbench.peers import llama_engines
+from qbench.peers.interface import Unavailable
+from qbench.suites.model_work import Model
+from qbench.suites.throughput_case import Case, Setting
+
+OURS = "qbench"
+
+
+@dataclass(frozen=True)
+class Plan:
+    models: Mapping[str, Model]  # by the name that their results get
+    prompts: Sequence[int]
+    generations: Sequence[int]
+    depths: Sequence[int]
+    batches: Sequence[int]
+    threads: Sequence[int]
+    peers: bool = False
+    ik_library: Path | None = None
+    samples: int = 10
+
+    def benchmark(self) -> Benchmark:
+        """In the order that loads each model once for a thread count, and reads each context once."""
+        tests = [*(("prompt", n) for n in self.prompts), *(("generate", n) for n in self.generations)]
+        rows = (
+            {
+                "model": model,
+                "test": test,
+                "tokens": tokens,
+                "depth": depth,
+                "batch": batch,
+                "threads": threads,
+            }
+            for model, threads, batch, depth, (test, tokens) in itertools.product(
+                self.models, self.threads, self.batches, self.depths, tests
+            )
+        )
+        return Benchmark("throughput", self._lineup, tuple(grid.configs(*rows)), samples=self.samples)
+
+    def _lineup(self, model: str, test: str, tokens: int, depth: int, batch: int, threads: int) -> Lineup:
+        found = self.models[model]
+        room = min(max(*self.prompts, *self.generations, 1), found.context - depth)
+        case = Case(found, threads, batch, depth, tokens, is_prompt=test == "prompt", room=int(room))
+        engines: dict[str, Callable[[], list[Setting]]] = {OURS: lambda: [Setting("torch_engines:Qbench")]}
+        if self.peers:
+            engines["llama.cpp"] = functools.partial(_llama_cpp, found)
+            engines["ik_llama.cpp"] = functools.partial(_ik_llama, found, self.ik_library)
+            engines["transformers"] = lambda: [
+                Setting("torch_engines:Transformers", "float32", in_floats=True)
+            ]
+        return Lineup(
+            {
+                name: Entrant(
+                    functools.partial(case.variants, name, settings, is_ours=name == OURS),
+                    {"kind": "ours" if name == OURS else "peer"},
+                )
+                for name, settings in engines.items()
+            },
+            subject=(model, threads),
+            case=f"throughput/{model}/{test}:{tokens}/depth:{depth}/batch:{batch}/threads:{threads}",
+            checks_itself=False,
+        )
+
+
+def open_models(sources: Sequence[str]) -> dict[str, Model]:
+    """By their file's name, or where two have the same, by the name that they were given under."""
+    paths = {gguf_path(source).absolute(): source for source in sources}
+    names, models = [path.name for path in paths], {}
+    for path, source in paths.items():
+        with open_gguf(path) as file, blaming(f"cannot run {source}"):
+            models[path.name if names.count(path.name) == 1 else source] = Model(path, file)
+    return models
+
+
+def _llama_cpp(model: Model) -> list[Setting]:
+    if not importlib.util.find_spec("llama_cpp"):
+        raise Unavailable('not installed (pip install ".[peers]")')
+    return [
+        Setting("llama_engines:LlamaCpp", name, {"flash_attention": is_on, "is_embedder": model.is_embedder})
+        for name, is_on in (("flash", True), ("plain", False))
+    ]
+
+
+def _ik_llama(model: Model, named: Path | None) -> list[Setting]:
+    library = llama_engines.ik_library(named)
+    if model.is_embedder:
+        raise Unavailable("qbench drives only its language models")
+    return [
+        Setting("llama_engines:IkLlama", name, {"library": library, "repack": is_on})
+        for name, is_on in (("plain", False), ("repacked", True))
+    ]

@@ -1,0 +1,142 @@
+"""One test of one model, as each engine runs it in its own process."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+import numpy as np
+
+from qbench._measure import comparison, machine
+from qbench._measure.comparison import Mismatch
+from qbench.bench.definition import Skip
+from qbench.bench.lineup import Kept, Variant
+from qbench.peers import worker
+from qbench.peers.engine import Failure
+from qbench.peers.interface import Unavailable
+from qbench.suites.model_work import Model
+
+_TOLERANCE = 0.1  # NMSE of the logits: each engine rounds its activations in its own way
+_TEXTS_WITH_EXPERTS = 3  # of which one must agree, since rounding may send a token to another expert
+_COLD_FACTOR = 2  # times the last-level cache
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One way to run an engine."""
+
+    engine: str  # its module in qbench.peers, and its class
+    name: str = ""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    in_floats: bool = False
+
+
+@dataclass
+class Case:
+    model: Model
+    threads: int
+    sequences: int
+    depth: int
+    tokens: int  # in each sequence
+    _: KW_ONLY
+    is_prompt: bool
+    room: int  # for the longest test at this depth, so that they all share one context
+
+    def __post_init__(self) -> None:
+        self._length, self._steps = (self.tokens, 1) if self.is_prompt else (1, self.tokens)
+        self._reference: tuple[str, np.ndarray] | None = None
+
+    def variants(
+        self, name: str, settings: Callable[[], Sequence[Setting]], kept: Kept, *, is_ours: bool
+    ) -> list[Variant]:
+        model, end = self.model, self.depth + self.tokens
+        if model.is_embedder and (self.depth or not self.is_prompt):
+            raise Skip("an embedder has no cache, and generates nothing")
+        if end > model.context:
+            raise Skip(f"{end:,} tokens are past the model's context length of {model.context:,}")
+        with _skipping(is_ours):
+            _check_room("the cache", model.cache_bytes(self.sequences, end))
+            return [self._variant(name, setting, kept, is_ours) for setting in settings()]
+
+    def _variant(self, name: str, setting: Setting, kept: Kept, is_ours: bool) -> Variant:
+        work = self.model.work(
+            self.sequences, self.depth, self._length, self._steps, in_floats=setting.in_floats
+        )
+        process, remark = kept((name, setting.name), functools.partial(self._load, setting))
+        counters: dict[str, float] = {}
+
+        def call(method: str, *arguments: Any) -> Any:
+            with _skipping(is_ours):
+                if isinstance(process, Exception):
+                    raise process
+                return process.call(method, *arguments)
+
+        def check() -> float:
+            context, *texts = self._ids()
+            outputs, counters["peak_bytes"] = call("examine", context, self.room, texts, self._steps)
+            return self._compared(name, np.stack(outputs))
+
+        return Variant(
+            functools.partial(call, "seconds"),
+            times_itself=True,
+            check=check,
+            layout=setting.name or remark,
+            counters=counters,
+            work={"tokens": self.sequences * self.tokens},
+            nbytes=work.nbytes,
+            operations=work.operations,
+            float_operations=work.float_operations,
+            is_cold=work.nbytes / self._steps > _COLD_FACTOR * machine.last_level_cache_bytes(),
+            arithmetic="int8" if work.operations > work.float_operations else "float32",
+        )
+
+    def _load(self, setting: Setting, stack: contextlib.ExitStack) -> tuple[worker.Worker | Exception, str]:
+        """A failure is kept too, since it would come again in every case."""
+        model, engine = self.model, f"qbench.peers.{setting.engine}"
+        try:
+            _check_room("the model", model.file_bytes + 4 * model.parameters * setting.in_floats)
+            process = stack.enter_context(contextlib.closing(worker.Worker()))
+            return process, process.call(
+                "load", engine, model.path.absolute(), self.threads, **setting.options
+            )
+        except (Unavailable, Failure) as error:
+            return error, ""
+
+    def _ids(self) -> list[np.ndarray]:
+        """The context, and then each text. They are drawn by position, so all tests have the same context."""
+        texts = _TEXTS_WITH_EXPERTS if self.model.has_experts else 1
+        shape = self.depth + texts * self._length, self.sequences
+        ids = np.random.default_rng(0).integers(self.model.vocabulary, size=shape).T
+        return [each.copy() for each in np.hsplit(ids, range(self.depth, shape[0], self._length))]
+
+    def _compared(self, name: str, outputs: np.ndarray) -> float:
+        """The least NMSE among the texts, against the first engine, which is ours unless that has failed."""
+        if not np.isfinite(outputs).all():
+            raise Mismatch("its logits are NaN or infinite")
+        # Softmax ignores what all logits have in common, which would hide their differences here.
+        found = outputs - outputs.mean(-1, keepdims=True, dtype=np.float64)
+        first, wanted = self._reference = self._reference or (name, found)
+        error = min(comparison.check({"": a}, {"": b}, math.inf) for a, b in zip(found, wanted, strict=True))
+        if error > _TOLERANCE:
+            raise Mismatch(f"other logits than {first}: an NMSE of {error:.1e}, above {_TOLERANCE}")
+        return error
+
+
+def _check_room(what: str, nbytes: float) -> None:
+    if nbytes > (free := machine.available_memory()):
+        raise Unavailable(f"{what} takes {nbytes / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free")
+
+
+@contextlib.contextmanager
+def _skipping(is_ours: bool) -> Iterator[None]:
+    """What a peer cannot run, even if it crashes, is no failure of the run."""
+    try:
+        yield
+    except (Unavailable, Failure) as error:
+        if is_ours and isinstance(error, Failure):
+            raise
+        raise Skip(str(error)) from None

@@ -1,0 +1,162 @@
+import csv
+import importlib.util
+import re
+import signal
+
+import numpy as np
+import pytest
+from family_models import family_model, save_checkpoint
+from gguf_samples import run as command
+
+import qbench
+from qbench.bench import plot_data, store
+from qbench.peers import llama_engines, torch_engines, worker
+from qbench.peers.engine import Failure
+from qbench.peers.interface import Unavailable
+
+TINY = "--prompt 8 --generate 3 --iters 2"
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    for name in ("mixtral", "bert"):
+        checkpoint = save_checkpoint(family_model(name), folder / name)
+        assert not command("quantize", checkpoint, folder / f"{name}.gguf", "--format=q8_0")[0]
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def folder(models, tmp_path, monkeypatch, limits):
+    monkeypatch.chdir(models)
+    monkeypatch.setenv("QBENCH_RESULTS_DIR", str(tmp_path / "results"))
+    monkeypatch.delenv(llama_engines.IK_VARIABLE, raising=False)
+    return tmp_path
+
+
+@pytest.fixture
+def here(monkeypatch):
+    """Engines in this process, which has torch already, and no llama.cpp."""
+
+    class Here(worker.Session):
+        def call(self, method, *arguments, **options):
+            return getattr(self, method)(*arguments, **options)
+
+        def close(self):
+            pass
+
+    find_spec = importlib.util.find_spec
+    monkeypatch.setattr(worker, "Worker", Here)
+    monkeypatch.setattr(
+        importlib.util, "find_spec", lambda name, *a: name != "llama_cpp" and find_spec(name, *a)
+    )
+
+
+def entries():
+    return {entry.name.removeprefix("throughput/"): entry for entry in store.load("latest").entries}
+
+
+def test_a_run_goes_through_show_compare_and_report(run, folder):
+    status, out, _ = run(
+        f"throughput mixtral.gguf {TINY} --depth 0,20 --batch 2 --threads 1 --csv", folder / "a.csv"
+    )
+    found = entries()
+    assert (status, list(found)) == (
+        0,
+        [
+            f"mixtral.gguf/{test}/depth:{d}/batch:2/threads:1/qbench"
+            for d in (0, 20)
+            for test in ("prompt:8", "generate:3")
+        ],
+    )
+    rates = [tokens / entry.timing.median for tokens, entry in zip([16, 6] * 2, found.values(), strict=True)]
+    assert all(len(e.timing.samples) == 2 and e.counters["peak_bytes"] > 1e8 for e in found.values())
+    printed = [float(rate) for rate in re.findall(r"^qbench +([0-9.]+) .* i8", out, re.MULTILINE)]
+    shown = [float(rate) for rate in re.findall(r"qbench.* 2 +([0-9.]+) ", run("show")[1])]
+    exported = [
+        float(row["tokens_per_second"]) for row in csv.DictReader((folder / "a.csv").read_text().splitlines())
+    ]
+    assert [printed, shown, exported] == [pytest.approx(rates, rel=0.01)] * 3
+    assert run("compare latest latest")[1].count(" 1.000 ") == 4
+
+    panels = plot_data.token_rates(list(found.values()))
+    assert panels["mixtral.gguf: generating 3"]["depth 20"]["qbench"].median == pytest.approx(rates[3])
+    pytest.importorskip("matplotlib")
+    assert run("report -o", folder / "a.html", "--plots", folder / "plots")[0] == 0
+    assert {path.stem for path in (folder / "plots").iterdir()} == {"throughput", "roofline"}
+
+
+def test_each_peer_gets_a_row_and_so_does_what_cannot_run(run, here):
+    status, out, _ = run(f"throughput mixtral.gguf bert.gguf {TINY} --depth 0,250 --peers")
+    timed = [re.sub("/batch.*/", " ", name) for name, entry in entries().items() if entry.timing]
+    cases = ["prompt:8/depth:0", "generate:3/depth:0", "generate:3/depth:250"]
+    cases = [*(f"mixtral.gguf/{each}" for each in cases), "bert.gguf/prompt:8/depth:0"]
+    assert (status, timed) == (0, [f"{case} {name}" for case in cases for name in ("qbench", "transformers")])
+    for row in (
+        "llama.cpp +not installed",
+        "ik_llama.cpp +no library named",
+        "qbench +258 tokens are past the model's context length of 256",
+        "qbench +an embedder has no cache",
+        "the speed of the best peer, transformers",
+    ):
+        assert re.search(row, out)
+
+
+def test_a_peer_with_other_logits_is_not_timed(run, here, monkeypatch):
+    def wrong(self, ids, steps, run=torch_engines.Transformers.run):
+        return run(self, (ids + 1) % 256, steps)
+
+    monkeypatch.setattr(torch_engines.Transformers, "run", wrong)
+    status, out, _ = run(f"throughput mixtral.gguf {TINY} --peers --only transformers")
+    assert (status, out.count("other logits than qbench")) == (2, 2)
+    assert not any(entry.timing for entry in entries().values())
+
+
+def test_our_own_failure_fails_the_run(run, here, folder):
+    with qbench.open_gguf("mixtral.gguf") as file:
+        tensors = dict(file.tensors) | {"output_norm.weight": np.full(64, np.nan, np.float32)}
+        qbench.save_gguf(folder / "nan.gguf", tensors, file.metadata)
+    status, _, err = run(f"throughput {TINY}", folder / "nan.gguf")
+    assert (status, "NaN" in err) == (1, True)
+
+
+def test_a_worker_reports_a_refusal_an_error_and_a_crash(models):
+    process, path = worker.Worker(), models / "mixtral.gguf"
+    with pytest.raises(Unavailable, match=r"needs its libllama\.so"):
+        process.call("load", "qbench.peers.llama_engines:IkLlama", path, 1, library=path, repack=False)
+    with pytest.raises(Failure, match="ValueError: math domain"):
+        process.call("load", "math:sqrt", -1)
+    for _ in range(2):
+        with pytest.raises(Failure, match=r"its process ended \(Killed"):
+            process.call("load", "signal:raise_signal", signal.SIGKILL)
+    process.close()
+
+
+def test_iks_library_is_found_from_its_program(folder, monkeypatch):
+    (ldd := folder / "ldd").write_text("#!/bin/sh\necho '\tlibllama.so => /my build/libllama.so (0x7f00)'")
+    ldd.chmod(0o755)
+    (program := folder / "llama-bench").touch()
+    with pytest.raises(Unavailable, match="libllama"):
+        llama_engines.ik_library(program)
+    monkeypatch.setenv("PATH", str(folder))
+    assert str(llama_engines.ik_library(program)) == "/my build/libllama.so"
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("absent.gguf", "there is no file absent.gguf"),
+        ("mixtral/config.json", "config.json"),
+        ("mixtral.gguf --depth -1", "--depth takes 0 or positive integers"),
+        ("mixtral.gguf --batch 0", "--batch takes positive integers"),
+        ("mixtral.gguf --prompt 0 --generate 0", "nothing to time"),
+        ("mixtral.gguf --threads 100000", "--threads must be at most"),
+        ("mixtral.gguf --only qbnch", "did you mean qbench"),
+        ("mixtral.gguf --prompt 8 --batch 1000000000000", "the cache takes"),
+        ("mixtral.gguf --depth 1000000000000", "past the model's context length"),
+    ],
+)
+def test_a_mistake_is_named_before_any_model_is_loaded(run, monkeypatch, options, cause):
+    monkeypatch.delattr(worker, "Worker")
+    status, out, err = run(f"throughput {options}")
+    assert (status, cause in out + err) == (2, True)

@@ -1,0 +1,128 @@
+"""The engines and the count of their work, on a tiny model of each family."""
+
+import functools
+import importlib.util
+
+import numpy as np
+import pytest
+import torch
+from family_models import MODELS, VOCABULARY, family_model, save_checkpoint
+from gguf_samples import run
+from torch.utils.flop_counter import FlopCounterMode
+
+import qbench
+from qbench.peers import llama_engines, torch_engines
+from qbench.suites.model_work import Model
+
+IDS = np.random.default_rng(1).integers(256, size=(2, 26))
+DEPTH = 20  # past every window
+# One of each kind of cache and of experts.
+KINDS = ["phi3_short", "qwen3_5_moe", "gemma4_moe", "gpt_oss", "lfm2", "bert"]
+
+
+@pytest.fixture(scope="module")
+def family(tmp_path_factory):
+    @functools.cache
+    def made(name, format="f32"):
+        folder = save_checkpoint(model := family_model(name), tmp_path_factory.mktemp("family"))
+        path = folder / "model.gguf"
+        assert not run("quantize", folder, path, f"--format={format}")[0]
+        return model, path, Model(path, qbench.open_gguf(path))
+
+    threads = torch.get_num_threads()
+    yield made
+    torch.set_num_threads(threads)
+
+
+def nmse(found, exact):
+    return np.square(found - exact).sum() / np.square(exact).sum()
+
+
+def llama_cpp(path, threads):
+    is_embedder = qbench.open_gguf(path).metadata["general.architecture"] == "bert"
+    return llama_engines.LlamaCpp(path, threads, flash_attention=True, is_embedder=is_embedder)
+
+
+ENGINES = [
+    torch_engines.Qbench,
+    torch_engines.Transformers,
+    pytest.param(
+        llama_cpp, marks=pytest.mark.skipif(not importlib.util.find_spec("llama_cpp"), reason="absent")
+    ),
+]
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("name", KINDS)
+def test_an_engine_goes_back_to_its_depth(family, name, engine):
+    model, path, _ = family(name, "q8_0")
+    engine, depth = engine(path, qbench.get_num_threads()), DEPTH * (name != "bert")
+    output = model(torch.from_numpy(IDS))
+    exact = (output.last_hidden_state if name == "bert" else output.logits)[:, -1].numpy()
+    engine.fill(IDS[:, :depth], 32)
+    found = []
+    for _ in range(2):
+        engine.rewind()
+        found.append(engine.run(IDS[:, depth:], 1).copy())
+        if depth:
+            engine.run(IDS[:, :1], 3)
+    assert nmse(found[0], exact) < 0.02
+    assert nmse(found[1], found[0]) < 1e-9
+    assert not engine.remark
+
+
+def test_generation_takes_the_steps_that_it_is_credited_with(family):
+    engine = torch_engines.Qbench(family("qwen3_5_moe", "q8_0")[1], qbench.get_num_threads())
+    engine.fill(IDS[:, :DEPTH], 8)
+    engine.rewind()
+    engine.run(IDS[:, :1], 8)
+    assert [cache.get_seq_length() for cache in engine._cache.values()] == [DEPTH + 8]
+
+
+def test_the_float_peer_has_no_layer_of_ours(family):
+    model = torch_engines.Transformers(family("qwen3_5_moe", "q8_0")[1], qbench.get_num_threads())._model
+    assert {type(module).__module__.partition(".")[0] for module in model.modules()} == {
+        "torch",
+        "transformers",
+    }
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_work_of_a_token_is_what_torch_counts(family, name):
+    model, _, found = family(name)
+    model.set_attn_implementation("eager")
+    model.set_experts_implementation("eager")
+    ids, depth = torch.from_numpy(IDS[:1]), 0 if name == "bert" else 10
+    cache = {key: value for key, value in model(ids[:, :depth]).items() if key != "logits"} if depth else {}
+    with FlopCounterMode(display=False) as counter:
+        model(ids[:, :1] if depth else ids, **cache)
+    work = found.work(1, depth, 1 if depth else ids.shape[1], 1)
+    # torch counts no step of the delta rule, and a convolution for more positions than it keeps.
+    slack = 0.2 if "qwen3_5" in name else 0.02
+    assert work.operations == pytest.approx(counter.get_total_flops(), rel=slack)
+
+
+def test_experts_windows_and_the_last_layer_are_counted_by_hand(family):
+    _, path, found = family("gpt_oss", "q8_0")
+    tensors = dict(qbench.open_gguf(path).tensors)
+    config = family("gpt_oss", "q8_0")[0].config
+    experts = sum(t.nbytes for name, t in tensors.items() if "_exps" in name)
+    others = sum(t.nbytes for name, t in tensors.items() if "_exps" not in name and "token_embd" not in name)
+    assert found.work(1, 0, 1, 1).nbytes == others + experts / 2  # two of four
+    assert found.work(2, 0, 1, 1).nbytes == others + experts * 3 / 4
+    assert found.work(1, 0, 1, 5).operations > 5 * found.work(1, 0, 1, 1).operations
+    position = 2 * 2 * config.num_key_value_heads * config.head_dim
+    cached = found.work(1, 100, 1, 1).nbytes - found.work(1, 0, 1, 1).nbytes
+    assert cached == position * (100 + config.sliding_window - 1)
+
+    one, many = (found.work(1, 0, length, 1) for length in (1, 9))
+    early = [
+        t
+        for n, t in tensors.items()
+        if n.startswith(("blk.0.", "blk.1.attn_")) and isinstance(t, qbench.QTensor)
+    ]
+    per_token = sum(2 * np.prod(t.shape) / (len(t.shape) - 1) for t in early)
+    per_token -= 2 * np.prod(tensors["blk.1.attn_output.weight"].shape)
+    packed = [work.operations - work.float_operations for work in (one, many)]
+    assert packed[1] - packed[0] == 8 * per_token
+    assert packed[0] > per_token + 2 * VOCABULARY * config.hidden_size
