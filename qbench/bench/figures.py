@@ -53,5 +53,7 @@ def logarithmic(plot: Any, axes: str) -> None:
         axis.set_minor_formatter(ticker.NullFormatter())
 
 
-def note(plot: Any, text: str, point: plot_data.Point, offset: tuple[int, int], ha: str) -> None:
-    plot.annotate(text, point, offset, textcoords="offset points", ha=ha, fontsize=8.5, color="#333")
+def note(plot: Any, text: str, point: plot_data.Point, offset: tuple[int, int], **look: Any) -> None:
+    plot.annotate(
+        text, point, offset, textcoords="offset points", **{"fontsize": 8.5, "color": "#333", **look}
+    )

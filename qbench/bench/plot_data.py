@@ -63,7 +63,7 @@ def rooflines(entries: Sequence[Entry]) -> dict[str, Roofline]:
         operations, nbytes = entry.work.get("operations", 0), entry.work.get("bytes", 0)
         limits = {name: entry.counters.get(f"roofline_{name}", 0) / 1e9 for name in ROOFS}
         if min(operations, nbytes, *limits.values()) > 0:
-            sound, doubtful, roofs = panels[_threads(entry)]
+            sound, doubtful, roofs = panels[thread_count(entry)]
             points = doubtful if export.roofline_doubt(entry) else sound
             points[label(entry)].append((operations / nbytes, operations / seconds / 1e9))
             if points is sound or not sound:
@@ -124,7 +124,7 @@ def _problem(entry: Entry, *without: str) -> str:
         if key not in without and (key, value) != ("device", "cpu"):
             words.append(("" if key in ("format", "shape", "device") else f"{key} ") + _spelt(value))
     words += ["backward"] * (parameters.get("backward") is True)
-    words += [_threads(entry)] * (is_qmatmul and parameters.get("device", "cpu") == "cpu")
+    words += [thread_count(entry)] * (is_qmatmul and parameters.get("device", "cpu") == "cpu")
     return export.printable(", ".join(filter(None, words)))
 
 
@@ -132,7 +132,7 @@ def _spelt(value: Any) -> str:
     return grid.spell(value) if isinstance(value, list | tuple | bool) else str(value)
 
 
-def _threads(entry: Entry) -> str:
+def thread_count(entry: Entry) -> str:
     return "1 thread" if entry.threads == 1 else f"{entry.threads} threads"
 
 

@@ -57,7 +57,9 @@ def _figures(record: Record) -> Iterator[tuple[str, str, Figure]]:
     if rates := plot_data.token_rates(entries):
         caption = "Tokens a second. A line spans the middle half of the samples."
         caption += _cut(len(rates), figures.MOST_PANELS)
-        yield "throughput", caption, throughput_plot.figure(rates, styles, hardware)
+        threads = {plot_data.thread_count(entry) for entry, _ in plot_data.timed(entries)}
+        setting = ", ".join(filter(None, [hardware, *(threads if len(threads) == 1 else ())]))
+        yield "throughput", caption, throughput_plot.figure(rates, styles, setting)
     for name, kind in (("speedup", "peer"), ("speedup-dense", "dense")):
         if ratios := plot_data.speedups(entries, kind):
             *most, last = plot_data.rivals(entries, kind)

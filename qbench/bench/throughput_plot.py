@@ -13,8 +13,10 @@ from qbench.bench.plot_data import Rate
 
 _Groups = Mapping[str, Mapping[str, Rate]]  # by the conditions, then by engine
 
-_MOST_BARS_IN_A_HALF = 16
-_MOST_LABELS = 32
+_OURS = "qbench"
+_MOST_BARS_IN_A_HALF = 10
+_MOST_LABELS = 24
+_MOST_GROUPS = 10  # whose conditions fit side by side
 
 
 def figure(panels: Mapping[str, _Groups], styles: Mapping[str, Mapping[str, str]], hardware: str) -> Figure:
@@ -27,24 +29,23 @@ def figure(panels: Mapping[str, _Groups], styles: Mapping[str, Mapping[str, str]
     for title, plot in plots.items():
         groups, width = panels[title], min(0.4, 0.84 / len(engines))
         for place, rates in enumerate(groups.values()):
+            peers = [rate.median for name, rate in rates.items() if name != _OURS]
             for name, rate in rates.items():
                 x = place + (engines.index(name) - (len(engines) - 1) / 2) * width
                 handles[name] = plot.bar(x, rate.median, 0.94 * width, color=styles[name]["color"])
                 plot.vlines(x, rate.low, rate.high, color="#222", linewidth=1)
                 if bars <= _MOST_LABELS:
                     figures.note(plot, export.digits(rate.median), (x, rate.high), (0, 3), ha="center")
-        plot.set_xticks(range(len(groups)), [text + _lead(rates) for text, rates in groups.items()])
+                if name == _OURS and peers:
+                    look = {"ha": "center", "weight": "bold", "color": styles[name]["color"]}
+                    figures.note(plot, f"{rate.median / max(peers):.2f}×", (x, rate.high), (0, 14), **look)
+        plot.set_xticks(range(len(groups)), list(groups), rotation=90 * (len(groups) > _MOST_GROUPS))
         plot.set(ylabel="tokens a second", xlim=(-0.55, len(groups) - 0.45))
-        plot.margins(y=0.12)
+        plot.margins(y=0.2)
         plot.yaxis.set_major_formatter(ticker.FuncFormatter(lambda value, _: f"{value:,g}"))
         plot.grid(axis="x", visible=False)
-    whole.suptitle(" on ".join(filter(None, ["Throughput", hardware])), fontweight="bold")
+    heading = " on ".join(filter(None, ["Throughput", hardware]))
+    has_ratios = _OURS in engines and len(engines) > 1
+    whole.suptitle(heading + ", with the speed-up over the best peer" * has_ratios, fontweight="bold")
     figures.legend(whole, {name: handles[name] for name in engines if name in handles})
     return whole
-
-
-def _lead(rates: Mapping[str, Rate]) -> str:
-    peers = [rate.median for name, rate in rates.items() if name != "qbench"]
-    return (
-        f"\n{rates['qbench'].median / max(peers):.2f}× the best peer" if peers and "qbench" in rates else ""
-    )
