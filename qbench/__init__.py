@@ -23,7 +23,7 @@ __all__ = [
     "set_num_threads",
 ]
 
-_LOADED_ON_USE = ("bench", "nn", "runtime", "tune")
+_LOADED_ON_USE = ("bench", "nn", "runtime", "testing", "tune")
 _DEFINED_IN = {"open_gguf": "gguf", "save_gguf": "gguf"}
 
 

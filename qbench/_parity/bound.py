@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qbench_kernels.planes import Planes, scale_values
+from qbench_kernels.planes import Planes, Scheme, scale_values
 
 TOP_CODE = 127
 SMALLEST_BLOCK = 16  # of activations; every other is a multiple of it
@@ -21,6 +21,10 @@ _UNDERFLOW = 2.0**-126  # float32's smallest normal number, below which a kernel
 _HALF_ROUNDOFF, _HALF_UNDERFLOW = 2.0**-11, 2.0**-25
 _PRODUCT_ROUNDINGS = 8  # in one term: decoding the weight, scaling the activation, and their product
 _DEVIATIONS = 4  # of an error's limit, which is 6.9 standard deviations of one that is uniform within it
+
+
+def zero_point(scheme: Scheme) -> int:
+    return scheme.codes.offset if scheme.codes.bits < 8 else 0  # bytes are stored with their sign
 
 
 @dataclass(frozen=True)
@@ -45,8 +49,7 @@ class Rows:
         values = np.array(scheme.codes.values, np.float64)[planes["codes"]].reshape(*scales.shape, -1)
         values *= scales[..., None]
         values += mins[..., None]
-        zero_point = scheme.codes.offset if scheme.codes.bits < 8 else 0  # bytes are stored with their sign
-        return cls(values.reshape(planes.shape), zero_point * scales - mins)
+        return cls(values.reshape(planes.shape), zero_point(scheme) * scales - mins)
 
     @property
     def group_size(self) -> int:
@@ -79,10 +82,10 @@ class Bound:
             self._sum_errors = self._errors_of_sums()
             self._magnitudes = self._magnitudes + self._code_errors
 
-    def __call__(self, rows: Rows, exact: np.ndarray, errors: np.ndarray) -> np.ndarray:
+    def __call__(self, rows: Rows, bias: np.ndarray, exact: np.ndarray, errors: np.ndarray) -> np.ndarray:
         """(tokens, rows). A costly part is left out if the `errors` are within the bound without it."""
         offsets = np.abs(rows.offsets)
-        summed = self._magnitudes @ rows.sizes.T + self._by_group(self._magnitudes) @ offsets.T
+        summed = self._magnitudes @ rows.sizes.T + self._by_group(self._magnitudes) @ offsets.T + np.abs(bias)
         bound = self._of_float32(rows, summed, exact)
         if self._narrow:
             bound += self._of_16_bits(self._narrow, rows, summed, exact)
@@ -92,7 +95,7 @@ class Bound:
         worst = self._code_errors @ rows.sizes.T
         likely = _DEVIATIONS * self._half_step * np.sqrt((self._x != 0) @ np.square(rows.sizes).T)
         if (errors > bound + np.minimum(worst, likely)).any():
-            likely += self._bias_of_codes(rows)
+            likely += self._drift_of_codes(rows)
         return bound + np.minimum(worst, likely)
 
     def _of_float32(self, rows: Rows, summed: np.ndarray, exact: np.ndarray) -> np.ndarray:
@@ -116,16 +119,16 @@ class Bound:
         sums, doubt = self._by_group(self._x), self._by_group(self._code_errors + self._scale_errors)
         return np.where((doubt == 0) & _fits_half(sums), 0, _half_error(np.abs(sums) + doubt))
 
-    def _bias_of_codes(self, rows: Rows) -> np.ndarray:
+    def _drift_of_codes(self, rows: Rows) -> np.ndarray:
         """Errors are not independent if, say, an outlier rounds all else to zero. So try each block size."""
-        cols, bias = self._x.shape[1], np.zeros((len(self._x), len(rows.values)))
+        cols, drift = self._x.shape[1], np.zeros((len(self._x), len(rows.values)))
         for size in {min(SMALLEST_BLOCK << doublings, cols) for doublings in range(cols.bit_length())}:
             peaks = np.maximum.reduceat(np.abs(self._x), np.arange(0, cols, size), axis=1)
             steps = np.where(peaks, peaks / TOP_CODE, 1).repeat(size, axis=1)[:, :cols]
             moved = np.rint(self._x / steps) * steps - self._x
             direct, of_offsets = moved @ rows.values.T, self._by_group(moved) @ rows.offsets.T
-            bias = np.maximum(bias, np.maximum(np.abs(direct), np.abs(direct + of_offsets)))
-        return bias
+            drift = np.maximum(drift, np.maximum(np.abs(direct), np.abs(direct + of_offsets)))
+        return drift
 
     def _by_group(self, values: np.ndarray) -> np.ndarray:
         return values.reshape(len(values), -1, self._group_size).sum(axis=2)

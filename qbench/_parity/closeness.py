@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from qbench import _arrays
-from qbench._checks import check_product
+from qbench._checks import check_bias, check_product
 from qbench._parity.bound import Bound, Rows
 from qbench.tensor import QTensor
 from qbench_kernels.formats import BY_NAME
@@ -16,16 +16,18 @@ from qbench_kernels.formats import BY_NAME
 _CHUNK_WEIGHTS = 1 << 20
 
 
-def assert_matmul_close(y: Any, x: Any, w: QTensor, precision: str = "float") -> None:
-    """Raise an AssertionError unless each element of `y` is that of `x @ W.T`, within the precision's bound.
+def assert_matmul_close(y: Any, x: Any, w: QTensor, precision: str = "float", *, bias: Any = None) -> None:
+    """Raise an AssertionError unless each element of `y` is that of `x @ W.T + bias`, within a bound.
 
     `x` is (..., cols) and `y` (..., rows), from NumPy or torch. Precision "float" allows for float32 sums in
     any order, and "int8" also for activations that are quantized to 8 bits in blocks of any size.
     """
     __tracebackhide__ = True
     check_product(x, w, None, precision)
+    if bias is not None:
+        check_bias(bias, w)
     x, (rows, cols) = _arrays.as_numpy(x, "x"), w.shape
-    case = f"{w.format} weights of shape {w.shape}, x of shape {x.shape}, precision {precision!r}"
+    case = describe(w, x, precision)
     y = _checked_result(y, (*x.shape[:-1], rows), case)
     tokens = x.astype(np.float64).reshape(-1, cols)
     if not np.isfinite(tokens).all():
@@ -34,6 +36,7 @@ def assert_matmul_close(y: Any, x: Any, w: QTensor, precision: str = "float") ->
         return
 
     fmt = BY_NAME[w.format]
+    added = np.zeros(rows) if bias is None else _arrays.as_numpy(bias, "bias").astype(np.float64)
     types = [ml_dtypes.finfo(each.dtype.type) for each in (x, y) if each.itemsize == 2]
     bound_of = Bound(tokens, fmt.scheme.group_size, precision, max(types, key=_epsilon, default=None))
     found, largest = y.reshape(-1, rows), float(ml_dtypes.finfo(y.dtype.type).max)
@@ -44,11 +47,11 @@ def assert_matmul_close(y: Any, x: Any, w: QTensor, precision: str = "float") ->
             weights = Rows.of(fmt.to_planes(w._storage.raw(chunk)))
         if not np.isfinite(weights.offsets).all():
             raise ValueError("w has a scale that is not finite, so its product has no value to compare with")
-        exact, values = tokens @ weights.values.T, found[:, chunk].astype(np.float64)
+        exact, values = tokens @ weights.values.T + added[chunk], found[:, chunk].astype(np.float64)
         # An infinity stands for any number beyond the type's largest.
         overflowed = np.maximum(largest - np.sign(values) * exact, 0)
         errors = np.where(np.isinf(values), overflowed, np.abs(values - exact))
-        bound = bound_of(weights, exact, errors)
+        bound = bound_of(weights, added[chunk], exact, errors)
         is_wrong = ~(errors <= bound)
         if is_wrong.any() and not wrong:
             at = token, row = tuple(np.argwhere(is_wrong)[0])
@@ -56,11 +59,15 @@ def assert_matmul_close(y: Any, x: Any, w: QTensor, precision: str = "float") ->
             first = (
                 f"y[{index}] is {values[at]:.9g}, not {exact[at]:.9g}: "
                 f"off by {abs(values[at] - exact[at]):.3g}, where {bound[at]:.3g} is allowed"
-                + _lone_term(tokens[token], weights.values[row], start + row, values[at])
+                + _lone_term(tokens[token], weights.values[row], start + row, values[at] - added[start + row])
             )
         wrong += int(is_wrong.sum())
     if wrong:
         raise AssertionError(f"{case}: {wrong} of {y.size} elements are wrong. {first}")
+
+
+def describe(w: QTensor, x: np.ndarray, precision: str) -> str:
+    return f"{w.format} weights of shape {w.shape}, x of shape {x.shape}, precision {precision!r}"
 
 
 def _checked_result(y: Any, shape: tuple[int, ...], case: str) -> np.ndarray:
