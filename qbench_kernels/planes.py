@@ -97,6 +97,10 @@ class Scheme:
         return shapes
 
 
+# The formats that have each scheme, and so share its kernels. It serves only to name those in a profile.
+FORMATS_OF: dict[Scheme, list[str]] = {}
+
+
 @dataclass(frozen=True)
 class Planes:
     """A chunk of rows: one contiguous (rows, blocks, entries) array of stored integers per factor."""

@@ -13,6 +13,7 @@ from pathlib import Path
 from llvmlite import binding
 
 from qbench_kernels import cache, host, locks
+from qbench_kernels.codegen import perf_map
 from qbench_kernels.codegen.isa.base import Isa
 from qbench_kernels.codegen.vector import Function
 
@@ -44,9 +45,23 @@ def function(emit: Emitter, isa: Isa, *parameters: Hashable) -> Callable[..., in
     return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * count)(address(emit, isa, *parameters))
 
 
+def symbol(emit: Emitter, isa: Isa, *parameters: Hashable) -> str:
+    """Such as qbench_int8_microkernel_q4_k_2x4_unpacked_avx2. A parameter adds its `label`, or its text."""
+    module, name = emit.__module__.rpartition(".")[2], emit.__name__.lstrip("_")
+    labels = [each if isinstance(each, str) else getattr(each, "label", "") for each in parameters]
+    return "_".join(filter(None, ["qbench", "" if module in name else module, name, *labels, isa.name]))
+
+
+def llvm_ir(emit: Emitter, isa: Isa, *parameters: Hashable) -> str:
+    """The function as the instruction selector gets it."""
+    return str(_module(symbol(emit, isa, *parameters), emit, isa, parameters))
+
+
 def assembly(emit: Emitter, isa: Isa, *parameters: Hashable) -> str:
-    """The function as text. This works for instruction sets that the host cannot run."""
-    return str(_machine(isa).emit_assembly(_module("kernel", emit, isa, parameters)))
+    """With LLVM's comments on loops and spills. This works for instruction sets that the host cannot run."""
+    machine = _new_machine.__wrapped__(*_target(isa))
+    machine.set_asm_verbosity(True)
+    return str(machine.emit_assembly(_module(symbol(emit, isa, *parameters), emit, isa, parameters)))
 
 
 def object_file(name: str, emit: Emitter, isa: Isa, *parameters: Hashable) -> bytes:
@@ -55,8 +70,9 @@ def object_file(name: str, emit: Emitter, isa: Isa, *parameters: Hashable) -> by
 
 def _load(emit: Emitter, isa: Isa, parameters: tuple[Hashable, ...]) -> int:
     sources = [cache.source_digest(Path(__file__).parents[1] / name) for name in _EMITTING_PACKAGES]
-    key = repr((emit.__module__, emit.__qualname__, isa, parameters, sources))
-    name = f"{emit.__name__}_{hashlib.sha256(key.encode()).hexdigest()[:24]}"
+    readable = symbol(emit, isa, *parameters)
+    key = repr((readable, emit.__module__, emit.__qualname__, isa, parameters, sources))
+    name = f"{readable}_{hashlib.sha256(key.encode()).hexdigest()[:24]}"
     code = cache.load(key)
     if code is None:
         code = object_file(name, emit, isa, *parameters)
@@ -64,7 +80,9 @@ def _load(emit: Emitter, isa: Isa, parameters: tuple[Hashable, ...]) -> int:
     engine = _engine()
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
-    return int(engine.get_function_address(name))
+    start = int(engine.get_function_address(name))
+    perf_map.record(readable, start, code)
+    return start
 
 
 def _module(name: str, emit: Emitter, isa: Isa, parameters: tuple[Hashable, ...]) -> binding.ModuleRef:
@@ -84,9 +102,14 @@ def _module(name: str, emit: Emitter, isa: Isa, parameters: tuple[Hashable, ...]
 
 
 def _machine(isa: Isa) -> binding.TargetMachine:
+    return _new_machine(*_target(isa))
+
+
+def _target(isa: Isa) -> tuple[str, str, str]:
+    """LLVM's triple, CPU and features."""
     if isa.runs_here():
-        return _new_machine(binding.get_process_triple(), host.cpu_name(), host.feature_flags())
-    return _new_machine(f"{isa.architecture}-unknown-linux-gnu", "", ",".join(f"+{f}" for f in isa.features))
+        return binding.get_process_triple(), host.cpu_name(), host.feature_flags()
+    return f"{isa.architecture}-unknown-linux-gnu", "", ",".join(f"+{f}" for f in isa.features)
 
 
 @functools.cache

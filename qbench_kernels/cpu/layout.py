@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qbench_kernels.bitfields import Move, Packing
-from qbench_kernels.planes import Planes, Scheme
+from qbench_kernels.planes import FORMATS_OF, Planes, Scheme
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,10 @@ def place(widths: tuple[int, ...]) -> tuple[tuple[Piece, ...], ...]:
 class Layout:
     scheme: Scheme
     lanes: int
+
+    @property
+    def label(self) -> str:
+        return "_".join(FORMATS_OF.get(self.scheme, ()))
 
     @property
     def strip_size(self) -> int:

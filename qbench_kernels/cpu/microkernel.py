@@ -35,6 +35,10 @@ class Tile:
     folds: bool = False  # see `Arithmetic`
 
     @property
+    def label(self) -> str:
+        return f"{self.panels}x{self.tokens}_{'unpacked' if self.unpacked else 'packed'}"
+
+    @property
     def cells(self) -> list[Cell]:
         return list(itertools.product(range(self.tokens), range(self.panels)))
 

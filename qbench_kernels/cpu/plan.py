@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from qbench_kernels.codegen import native, tables
@@ -109,17 +109,27 @@ def arithmetic_of(problem: Problem, unpack: bool, tile_tokens: int) -> arithmeti
     return arithmetic.derive(scheme, isa, (unpack or tile_tokens > 4) and arithmetic.can_fold(scheme, isa))
 
 
+def microkernel_of(problem: Problem, config: Config) -> tuple[native.Emitter, microkernel.Tile]:
+    """The one for whole tiles. Tokens that are left over get the same with fewer."""
+    tokens, is_int8 = _even_share(problem.tokens, config.tokens), problem.precision == "int8"
+    folds = is_int8 and arithmetic_of(problem, config.unpack, tokens).folds
+    tile = microkernel.Tile(
+        config.panels, tokens, config.unpack, 0 if config.unpack else config.prefetch, folds
+    )
+    return microkernel.int8_microkernel if is_int8 else float_microkernel, tile
+
+
 def _choose_kernels(nest: loops.Nest, problem: Problem, config: Config, left_over: int) -> None:
     isa, layout = problem.isa, problem.layout
     unpack: tuple[Any, ...]
     if problem.precision == "int8":
         plan = arithmetic_of(problem, config.unpack, nest.tile_tokens)
-        block, folds = activations.quantized_block(layout.scheme, isa, plan), plan.folds
-        emit_kernel, unpack = microkernel.int8_microkernel, (operands.unpack_ints, isa, layout, plan)
+        block = activations.quantized_block(layout.scheme, isa, plan)
+        unpack = (operands.unpack_ints, isa, layout, plan)
         nest.prepare = native.address(activations.quantize_token, isa, block)
         nest.token_bytes, unpacked_bytes = block.record_bytes, operands.unpacked_int_bytes(isa, layout, plan)
     else:
-        emit_kernel, unpack, folds = float_microkernel, (operands.unpack_floats, isa, layout), False
+        unpack = (operands.unpack_floats, isa, layout)
         unpacked_bytes = nest.block_size * isa.vector_bytes
         if config.unpack:
             nest.prepare = native.address(activations.copy_token, isa, layout.strip_size)
@@ -130,14 +140,9 @@ def _choose_kernels(nest: loops.Nest, problem: Problem, config: Config, left_ove
             nest.token_bytes = layout.strips * record.record_bytes
     if config.unpack:
         nest.unpack, nest.unpacked_bytes = native.address(*unpack), unpacked_bytes
-
-    def kernel_for(tokens: int) -> int:
-        shape = microkernel.Tile(
-            config.panels, tokens, config.unpack, 0 if config.unpack else config.prefetch, folds
-        )
-        return native.address(emit_kernel, isa, layout, shape)
-
-    nest.kernel, nest.last_kernel = kernel_for(nest.tile_tokens), kernel_for(left_over or nest.tile_tokens)
+    emit, tile = microkernel_of(problem, config)
+    nest.kernel = native.address(emit, isa, layout, tile)
+    nest.last_kernel = native.address(emit, isa, layout, replace(tile, tokens=left_over or tile.tokens))
 
 
 def _split_work(nest: loops.Nest, problem: Problem, config: Config, experts: int) -> None:

@@ -6,6 +6,7 @@ import importlib
 import pkgutil
 
 from qbench_kernels.formats.format import Format
+from qbench_kernels.planes import FORMATS_OF
 
 
 def _discover() -> dict[str, Format]:
@@ -15,3 +16,5 @@ def _discover() -> dict[str, Format]:
 
 
 BY_NAME = _discover()
+for _format in BY_NAME.values():
+    FORMATS_OF.setdefault(_format.scheme, []).append(_format.name)

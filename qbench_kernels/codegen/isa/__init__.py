@@ -22,9 +22,14 @@ def available() -> list[Isa]:
     return [isa for isa in known().values() if isa.runs_here()]
 
 
+def spelt(name: str) -> str:
+    """As the names here are, from one such as AVX-512_VNNI."""
+    return name.strip().lower().replace("-", "").replace("_", "")
+
+
 def current() -> Isa:
     """The one that QBENCH_ISA names, or else the fastest that this CPU runs."""
-    name = os.environ.get("QBENCH_ISA", "").strip().lower().replace("-", "").replace("_", "")
+    name = spelt(os.environ.get("QBENCH_ISA", ""))
     usable = available()
     for isa in usable:
         if name in ("", isa.name):

@@ -1,0 +1,37 @@
+"""Reading the assembly that LLVM prints, with its comments."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+_COMMENT = r"(?:#+|//|;)"  # x86, Arm, and Arm on macOS
+_BLOCK_START = re.compile(rf"^(?=\.?LBB\d+_\d+:|{_COMMENT} %bb\.\d+:|\.?Lfunc_end)", re.MULTILINE)
+_INSTRUCTION = re.compile(r"^\t(?:\{\w+\}\s+)?([a-z][\w.]*)(.*)", re.MULTILINE)
+# Marks around the empty inline assembly that pins a value's place.
+_PIN = re.compile(rf"^\s*{_COMMENT} ?(APP|NO_APP|InlineAsm Start|InlineAsm End)\n", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Loop:
+    label: str
+    instructions: Counter[str]  # by mnemonic
+    spills: int  # stores of a register to the stack
+    reloads: int
+
+
+def without_pins(assembly: str) -> str:
+    return _PIN.sub("", assembly)
+
+
+def inner_loop(assembly: str) -> Loop:
+    """The longest of the loops that hold no other."""
+    blocks, loops = _BLOCK_START.split(assembly), []
+    for header in (block for block in blocks if "This Inner Loop Header" in block):
+        label = header.partition(":")[0]
+        rest = (block for block in blocks if f"in Loop: Header={label.lstrip('.L')} " in block)
+        found = _INSTRUCTION.findall("".join([header, *rest]))
+        spills, reloads = (sum(word in operands for _, operands in found) for word in ("Spill", "Reload"))
+        loops.append(Loop(label, Counter(mnemonic for mnemonic, _ in found), spills, reloads))
+    return max(loops, key=lambda loop: loop.instructions.total())
