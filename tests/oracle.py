@@ -4,6 +4,8 @@ import gguf
 import numpy as np
 
 import qbench
+from qbench._parity.bound import Rows
+from qbench.testing import assert_matmul_close
 from qbench_kernels.cpu import configs
 from qbench_kernels.cpu.panels import Panels
 from qbench_kernels.cpu.plan import Plan, Problem
@@ -61,31 +63,34 @@ def nmse(found, exact):
     return np.square(np.asarray(found, np.float64) - exact).sum() / np.square(exact).sum()
 
 
-def assert_product(y, x, raw, name, precision="int8", bias=0.0):
-    """Each element of y is x @ W.T + bias, within 1e-5 of the magnitudes that were summed."""
-    fmt = BY_NAME[name]
-    x = rounded(x, fmt.scheme.block_size) if precision == "int8" else np.asarray(x, np.float64)
-    scaled, mins = fmt.to_planes(raw).terms()
-    exact = x @ decode(raw, name).T + bias
-    bound = 1e-5 * (np.abs(x) @ (np.abs(scaled) + np.abs(mins)).T + np.abs(bias))
-    assert y.shape == exact.shape
-    wrong = ~(np.abs(y - exact) <= bound)
-    assert not wrong.any(), f"{wrong.sum()} of {wrong.size} differ: {y[wrong][:4]}, not {exact[wrong][:4]}"
+def assert_product(y, x, w, precision="int8", bias=None):
+    """The kit's check, on weights that the gguf package decodes alike.
+
+    We know how our int8 rounds x, so it is held to the bound for floats on what it has rounded.
+    """
+    block_size = BY_NAME[w.format].scheme.block_size
+    assert_decodes_as_gguf(w)
+    assert_matmul_close(y, rounded(x, block_size) if precision == "int8" else x, w, bias=bias)
+
+
+def assert_decodes_as_gguf(w):
+    """The kit takes its weights from our own decoder. The gguf package's is in float32."""
+    ours = Rows.of(w._storage.planes(slice(0, len(w))))
+    assert (np.abs(ours.values - weights_of(w)) <= 2.0**-22 * ours.sizes).all()
 
 
 def assert_qmatmul(x, w, precision="int8"):
-    raw = np.frombuffer(w.to_bytes(), np.uint8).reshape(w.shape[0], -1)
     y = qbench.qmatmul(x, w, precision=precision)
-    assert_product(y, x, raw, w.format, precision)
+    assert_product(y, x, w, precision)
     return y
 
 
-def multiply(target, name, weights, x, precision, config=None, *, bias=None, threads=2):
-    """What is under test, below the library: one plan on GGUF bytes or Planes, with guards around y."""
-    fmt = BY_NAME[name]
-    planes = weights if isinstance(weights, Planes) else fmt.to_planes(weights)
+def multiply(target, w, x, precision, config=None, *, bias=None, threads=2):
+    """What is under test, below the library: one plan on a QTensor or Planes, with guards around y."""
+    planes = w if isinstance(w, Planes) else w._storage.planes(slice(0, len(w)))
     rows, cols = planes.shape
-    panels = Panels.build(target, fmt.scheme, rows, cols, planes.select)
+    panels = Panels.build(target, planes.scheme, rows, cols, planes.select)
+    x = x if x.strides[1] == 4 else np.ascontiguousarray(x)
     problem = Problem(target, panels.layout, precision, rows, cols, len(x), threads)
     guarded = np.full(len(x) * rows + 128, -7, np.float32)
     y, bias_at = guarded[64:-64].reshape(len(x), rows), 0 if bias is None else bias.ctypes.data

@@ -6,9 +6,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from oracle import assert_product, assert_qmatmul, gaussian, nmse, random_payload, random_tensor, weights_of
+from oracle import assert_product, assert_qmatmul, gaussian, nmse, random_tensor, weights_of
 
 import qbench
+from qbench import testing
 from qbench_kernels.formats import BY_NAME
 
 PRECISIONS = ("int8", "float")
@@ -26,12 +27,6 @@ def test_encoded_weights_meet_the_contract(name):
     exact = x.astype(np.float64) @ weights_of(w).T
     assert nmse(assert_qmatmul(x, w), exact) <= 1e-4
     assert nmse(assert_qmatmul(x, w, "float"), exact) <= 1e-10
-
-
-@pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("rows", [1, 4, 33])
-def test_few_rows_and_odd_widths(rows, precision):
-    assert_qmatmul(gaussian(3, 544), random_tensor("q4_0", rows, 544), precision)
 
 
 def read_only(x):
@@ -69,21 +64,21 @@ def test_any_arrangement_of_x(w, arrangement, precision):
     assert_qmatmul(ARRANGEMENTS[arrangement](), w, precision)
 
 
-@given(
-    st.lists(st.integers(0, 3), max_size=2),
-    st.sampled_from([1, 2, 3]),
-    st.booleans(),
-    st.integers(-20, 20),
-    st.integers(1, 40),
-    st.sampled_from(PRECISIONS),
-)
-def test_torch_equals_numpy_at_any_shape_stride_and_magnitude(
-    leading, step, transpose, power, rows, precision
-):
-    w, x = random_tensor("q4_0", rows, 64), gaussian(*leading, 64 * step) * np.float32(10.0**power)
-    x = (np.asfortranarray(x) if transpose else x)[..., ::step]
+@given(testing.qtensors(["q4_0", "q4_k"]), st.data(), st.booleans(), st.sampled_from(PRECISIONS))
+def test_torch_equals_numpy_at_any_shape_stride_and_magnitude(w, data, is_nested, precision):
+    x = data.draw(testing.activations(w))
+    x = x[:, None] if is_nested else x
     expected = assert_qmatmul(x, w, precision)
-    assert np.array_equal(qbench.qmatmul(torch.from_numpy(x), w, precision=precision).numpy(), expected)
+    tensor = torch.from_numpy(x if min(x.strides) >= 0 else x.copy())
+    assert np.array_equal(qbench.qmatmul(tensor, w, precision=precision).numpy(), expected)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_it_passes_the_check_that_users_kernels_get(precision):
+    def kernel(w):
+        return lambda x: qbench.qmatmul(x, w, precision=precision)
+
+    testing.check_kernel(kernel, ["q4_0", "q8_0", "q4_k"], precision, examples=30)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float64])
@@ -99,12 +94,11 @@ def test_result_has_the_dtype_of_x(w, dtype):
 
 @pytest.mark.parametrize("kind", [np.asarray, torch.from_numpy])
 @pytest.mark.parametrize("strided", [False, True])
-def test_bias_and_out(kind, strided):
-    raw, x, bias = random_payload("q4_0", 33, 544), gaussian(3, 544), gaussian(66)[::2]
-    w, memory = qbench.QTensor.from_bytes(raw, "q4_0", (33, 544)), np.full((5, 33 * (1 + strided)), 7, "f4")
+def test_bias_and_out(w, kind, strided):
+    x, bias, memory = gaussian(3, 544), gaussian(66)[::2], np.full((5, 33 * (1 + strided)), 7, "f4")
     out = kind(memory[1:4, :: 1 + strided])
     assert qbench.qmatmul(kind(x), w, kind(bias), out=out) is out
-    assert_product(np.asarray(out), x, raw, "q4_0", bias=bias)
+    assert_product(np.asarray(out), x, w, bias=bias)
     assert (memory == 7).sum() == memory.size - 3 * 33
 
 

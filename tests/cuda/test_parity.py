@@ -12,6 +12,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import qbench
+from qbench import testing
 from qbench_kernels.cuda import configs, packed, plain
 from qbench_kernels.cuda.configs import Decode, Matmul, Matvec, Problem
 from qbench_kernels.cuda.layout import layout_of
@@ -40,6 +41,7 @@ def multiply(x, w, config, bias=None, skip=0, capability=None):
     y = x.new_full((len(x), matrix.rows), torch.nan)
     fused.multiply(x, matrix, bias, y, problem, config)
     assert_product(y, x, w[skip:], bias)
+    testing.assert_matmul_close(y, x, w[skip:], bias=bias)
     return config.split(problem)[0] if isinstance(config, Matmul) else 1
 
 
@@ -59,6 +61,26 @@ def test_plain_torch(name, rows, cols, tokens, seed):
                 inputs(rows, dtype=dtype) if seed % 2 else None,
             )
             assert_product(qbench.qmatmul(x, moved, bias), x, w, bias)
+
+
+@each_format
+def test_plain_torch_passes_the_check_that_users_kernels_get(name):
+    def kernel(w):
+        oracle.assert_decodes_as_gguf(w)
+        moved = place(w, "plain")
+        return lambda x: qbench.qmatmul(torch.from_numpy(x.copy()).to(DEVICE), moved)
+
+    testing.check_kernel(kernel, name, examples=6)
+
+
+@needs_kernels
+@pytest.mark.parametrize("name", ["q4_0", "q4_k"])
+@settings(max_examples=6, phases=[Phase.generate])
+@given(data=st.data())
+def test_fused_kernels_on_unusual_scales_and_activations(name, data):
+    w = data.draw(testing.qtensors(name).filter(lambda w: w.shape[1] <= 512))[:3]
+    x = torch.from_numpy(data.draw(testing.activations(w))[:2].copy()).to(DEVICE)
+    testing.assert_matmul_close(qbench.qmatmul(x, place(w, "fused")), x, w)
 
 
 @needs_kernels

@@ -42,7 +42,7 @@ def test_any_routing_matches_float64(name, precision, rows, tokens, k, in_demand
     y = qbench.qmatmul_experts(x, w, ids, precision=precision)
     for expert in np.unique(ids):
         token, place = (ids == expert).nonzero()
-        assert_product(y[token, place], x[token], raw[expert * rows :][:rows], name, precision)
+        assert_product(y[token, place], x[token], w[expert], precision)
 
 
 def test_a_batch_that_takes_several_token_blocks(w, monkeypatch):

@@ -1,6 +1,5 @@
 """The generated kernels on every instruction set that runs here, against the gguf package and float64."""
 
-import functools
 import io
 import re
 
@@ -10,9 +9,10 @@ from elftools.elf.elffile import ELFFile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from instruction_sets import WIDE
-from oracle import assert_product, gaussian, multiply, random_payload
+from oracle import assert_product, gaussian, multiply, random_payload, random_tensor
 
 import qbench
+from qbench import testing
 from qbench_kernels.codegen import isa, native
 from qbench_kernels.codegen.isa.base import Isa
 from qbench_kernels.codegen.isa.x86 import Vnni
@@ -29,12 +29,6 @@ NAMES = list({fmt.scheme: name for name, fmt in reversed(BY_NAME.items())}.value
 PACKED, UNPACKED = Config(2, 1, False, 0, 64, 128, 512), Config(1, 2, True, 256, 32, 4, 0)
 
 every_isa = pytest.mark.parametrize("target", ISAS, ids=lambda target: target.name)
-
-
-@functools.cache
-def encoded(name):
-    w = qbench.quantize(gaussian(70, 768) ** 3, name)
-    return np.frombuffer(w.to_bytes(), np.uint8).reshape(70, -1)
 
 
 @every_isa
@@ -56,21 +50,18 @@ def test_float_parity(target, name, data):
 
 
 def check_parity(target, name, precision, data, choices=(PACKED, UNPACKED)):
-    fmt = BY_NAME[name]
-    rows, tokens = data.draw(st.integers(1, 70)), data.draw(st.sampled_from([2, 4, 10]))
-    cols = fmt.block_size * data.draw(st.integers(1, 768 // fmt.block_size))
-    seed = data.draw(st.integers(0, 2**32 - 1))
-    if fmt.encoder and data.draw(st.booleans()):
-        raw = np.ascontiguousarray(encoded(name)[:rows, : fmt.row_bytes(cols)])
-    else:
-        raw = random_payload(name, rows, cols, seed)
-    padded = gaussian(tokens, cols + data.draw(st.integers(0, 3)), seed=seed) ** data.draw(st.integers(1, 3))
-    x = (padded * np.float32(10.0 ** data.draw(st.integers(-12, 12))))[:, :cols]
-    bias = gaussian(rows) * x.std() if data.draw(st.booleans()) else None
-    results = [multiply(target, name, raw, x, precision, config, bias=bias) for config in choices]
+    w = data.draw(testing.qtensors(name))
+    x = data.draw(testing.activations(w).filter(len))
+    x = x[np.arange(len(x) + 1) % len(x)] if len(x) % 2 else x  # a partial tile would compile another kernel
+    bias = gaussian(len(w)) * np.abs(x).max() if data.draw(st.booleans()) else None
+    results = [multiply(target, w, x, precision, config, bias=bias) for config in choices]
     for y in results:
-        assert_product(y, x, raw, name, precision, 0.0 if bias is None else bias)
+        assert_product(y, x, w, precision, bias)
     assert precision == "float" or np.array_equal(*results)
+
+
+def tensor_of(name, planes):
+    return qbench.QTensor.from_bytes(BY_NAME[name].from_planes(planes), name, planes.shape)
 
 
 @every_isa
@@ -84,7 +75,7 @@ def test_extreme_codes_and_scales_do_not_overflow(target, name):
             planes[plane][...] = ends[np.arange(8) >> bit & 1, None, None]
     x = np.repeat(np.float32([[127], [-127]]), 256, axis=1)
     scaled, mins = planes.terms()
-    y = multiply(target, name, planes, x, "int8", PACKED)
+    y = multiply(target, planes, x, "int8", PACKED)
     assert (np.abs(y - x @ (scaled + mins).T) <= 1e-5 * np.abs(x) @ (np.abs(scaled) + np.abs(mins)).T).all()
 
 
@@ -101,47 +92,45 @@ def test_the_smallest_and_largest_scales(target, name, precision):
     planes = fmt.to_planes(random_payload(name, len(patterns), 256))
     for plane in {"block_scales", "block_mins"} & set(planes.arrays):
         planes[plane][...] = np.array(patterns)[:, None, None]
-    raw, x = fmt.from_planes(planes), gaussian(2, 256) * np.float32(1e10)
+    w, x = tensor_of(name, planes), gaussian(2, 256) * np.float32(1e10)
     config = PACKED if target is BEST else UNPACKED
-    assert_product(multiply(target, name, raw, x, precision, config), x, raw, name, precision)
+    assert_product(multiply(target, w, x, precision, config), x, w, precision)
 
 
 @pytest.mark.parametrize("config", [PACKED, UNPACKED])
 @pytest.mark.parametrize("name", ["q4_0", "q4_k"])
 def test_float_precision_keeps_the_whole_range_of_activations(name, config):
-    raw = random_payload(name, 9, 256)
+    w = random_tensor(name, 9, 256)
     x = gaussian(6, 256) * np.float32([1e-37, 1e-30, 1e30, 1e33, 0, 1])[:, None]
     x[5, ::32] = 1e20
-    assert_product(multiply(BEST, name, raw, x, "float", config), x, raw, name, "float")
+    assert_product(multiply(BEST, w, x, "float", config), x, w, "float")
 
 
 @pytest.mark.parametrize("name", ["q4_0", "q4_k", "iq4_xs"])
 def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(name):
-    raw, x = random_payload(name, 150, 2304), gaussian(40, 2304)
-    whole = multiply(BEST, name, raw, x, "int8")
-    assert_product(whole, x, raw, name)
+    w, x = random_tensor(name, 150, 2304), gaussian(40, 2304)
+    whole = multiply(BEST, w, x, "int8")
+    assert_product(whole, x, w)
     for tokens, threads in [(1, 1), (1, 3), (4, 2), (8, 1), (40, 1), (40, 5)]:
-        assert np.array_equal(
-            multiply(BEST, name, raw, x[-tokens:], "int8", threads=threads), whole[-tokens:]
-        )
+        assert np.array_equal(multiply(BEST, w, x[-tokens:], "int8", threads=threads), whole[-tokens:])
 
 
 @pytest.mark.parametrize("tokens", [1, 8, 130])
 def test_every_candidate_gives_the_same_bits(tokens):
-    raw, x = random_payload("q4_1", 150, 2304), gaussian(tokens, 2304)
+    w, x = random_tensor("q4_1", 150, 2304), gaussian(tokens, 2304)
     problem = Problem(BEST, Layout(BY_NAME["q4_1"].scheme, BEST.lanes), "int8", 150, 2304, tokens, 2)
     candidates = configs.candidates(problem)
     assert candidates[0] == configs.default(problem) and len(set(candidates)) > 5
-    first, *others = (multiply(BEST, "q4_1", raw, x, "int8", config) for config in candidates)
-    assert_product(first, x, raw, "q4_1")
+    first, *others = (multiply(BEST, w, x, "int8", config) for config in candidates)
+    assert_product(first, x, w)
     assert all(np.array_equal(first, other) for other in others)
 
 
 @pytest.mark.parametrize("target", [target for target in ISAS if target is not BEST], ids=lambda t: t.name)
 @pytest.mark.parametrize("tokens", [8, 16])
 def test_the_default_tiles_of_other_instruction_sets(target, tokens):
-    raw, x = random_payload("q4_0", 70, 1312), gaussian(tokens, 1312)
-    assert_product(multiply(target, "q4_0", raw, x, "int8"), x, raw, "q4_0")
+    w, x = random_tensor("q4_0", 70, 1312), gaussian(tokens, 1312)
+    assert_product(multiply(target, w, x, "int8"), x, w)
 
 
 @pytest.mark.parametrize(
@@ -168,8 +157,8 @@ def test_vnni_scales_its_sums_rightly_in_16_bits_and_in_32(name):
         dot = Isa.dot
 
     target = VnniOnAvx2(**vars(isa.known()["avxvnni"]) | {"name": "vnni on avx2", "features": ("avx2",)})
-    raw, x = random_payload(name, 24, 512), np.sign(gaussian(1, 512))
-    assert_product(multiply(target, name, raw, x, "int8", PACKED), x, raw, name)
+    w, x = random_tensor(name, 24, 512), np.sign(gaussian(1, 512))
+    assert_product(multiply(target, w, x, "int8", PACKED), x, w)
 
 
 @pytest.mark.parametrize("isa_name", ["avx512vnni", "avxvnni"])

@@ -3,7 +3,7 @@
 import pytest
 from arm_emulator import NEON
 from instruction_sets import running
-from oracle import assert_product, gaussian, multiply, random_payload
+from oracle import assert_product, gaussian, multiply, random_tensor
 
 from qbench_kernels.cpu.plan import Config
 from qbench_kernels.formats import BY_NAME
@@ -12,10 +12,10 @@ pytestmark = pytest.mark.skipif(NEON.runs_here(), reason="this host runs NEON it
 
 
 def check(name, tokens, precision, config=None):
-    raw, x = random_payload(name, 21, 512), gaussian(tokens, 512)
+    w, x = random_tensor(name, 21, 512), gaussian(tokens, 512)
     with running(NEON):
-        y = multiply(NEON, name, raw, x, precision, config, threads=1)
-    assert_product(y, x, raw, name, precision)
+        y = multiply(NEON, w, x, precision, config, threads=1)
+    assert_product(y, x, w, precision)
 
 
 @pytest.mark.parametrize("name", BY_NAME)
