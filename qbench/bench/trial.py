@@ -59,7 +59,11 @@ class Trial:
         for entry in self._entries.values():
             if entry.timing or entry.message:
                 by_name.setdefault(entry.name, []).append(entry)
-        return [min(variants, key=_rank) for variants in by_name.values()]
+        best = {name: min(variants, key=_rank) for name, variants in by_name.items()}
+        for label, entry in self._entries.items():
+            if entry.failed and best[entry.name].timing:  # that variant may have been the fastest
+                best[entry.name].warnings.append(f"{label} is left out: {entry.message}")
+        return list(best.values())
 
     def _thread_counts(self) -> contextlib.AbstractContextManager[None]:
         return machine.thread_counts(self._threads, with_torch="torch" in sys.modules)

@@ -57,6 +57,7 @@ def _case_rows(entries: Sequence[Entry]) -> Iterator[Row]:
         )
         if layout and not is_peer:
             yield export.printable(f"{name} is {layout}")
+        yield from (export.printable(each) for each in entry.warnings if not each.startswith("unstable"))
     if peers := seconds["peer"]:
         best = min(peers, key=peers.__getitem__)
         for name, ours in seconds["ours"].items():

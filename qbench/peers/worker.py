@@ -9,6 +9,7 @@ import contextlib
 import os
 import pickle
 import pkgutil
+import re
 import signal
 import subprocess
 import sys
@@ -24,6 +25,8 @@ from qbench.bench import memory
 from qbench.bench.failures import explain
 from qbench.peers.engine import Engine, Failure
 from qbench.peers.interface import Unavailable
+
+_COMPLAINT = re.compile(r"^.*(error|assert|fatal).*", re.IGNORECASE | re.MULTILINE)  # in a library's log
 
 
 class Session:
@@ -89,23 +92,20 @@ class Worker:
     def call(self, method: str, *arguments: Any, **options: Any) -> Any:
         requests, answers = self._process.stdin, self._process.stdout
         assert requests and answers
+        logged = self._log.seek(0, os.SEEK_END)
         try:
             pickle.dump((method, arguments, options), requests)
             requests.flush()
             error, result = pickle.load(answers)
         except (OSError, EOFError, pickle.UnpicklingError):
-            raise Failure(self._last_words()) from None
+            status = self._process.wait()
+            ending = signal.strsignal(-status) if status < 0 else f"status {status}"
+            error, result = Failure, f"its process ended ({ending})"
         if error:
-            raise error(result)
+            self._log.seek(logged)
+            complaint = _COMPLAINT.search(self._log.read().decode(errors="replace"))
+            raise error(result + (f": {complaint[0].strip()[:200]}" if complaint else ""))
         return result
-
-    def _last_words(self) -> str:
-        status = self._process.wait()
-        self._log.seek(0)
-        lines = self._log.read().decode(errors="replace").strip().splitlines() or [""]
-        said = next((line for line in reversed(lines) if "assert" in line.lower()), lines[-1])
-        ending = signal.strsignal(-status) if status < 0 else f"status {status}"
-        return f"its process ended ({ending}){': ' * bool(said)}{said[-200:]}"
 
     def close(self) -> None:
         self._process.kill()

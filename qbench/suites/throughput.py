@@ -67,7 +67,7 @@ class Plan:
         return Lineup(
             {
                 name: Entrant(
-                    functools.partial(case.variants, name, settings, is_ours=name == OURS),
+                    functools.partial(case.variants, name, settings),
                     {"kind": "ours" if name == OURS else "peer"},
                 )
                 for name, settings in engines.items()

@@ -50,19 +50,17 @@ class Case:
         self._length, self._steps = (self.tokens, 1) if self.is_prompt else (1, self.tokens)
         self._reference: tuple[str, np.ndarray] | None = None
 
-    def variants(
-        self, name: str, settings: Callable[[], Sequence[Setting]], kept: Kept, *, is_ours: bool
-    ) -> list[Variant]:
+    def variants(self, name: str, settings: Callable[[], Sequence[Setting]], kept: Kept) -> list[Variant]:
         model, end = self.model, self.depth + self.tokens
         if model.is_embedder and (self.depth or not self.is_prompt):
             raise Skip("an embedder has no cache, and generates nothing")
         if end > model.context:
             raise Skip(f"{end:,} tokens are past the model's context length of {model.context:,}")
-        with _skipping(is_ours):
+        with _skipping():
             _check_room("the cache", model.cache_bytes(self.sequences, end))
-            return [self._variant(name, setting, kept, is_ours) for setting in settings()]
+            return [self._variant(name, setting, kept) for setting in settings()]
 
-    def _variant(self, name: str, setting: Setting, kept: Kept, is_ours: bool) -> Variant:
+    def _variant(self, name: str, setting: Setting, kept: Kept) -> Variant:
         work = self.model.work(
             self.sequences, self.depth, self._length, self._steps, in_floats=setting.in_floats
         )
@@ -70,7 +68,7 @@ class Case:
         counters: dict[str, float] = {}
 
         def call(method: str, *arguments: Any) -> Any:
-            with _skipping(is_ours):
+            with _skipping():
                 if isinstance(process, Exception):
                     raise process
                 return process.call(method, *arguments)
@@ -132,11 +130,8 @@ def _check_room(what: str, nbytes: float) -> None:
 
 
 @contextlib.contextmanager
-def _skipping(is_ours: bool) -> Iterator[None]:
-    """What a peer cannot run, even if it crashes, is no failure of the run."""
+def _skipping() -> Iterator[None]:
     try:
         yield
-    except (Unavailable, Failure) as error:
-        if is_ours and isinstance(error, Failure):
-            raise
+    except Unavailable as error:
         raise Skip(str(error)) from None

@@ -13,6 +13,8 @@ from qbench.bench import plot_data, store
 from qbench.peers import llama_engines, torch_engines, worker
 from qbench.peers.engine import Failure
 from qbench.peers.interface import Unavailable
+from qbench.suites import throughput
+from qbench.suites.throughput_case import Setting
 
 TINY = "--prompt 8 --generate 3 --iters 2"
 
@@ -112,6 +114,25 @@ def test_a_peer_with_other_logits_is_not_timed(run, here, monkeypatch):
     assert not any(entry.timing for entry in entries().values())
 
 
+def test_a_setting_that_fails_is_named_beside_the_one_that_is_timed(run, here, monkeypatch):
+    settings = [
+        Setting("torch_engines:Transformers", "plain"),
+        Setting("torch_engines:Qbench", "odd", {"x": 1}),
+    ]
+    monkeypatch.setattr(throughput, "_llama_cpp", lambda model: settings)
+    load = worker.Session.load
+
+    def refusing(self, *arguments, **options):
+        if options:
+            raise Failure("its process ended")
+        return load(self, *arguments)
+
+    monkeypatch.setattr(worker.Session, "load", refusing)
+    status, out, _ = run("throughput mixtral.gguf --prompt 8 --generate 0 --iters 1 --peers --only llama.cpp")
+    assert status == 0
+    assert re.search(r"llama.cpp plain +[0-9].*\nllama.cpp odd is left out: .*its process ended", out)
+
+
 def test_our_own_failure_fails_the_run(run, here, folder):
     with qbench.open_gguf("mixtral.gguf") as file:
         tensors = dict(file.tensors) | {"output_norm.weight": np.full(64, np.nan, np.float32)}
@@ -126,6 +147,8 @@ def test_a_worker_reports_a_refusal_an_error_and_a_crash(models):
         process.call("load", "qbench.peers.llama_engines:IkLlama", path, 1, library=path, repack=False)
     with pytest.raises(Failure, match="ValueError: math domain"):
         process.call("load", "math:sqrt", -1)
+    with pytest.raises(Failure, match=r"error loading model: no room$"):
+        process.call("load", "builtins:print", "loading\nerror loading model: no room", flush=True)
     for _ in range(2):
         with pytest.raises(Failure, match=r"its process ended \(Killed"):
             process.call("load", "signal:raise_signal", signal.SIGKILL)
