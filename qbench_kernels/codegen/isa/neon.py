@@ -4,16 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from qbench_kernels import host
 from qbench_kernels.codegen.isa.fused import FusedIsa
 from qbench_kernels.codegen.vector import I8, I32, Type, Value
 
 
 class Neon(FusedIsa):
-    def runs_here(self) -> bool:
-        # LLVM lists no dot product on macOS, though every Mac with an Arm core has one.
-        return super().runs_here() or (host.architecture() == "aarch64" and "apple-m" in host.cpu_name())
-
     def broadcast(self, address: Value, index: int, element: Type) -> Value:
         # sdot and fmla take one lane of a register directly, so one load serves four steps.
         return (address + 16 * (index // 4)).load(element * 4).pick([index % 4] * 4)
