@@ -144,6 +144,9 @@ def new_context(folder: Path | None = None) -> dict[str, Any]:
     megahertz = 0
     with contextlib.suppress(AttributeError, OSError, NotImplementedError):  # not every system says
         megahertz = round(frequency.current) if (frequency := psutil.cpu_freq()) else 0
+    load: list[float] = []
+    with contextlib.suppress(OSError, RuntimeError):  # Windows may lack the performance counter
+        load = list(psutil.getloadavg())
     caches = dict.fromkeys((*cache[:3], len(cache.cpus)) for cache in machine.caches())
     return {
         "date": datetime.datetime.now().astimezone().isoformat(timespec="seconds"),
@@ -152,7 +155,7 @@ def new_context(folder: Path | None = None) -> dict[str, Any]:
         "num_cpus": os.cpu_count(),
         "mhz_per_cpu": megahertz,
         "caches": [dict(zip(("type", "level", "size", "num_sharing"), row, strict=True)) for row in caches],
-        "load_avg": list(psutil.getloadavg()),
+        "load_avg": load,
         "library_build_type": "release",
         "json_schema_version": 1,
         "qbench_record_version": RECORD_VERSION,

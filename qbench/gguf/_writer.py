@@ -10,6 +10,7 @@ import errno
 import os
 import shutil
 import struct
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,7 +48,8 @@ def save_gguf(
 ) -> None:
     """Write QTensors, NumPy arrays or torch tensors, a chunk at a time.
 
-    The file appears only once it is complete, and may replace the one that the tensors are mapped from.
+    The file appears only once it is complete. It may replace the one that the tensors are mapped from,
+    except on Windows, where that raises PermissionError.
     """
     metadata = {} if metadata is None else metadata
     for name, given in (("tensors", tensors), ("metadata", metadata)):
@@ -89,6 +91,15 @@ def checked_target(path: Path) -> Path:
         raise FileNotFoundError(errno.ENOENT, "No such folder", str(target.parent))
     if not os.access(target.parent, os.W_OK):
         raise PermissionError(errno.EACCES, "Cannot write in the folder", str(target.parent))
+    if sys.platform == "win32" and target.exists():
+        try:
+            target.replace(target)  # changes nothing, and fails now where the real one would fail at the end
+        except PermissionError:
+            reason = (
+                "Windows cannot replace a file that is open. Save under another name, "
+                "or close the file and drop the tensors that were read from it"
+            )
+            raise PermissionError(errno.EACCES, reason, str(target)) from None
     return target
 
 

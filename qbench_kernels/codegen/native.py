@@ -6,6 +6,7 @@ import ctypes
 import functools
 import hashlib
 import inspect
+import sys
 import threading
 from collections.abc import Callable, Hashable
 from pathlib import Path
@@ -108,8 +109,13 @@ def _machine(isa: Isa) -> binding.TargetMachine:
 def _target(isa: Isa) -> tuple[str, str, str]:
     """LLVM's triple, CPU and features."""
     if isa.runs_here():
-        return binding.get_process_triple(), host.cpu_name(), host.feature_flags()
+        return _host_triple(), host.cpu_name(), host.feature_flags()
     return f"{isa.architecture}-unknown-linux-gnu", "", ",".join(f"+{f}" for f in isa.features)
+
+
+def _host_triple() -> str:
+    # Under MSVC's conventions, objects share equal constants, which may then lie out of reach, 2 GB away.
+    return str(binding.get_process_triple()).replace("windows-msvc", "windows-gnu")
 
 
 @functools.cache
@@ -125,5 +131,9 @@ def _new_machine(triple: str, cpu: str, features: str) -> binding.TargetMachine:
 def _engine() -> binding.ExecutionEngine:
     # The engine takes ownership of its machine, so it gets one of its own. llvmlite's memory manager
     # keeps an object's code and constants together, as the small code model needs.
-    machine = _new_machine.__wrapped__(binding.get_process_triple(), host.cpu_name(), host.feature_flags())
+    machine = _new_machine.__wrapped__(_host_triple(), host.cpu_name(), host.feature_flags())
+    if sys.platform == "win32":  # GNU's name for the function that a large stack frame calls first
+        binding.add_symbol(
+            "___chkstk_ms", ctypes.cast(ctypes.WinDLL("ntdll")["__chkstk"], ctypes.c_void_p).value
+        )
     return binding.create_mcjit_compiler(binding.parse_assembly(""), machine, use_lmm=True)

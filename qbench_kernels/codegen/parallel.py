@@ -10,9 +10,10 @@ from __future__ import annotations
 import ctypes
 import functools
 import struct
+from collections.abc import Callable
 from typing import Any
 
-from qbench_kernels.codegen import native, tables, threads
+from qbench_kernels.codegen import native, tables, threads, windows_threads
 from qbench_kernels.codegen.isa.base import Isa
 from qbench_kernels.codegen.tables import Call, Table, Task
 from qbench_kernels.codegen.vector import CACHE_LINE, I32, I64, Function, Value, Variable
@@ -102,16 +103,22 @@ def run_table(f: Function, isa: Isa, *, slots: Value) -> None:
             }
             for at, value in start.items():
                 (state + at).store(state.like(value))
-            _launch(f.inner(lambda worker, state: _work(worker, isa, state), "state"), state, table.header)
+            launch = windows_threads.launch if threads.ON_WINDOWS else _launch
+            launch(
+                lambda worker, state: _work(worker, isa, state),
+                state,
+                table.header,
+                f.stack(8 * threads.MAX_THREADS),
+            )
 
 
-def _launch(work: Value, state: Value, header: Any) -> None:
-    f, team = work.f, header.team.fields(threads.Team)
+def _launch(emit: Callable[[Function, Value], None], state: Value, header: Any, handles: Value) -> None:
+    f, work, team = state.f, state.f.inner(emit, "state"), header.team.fields(threads.Team)
     # OpenMP always gets the full count: a smaller team would end threads that the next one starts again.
     with f.when(team.openmp.differs(0)):
         team.openmp.call(work, state, header.threads, 0)
     with f.when(team.openmp.equals(0)):
-        started, handles = Variable(state.like(0)), f.stack(8 * threads.MAX_THREADS)
+        started = Variable(state.like(0))
         with f.when(team.create.differs(0)), f.range(header.threads - 1):
             failure = team.create.call(handles + 8 * started.get(), 0, work, state).to(I32)
             started.set(started.get() + failure.equals(0).to(I64, signed=False))
@@ -138,7 +145,7 @@ def _work(f: Function, isa: Isa, state: Value) -> None:
                 )
                 finished.set(state.like(0))
             with f.when(closes.get().equals(0)):
-                _wait(f, isa, tickets, phase, table.header.team.fields(threads.Team).sleep)
+                _wait(f, isa, tickets, phase, table.header.team.fields(type(threads.team())).sleep)
         with f.when(closes.get().equals(0)):
             ticket.set(tickets.fetch_and_add(1))
         with f.when(closes.get().differs(0)):

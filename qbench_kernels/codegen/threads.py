@@ -14,8 +14,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from qbench_kernels.codegen import windows_threads
 from qbench_kernels.locks import once
 
+ON_WINDOWS = sys.platform == "win32"
 MAX_THREADS = 1024
 # Weights in a chunk: enough to hide Python's cost per call, and few enough to stay in cache.
 _CHUNK_WEIGHTS = 1 << 20
@@ -86,15 +88,15 @@ class Team(ctypes.Structure):
 
 
 @once  # tables hold its address
-def team() -> Team:
-    found = Team()
-    if os.name == "posix":
-        process = ctypes.CDLL(None)
-        with contextlib.suppress(AttributeError):
-            found.create, found.join = _address(process.pthread_create), _address(process.pthread_join)
-            found.sleep = _address(process.usleep)
-        found.openmp = _find_openmp()
-        os.register_at_fork(after_in_child=lambda: setattr(found, "openmp", None))
+def team() -> Team | windows_threads.Team:
+    if ON_WINDOWS:
+        return windows_threads.find_team(_torch_libraries())
+    found, process = Team(), ctypes.CDLL(None)
+    with contextlib.suppress(AttributeError):
+        found.create, found.join = _address(process.pthread_create), _address(process.pthread_join)
+        found.sleep = _address(process.usleep)
+    found.openmp = _find_openmp()
+    os.register_at_fork(after_in_child=lambda: setattr(found, "openmp", None))
     return found
 
 
@@ -102,15 +104,21 @@ def _address(function: Any) -> int | None:
     return ctypes.cast(function, ctypes.c_void_p).value
 
 
+def _torch_libraries() -> list[Path]:
+    """The folders of the libraries that torch ships, found without importing it."""
+    if not ((torch := importlib.util.find_spec("torch")) and torch.origin):
+        return []
+    package = Path(torch.origin).parent
+    return [package / "lib", package.with_name("torch.libs")]
+
+
 def _find_openmp() -> int | None:
-    """GOMP_parallel in the runtime that torch ships (found without importing it), or the system's."""
+    """GOMP_parallel in the runtime that torch ships, or the system's."""
     if _is_forked():
         return None
     candidates: list[Path | str] = []
-    if (torch := importlib.util.find_spec("torch")) and torch.origin:
-        package = Path(torch.origin).parent
-        for folder in (package / "lib", package.with_name("torch.libs")):
-            candidates += sorted([*folder.glob("libgomp*"), *folder.glob("libomp*")])
+    for folder in _torch_libraries():
+        candidates += sorted([*folder.glob("libgomp*"), *folder.glob("libomp*")])
     for candidate in [*candidates, "libgomp.so.1"]:
         with contextlib.suppress(OSError, AttributeError):
             return _address(ctypes.CDLL(str(candidate)).GOMP_parallel)
