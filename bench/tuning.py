@@ -29,11 +29,12 @@ from qbench.cli import options, output
 from qbench.formats import _resolve
 from qbench.suites import workload
 from qbench.tune import Winner
-from qbench_kernels.codegen import isa, memory
+from qbench_kernels.codegen import memory
 from qbench_kernels.cpu import configs
 from qbench_kernels.cpu.panels import layout_for
 from qbench_kernels.cpu.plan import Config, Plan, Problem
 from qbench_kernels.cpu.product import Product
+from qbench_kernels.cpu.trust import trusted_isa
 from qbench_kernels.formats.sample import random_blocks
 
 MOST_SECONDS = 20
@@ -48,8 +49,8 @@ class Outcome(NamedTuple):
 
 
 def tune_and_compare(name: str, shape: tuple[int, int], batch: int, precision: str) -> Outcome:
-    layout = layout_for(_resolve(name, shape[1]).scheme, isa.current().lanes)
-    problem = Problem(isa.current(), layout, precision, *shape, batch, qbench.get_num_threads())
+    layout = layout_for(_resolve(name, shape[1]).scheme, trusted_isa().lanes)
+    problem = Problem(trusted_isa(), layout, precision, *shape, batch, qbench.get_num_threads())
     start = time.perf_counter()
     winner = client.tune(problem)
     elapsed = time.perf_counter() - start

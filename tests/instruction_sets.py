@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 
 import pytest
 from arm_emulator import NEON, ArmMachine
@@ -15,8 +16,11 @@ class PortableVnni(Isa):
 
 
 WIDE = PortableVnni("portable512", rank=0, lanes=16, registers=32, unsigned_weights=True)
+# Where all of Python is emulated, this names the one set to expect and to test: compiling is slow there.
+EXPECTED = os.environ.get("QBENCH_TEST_ISA")
+NATIVE = [isa.current()] if EXPECTED else [*isa.available(), WIDE]
 every_target = pytest.mark.parametrize(
-    "target", dict.fromkeys([*isa.available(), WIDE, NEON]), ids=lambda target: target.name
+    "target", dict.fromkeys(NATIVE if EXPECTED else [*NATIVE, NEON]), ids=lambda target: target.name
 )
 _machine = functools.cache(ArmMachine)
 

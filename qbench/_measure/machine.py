@@ -17,8 +17,8 @@ import psutil
 import threadpoolctl
 
 from qbench_kernels import host
-from qbench_kernels.codegen import isa
 from qbench_kernels.codegen.threads import get_num_threads, set_num_threads
+from qbench_kernels.cpu.trust import trusted_isa
 
 _PACKAGES = (
     "qbench",
@@ -157,7 +157,7 @@ def describe() -> dict[str, Any]:
     return {
         "cpu": host.cpu_model(),
         "microarchitecture": host.cpu_name(),
-        "instruction_set": isa.current().name,
+        "instruction_set": trusted_isa().name,
         "physical_cores": psutil.cpu_count(logical=False),
         "usable_cpus": len(usable_cpus()),
         "memory_bytes": psutil.virtual_memory().total,

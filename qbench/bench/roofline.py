@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from qbench._measure import machine, timing
 from qbench.bench.record import Entry
-from qbench_kernels.codegen import isa
+from qbench_kernels.cpu.trust import trusted_isa
 
 LIMITS = ("memory", "int8", "float32")
 _PROBING_SHARE = 0.25  # of the time, at most
@@ -131,7 +131,7 @@ class Survey:
                 return f"the {name} probe fell to {share:.0%} of its best in this run"
         if (
             self._rates["int8"].median < _FALLEN * self._rates["float32"].median
-            and isa.current().name != "portable"
+            and trusted_isa().name != "portable"
         ):
             return "the int8 probe was slower than the float32 one"
         return ""

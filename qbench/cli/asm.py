@@ -27,13 +27,12 @@ def asm(
     from qbench_kernels.codegen import listing, native
     from qbench_kernels.cpu import configs, plan
     from qbench_kernels.cpu.panels import layout_for
+    from qbench_kernels.cpu.trust import trusted_isa
     from qbench_kernels.formats import BY_NAME
 
     fmt, known = BY_NAME[_one_of(format, "--format", list(BY_NAME))], instruction_sets.known()
     target = (
-        instruction_sets.current()
-        if isa is None
-        else known[_one_of(instruction_sets.spelt(isa), "--isa", list(known))]
+        trusted_isa() if isa is None else known[_one_of(instruction_sets.spelt(isa), "--isa", list(known))]
     )
     layout = layout_for(fmt.scheme, target.lanes)
     problem = plan.Problem(

@@ -13,8 +13,8 @@ def formats() -> None:
 
     import qbench
     from qbench.suites.workload import nmse
-    from qbench_kernels.codegen import isa
     from qbench_kernels.cpu.panels import layout_for
+    from qbench_kernels.cpu.trust import trusted_isa
     from qbench_kernels.formats import BY_NAME
 
     weights = np.random.default_rng(0).standard_normal(_SHAPE, np.float32)
@@ -25,7 +25,7 @@ def formats() -> None:
             if BY_NAME[name].encoder:
                 show(f"[{index}/{len(qbench.FORMATS)}] encoding {name}")
                 error = f"{nmse(qbench.quantize(weights, name).dequantize(), weights):.2e}"
-            layout = layout_for(BY_NAME[name].scheme, isa.current().lanes)
+            layout = layout_for(BY_NAME[name].scheme, trusted_isa().lanes)
             in_memory = 8 * layout.record_bytes / layout.lanes / layout.scheme.block_size
             sizes = (info.bits_per_weight, in_memory, info.block_size, info.block_bytes)
             rows.append((name, *(f"{size:.4g}" for size in sizes), error))

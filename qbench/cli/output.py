@@ -49,7 +49,7 @@ def figure(value: float) -> str:
 
 def machine_line(threads: Sequence[int], device: str = "cpu") -> str:
     from qbench_kernels import host
-    from qbench_kernels.codegen import isa
+    from qbench_kernels.cpu.trust import trusted_isa
 
     if device != "cpu":
         from qbench._measure import cuda_clock
@@ -58,7 +58,7 @@ def machine_line(threads: Sequence[int], device: str = "cpu") -> str:
     counts = ", ".join(map(str, threads))
     return (
         f"CPU: {host.cpu_model()} ({host.cpu_name()})\n"
-        f"Instruction set: {isa.current().name}    Threads: {counts}"
+        f"Instruction set: {trusted_isa().name}    Threads: {counts}"
     )
 
 

@@ -41,10 +41,10 @@ def tune(
     import qbench
     from qbench._backends.cpu.tuning import client
     from qbench.formats import _resolve
-    from qbench_kernels.codegen import isa
     from qbench_kernels.codegen.threads import MAX_THREADS
     from qbench_kernels.cpu.panels import layout_for
     from qbench_kernels.cpu.plan import Problem
+    from qbench_kernels.cpu.trust import trusted_isa
 
     tunes = bool(shape) or model is not None
     if tunes + show + clear > 1:
@@ -58,7 +58,7 @@ def tune(
             print(_render(qbench.tune.winners()) or "No winners are cached. Tune with --shape or --model.")
         return
 
-    current = isa.current()
+    current = trusted_isa()
     cases = itertools.product(
         options.parse_counts(threads or str(qbench.get_num_threads()), "--threads"),
         options.parse_formats(formats or "q4_0"),

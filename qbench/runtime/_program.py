@@ -15,7 +15,8 @@ from qbench.runtime._binding import Batch, Binding
 from qbench.runtime._capture import Graph, Output
 from qbench.runtime._graph import Constant, Given, InTorch, Node, Scalar, ancestors
 from qbench.runtime._proxies import evaluated
-from qbench_kernels.codegen import isa, memory, parallel, tables, threads
+from qbench_kernels.codegen import memory, parallel, tables, threads
+from qbench_kernels.cpu.trust import trusted_isa
 from qbench_kernels.graph import sizes
 from qbench_kernels.graph.sizes import Sizes
 
@@ -28,7 +29,7 @@ def _at(shape: Sizes, batch: int) -> tuple[int, ...]:
 
 class Program:
     def __init__(self, graph: Graph, *, fuse: bool, optimize_memory: bool) -> None:
-        self.graph, self.isa, self._fuse, self._share = graph, isa.current(), fuse, optimize_memory
+        self.graph, self.isa, self._fuse, self._share = graph, trusted_isa(), fuse, optimize_memory
         outputs = [output.view for output in graph.outputs if isinstance(output, Output)]
         nodes = ancestors(outputs)
         self.in_torch = [node for node in nodes if isinstance(node, InTorch)]

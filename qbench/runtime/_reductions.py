@@ -24,7 +24,7 @@ from qbench.runtime._graph import (
 )
 from qbench.runtime._guards import holds
 from qbench.runtime._views import reshape, transpose, unsqueeze
-from qbench_kernels.codegen import isa
+from qbench_kernels.cpu.trust import trusted_isa
 from qbench_kernels.graph import dense, sizes
 from qbench_kernels.graph.sizes import Size
 
@@ -97,7 +97,7 @@ def matmul(input: View, other: View) -> View:
     same_size(input.shape[-1], other.shape[-2])
     if input.rank > 2 and other.rank == 2:
         return reshape(matmul(_views.flatten(input, 0, -2), other), (*input.shape[:-1], other.shape[1]))
-    target, (rows, depth), columns = isa.current(), input.shape[-2:], other.shape[-1]
+    target, (rows, depth), columns = trusted_isa(), input.shape[-2:], other.shape[-1]
     width = dense.panel_width(target)
     matrix = _constant_matrix(other)
     if columns == 1 or (rows == 1 and matrix is None and other.strides[-1] != 1):

@@ -9,11 +9,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from qbench_kernels.codegen import isa as instruction_sets
 from qbench_kernels.codegen import memory, native, parallel
 from qbench_kernels.codegen.isa.base import Isa
 from qbench_kernels.codegen.tables import Frame
 from qbench_kernels.codegen.vector import F32, Function, Value
+from qbench_kernels.cpu.trust import trusted_isa
 
 _BLOCK = 16  # columns that are transposed together: one cache line of the images
 
@@ -34,7 +34,7 @@ def gather(
     count, width, depth = lines.shape
     geometry = (*images.shape[1:], width, depth, first_line, lines_per_image, kernel_height, stride, *padding)
     job = (memory.address(images), memory.address(lines), *geometry)
-    isa = instruction_sets.current()
+    isa = trusted_isa()
     parallel.run_kernel(native.address(_gather, isa), isa, job, count * -(-width // _BLOCK), 1, lines.size)
 
 
@@ -43,7 +43,7 @@ def scatter(products: np.ndarray, images: np.ndarray, first_line: int) -> None:
     count, pitch, _ = products.shape
     items = count * -(-images.shape[3] // _BLOCK)
     job = (memory.address(products), memory.address(images), *images.shape[1:], pitch, first_line)
-    isa = instruction_sets.current()
+    isa = trusted_isa()
     parallel.run_kernel(native.address(_scatter, isa), isa, job, items, 1, products.size)
 
 

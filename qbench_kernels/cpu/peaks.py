@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qbench_kernels.codegen import isa as instruction_sets
 from qbench_kernels.codegen import memory, native, parallel, threads
 from qbench_kernels.codegen.isa.base import Isa
 from qbench_kernels.codegen.tables import Frame
 from qbench_kernels.codegen.vector import CACHE_LINE, Function, Value, Variable
+from qbench_kernels.cpu.trust import trusted_isa
 
 _ITEM_BYTES = 1 << 20
 _STREAMS = 4  # with no prefetch hints, which on Zen cost a sixth of the bandwidth
@@ -38,11 +38,11 @@ def read_probe(nbytes: int) -> Probe:
 
 def int8_probe() -> Probe:
     """Multiplies and adds with the dot product that the tiles use."""
-    return _arithmetic_probe(_int8, instruction_sets.current().vector_bytes)
+    return _arithmetic_probe(_int8, trusted_isa().vector_bytes)
 
 
 def float_probe() -> Probe:
-    return _arithmetic_probe(_float, instruction_sets.current().lanes)
+    return _arithmetic_probe(_float, trusted_isa().lanes)
 
 
 def _arithmetic_probe(emit: native.Emitter, products: int) -> Probe:
@@ -52,7 +52,7 @@ def _arithmetic_probe(emit: native.Emitter, products: int) -> Probe:
 
 
 def _probe(emit: native.Emitter, data: np.ndarray, items: int, work_per_item: int) -> Probe:
-    isa, work = instruction_sets.current(), items * work_per_item
+    isa, work = trusted_isa(), items * work_per_item
     return Probe(
         lambda: parallel.run_kernel(native.address(emit, isa), isa, [memory.address(data)], items, 1, work),
         work,

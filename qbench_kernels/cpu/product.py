@@ -5,8 +5,8 @@ from __future__ import annotations
 import struct
 from typing import Any
 
-from qbench_kernels.codegen import isa as instruction_sets
 from qbench_kernels.codegen import memory, parallel, tables
+from qbench_kernels.codegen.isa.base import Isa
 from qbench_kernels.codegen.tables import Phase, Table, Task
 from qbench_kernels.cpu import row_major
 from qbench_kernels.cpu.experts import Routing
@@ -32,8 +32,7 @@ class _Runnable:
 
 
 class RowMajorProduct(_Runnable):
-    def __init__(self, dtype: str, rows: int, cols: int, tokens: int, threads: int) -> None:
-        isa = instruction_sets.current()
+    def __init__(self, isa: Isa, dtype: str, rows: int, cols: int, tokens: int, threads: int) -> None:
         threads = threads if rows * cols * tokens >= _PARALLEL_PRODUCTS else 1
         task = row_major.task(isa, dtype, (rows, cols, tokens), threads, (_Y, _X, _WEIGHTS), None)
         self.table, self._run = Table([[task]], threads), parallel.driver(isa)

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from qbench_kernels.codegen import isa as instruction_sets
 from qbench_kernels.codegen import memory, native, parallel
 from qbench_kernels.codegen.functions import LOG2_E, power_of_two
 from qbench_kernels.codegen.isa.base import Isa
 from qbench_kernels.codegen.tables import Frame
 from qbench_kernels.codegen.vector import F32, Function, Type, Value, Variable
+from qbench_kernels.cpu.trust import trusted_isa
 
 _ITEM_ELEMENTS = 1 << 14
 _PARTIAL_VECTORS = 128  # summed on their own, or a very long row would lose its small terms
@@ -28,7 +28,7 @@ def softmax(x: np.ndarray) -> np.ndarray:
     if x.size:
         cols = x.shape[-1]
         operands, share = (memory.address(x), memory.address(y), cols), max(1, _ITEM_ELEMENTS // cols)
-        isa = instruction_sets.current()
+        isa = trusted_isa()
         parallel.run_kernel(native.address(_softmax_rows, isa), isa, operands, x.size // cols, share, x.size)
     return y
 

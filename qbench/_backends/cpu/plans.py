@@ -11,8 +11,12 @@ from qbench_kernels.cpu import experts
 from qbench_kernels.cpu.panels import Geometry
 from qbench_kernels.cpu.plan import Plan, Problem
 from qbench_kernels.cpu.product import Product, RowMajorProduct
+from qbench_kernels.cpu.trust import trusted_isa
 
-row_major_product = functools.lru_cache(maxsize=1024)(RowMajorProduct)
+
+@functools.lru_cache(maxsize=1024)
+def row_major_product(dtype: str, rows: int, cols: int, tokens: int, threads: int) -> RowMajorProduct:
+    return RowMajorProduct(trusted_isa(), dtype, rows, cols, tokens, threads)
 
 
 def product_for(geometry: Geometry, tokens: int, precision: str, rows: int = 0, k: int = 0) -> Product:

@@ -19,8 +19,9 @@ from qbench._backends.cpu.multiply import (
 from qbench._backends.storage import Rows, row_count
 from qbench._errors import BadIndexError
 from qbench_kernels import locks
-from qbench_kernels.codegen import isa, threads
+from qbench_kernels.codegen import threads
 from qbench_kernels.cpu.panels import Panels
+from qbench_kernels.cpu.trust import trusted_isa
 from qbench_kernels.decode import decode
 from qbench_kernels.formats.format import Format
 from qbench_kernels.planes import Planes
@@ -44,7 +45,7 @@ class CpuStorage:
             with locks.lock_of(self):
                 if not isinstance(self._held, Panels):
                     self._held = Panels.build(
-                        isa.current(), self.format.scheme, self.rows, self.cols, self.planes
+                        trusted_isa(), self.format.scheme, self.rows, self.cols, self.planes
                     )
         return self._held
 

@@ -8,7 +8,7 @@ import pytest
 from elftools.elf.elffile import ELFFile
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from instruction_sets import WIDE
+from instruction_sets import NATIVE
 from oracle import assert_product, gaussian, multiply, random_payload, random_tensor
 
 import qbench
@@ -23,12 +23,11 @@ from qbench_kernels.formats import BY_NAME
 from qbench_kernels.planes import ScaleType
 
 BEST = isa.current()
-ISAS = [*isa.available(), WIDE]
 # Formats of one scheme share their kernels.
 NAMES = list({fmt.scheme: name for name, fmt in reversed(BY_NAME.items())}.values())[::-1]
 PACKED, UNPACKED = Config(2, 1, False, 0, 64, 128, 512), Config(1, 2, True, 256, 32, 4, 0)
 
-every_isa = pytest.mark.parametrize("target", ISAS, ids=lambda target: target.name)
+every_isa = pytest.mark.parametrize("target", NATIVE, ids=lambda target: target.name)
 
 
 @every_isa
@@ -126,7 +125,7 @@ def test_every_candidate_gives_the_same_bits(tokens):
     assert all(np.array_equal(first, other) for other in others)
 
 
-@pytest.mark.parametrize("target", [target for target in ISAS if target is not BEST], ids=lambda t: t.name)
+@pytest.mark.parametrize("target", [target for target in NATIVE if target is not BEST], ids=lambda t: t.name)
 @pytest.mark.parametrize("tokens", [8, 16])
 def test_the_default_tiles_of_other_instruction_sets(target, tokens):
     w, x = random_tensor("q4_0", 70, 1312), gaussian(tokens, 1312)

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from instruction_sets import every_target, running
 from oracle import gaussian
 
-from qbench_kernels.codegen import isa
 from qbench_kernels.cpu import product
 
 
@@ -19,9 +18,8 @@ from qbench_kernels.cpu import product
 def test_a_product_matches_float64(target, dtype, rows, cols, tokens):
     w, x = (gaussian(rows, cols) ** 5 / 1000).astype(dtype), gaussian(tokens, cols, seed=2)
     guarded = np.full(tokens * rows + 128, -7, np.float32)
-    with running(target) as threads, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(isa, "current", lambda: target)
-        made = product.RowMajorProduct(dtype, rows, cols, tokens, threads)
+    with running(target) as threads:
+        made = product.RowMajorProduct(target, dtype, rows, cols, tokens, threads)
         made.run(w.ctypes.data, x.ctypes.data, 0, guarded[64:].ctypes.data, 0)
     exact = w.astype(np.float64).T
     assert (
