@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -77,8 +78,8 @@ class Bert(Family):
             keys.expect(f"attention.{side}_length", config["hidden_size"] // heads, "the head size")
         if (pooling := keys.size("pooling_type", 0, least=0)) >= len(POOLINGS):
             raise keys.refusal("pooling_type", f"below {len(POOLINGS)}, as an embedder's is")
-        types = tensors["token_types.weight"].shape if "token_types.weight" in tensors else ()
-        return {"pooling": POOLINGS[pooling], "type_vocab_size": types[0] if types else 2}
+        table = tensors["token_types.weight"].shape if "token_types.weight" in tensors else ()
+        return {"pooling": POOLINGS[pooling], "type_vocab_size": math.prod(table[:-1])}
 
     def from_checkpoint(self, keys: ConfigKeys, config: Config) -> Config:
         if (pooling := keys.get("pooling", "none")) not in POOLINGS:

@@ -28,7 +28,7 @@ def from_file(family: Family, metadata: Mapping[str, Any], tensors: Mapping[str,
     config |= family.from_file(keys, config, tensors)
     if (experts := keys.size("expert_count", 0, least=0)) and keys.size("expert_used_count") > experts:
         raise keys.refusal("expert_used_count", f"at most {experts}")
-    keys.check_all_applied(family.idle_keys)
+    keys.check_all_applied(family.idle_keys, family.implied(config))
     return _checked(config | dict(family.fixed))
 
 

@@ -107,6 +107,11 @@ class Family:
         keys.expect("attention.value_length", config["head_dim"], "the head size")
         return {"rope_parameters": rope.from_file(keys, config, tensors, self)}
 
+    def implied(self, config: Config) -> dict[str, float]:
+        """Keys that a file may have with these values alone."""
+        head = config.get("head_dim") or config["hidden_size"] / config["num_attention_heads"]
+        return {"embedding_length_out": config["hidden_size"], "attention.scale": head**-0.5}
+
     def from_checkpoint(self, keys: ConfigKeys, config: Config) -> Config:
         given = keys.object("rope_scaling") or keys.object("rope_parameters")
         return {"rope_parameters": rope.from_checkpoint(given, keys, config, self)}

@@ -161,6 +161,9 @@ class Gemma4(Gemma):
             )
         return self._with_mixture(keys, found)
 
+    def implied(self, config: Config) -> dict[str, float]:
+        return super().implied(config) | {"attention.scale": 1}
+
     def from_checkpoint(self, keys: ConfigKeys, config: Config) -> Config:
         given = ConfigKeys(ConfigKeys(keys.object("rope_parameters")).object(FULL))
         if given.get("rope_type") != "proportional" or given.get("factor", 1) != 1:

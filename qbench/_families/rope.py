@@ -91,6 +91,10 @@ def table(tensors: Mapping[str, Any], name: str, turned: int) -> np.ndarray:
 
 
 def _yarn(keys: MetadataKeys, defaults: Mapping[str, Any], factor: float, magnitude: float) -> Config:
+    if keys.get("rope.scaling.yarn_ext_factor", 1) not in (1, -1):  # which leaves it to llama.cpp
+        raise keys.refusal("rope.scaling.yarn_ext_factor", "1")
+    if "mscale_all_dim" not in defaults:
+        keys.expect("rope.scaling.yarn_log_multiplier", 0)
     yarn: Config = {"rope_type": "yarn", "factor": factor}
     yarn |= {
         key: keys.number(f"rope.scaling.yarn_{key}", defaults[key]) for key in ("beta_fast", "beta_slow")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import warnings
 from collections.abc import Callable, Mapping
@@ -17,14 +18,15 @@ _LARGEST_SIZE = 1 << 24
 # Of the keys that a family has not read: those that leave its logits alone, and those that would not.
 _IDLE = re.compile(
     r"vocab_size|pooling_type|classifier\..*|tensor_data_layout|(expert_)?feed_forward_length"
-    r"|rope\.(scaling\.(finetuned|original_context_length)|scale_linear)|attention\.layer_norm_(rms_)?epsilon"
+    r"|rope\.(scaling\.(finetuned|original_context_length|yarn_.*)|scale_linear)"
+    r"|attention\.layer_norm_(rms_)?epsilon"
 )
 _ARITHMETIC = re.compile(
     r"attention|rope|expert|ssm|conv|norm|scal|softcap|clamp|activation|residual|block|layer|length|count"
 )
 # The values with which such a key changes nothing. For any other key, that is zero.
 _NEUTRAL: dict[str, tuple[float, ...]] = {
-    **dict.fromkeys(("attention.causal", "expert_weights_norm", "rope.scaling.yarn_ext_factor"), (1,)),
+    **dict.fromkeys(("attention.causal", "expert_weights_norm", "norm_top_k_prob"), (1,)),
     **dict.fromkeys(("expert_weights_scale", "expert_group_count", "expert_group_used_count"), (0, 1)),
     "expert_gating_func": (0, 1),  # softmax
 }
@@ -96,7 +98,7 @@ class MetadataKeys:
     def refusal(self, key: str, wanted: str) -> ValueError:
         return ValueError(f"{self._prefix}{key} must be {wanted}, not {self.get(key, 'absent')!r:.40}")
 
-    def check_all_applied(self, idle: str) -> None:
+    def check_all_applied(self, idle: str, implied: Mapping[str, float]) -> None:
         """`idle` is a pattern of further keys that mean nothing to this family."""
         for name in self._metadata:
             key = name.removeprefix(self._prefix)
@@ -104,6 +106,12 @@ class MetadataKeys:
                 continue
             values = value if isinstance(value := self.get(key), list) else [value]
             if all(each in _NEUTRAL.get(key, (0,)) for each in values):
+                continue
+            if (
+                key in implied
+                and isinstance(value, int | float)
+                and math.isclose(value, implied[key], rel_tol=1e-6)
+            ):
                 continue
             if _ARITHMETIC.search(key):
                 raise ValueError(f"qbench cannot apply {name!r:.80}, which is {value!r:.40}")

@@ -39,7 +39,7 @@ def from_huggingface(source: str, pre_tokenizer: str | None = None) -> Source:
         given |= _pooling(folder)
     with blaming(f"config.json of {source}"):
         config = configs.from_checkpoint(family, given)
-    metadata = configs.metadata(family, config) | {"general.name": folder.name}
+    metadata = configs.metadata(family, config)
     metadata |= tokenizer_metadata(folder, config["vocab_size"], pre_tokenizer)
     files = folder.weight_files()
     stored = {tensor.name: tensor for path in files for tensor in _stored_tensors(path)}

@@ -7,11 +7,12 @@ from typing import Any
 
 from qbench._errors import import_for_models
 from qbench._families.tokens.pre_tokenizers import SPACE
+from qbench._families.tokens.vocabulary import fitting_name
 from qbench._quantizer.folder import ModelFolder
 
 
 def tokenizer_metadata(folder: ModelFolder, size: int, pre_tokenizer: str | None) -> dict[str, Any]:
-    """For a model with `size` rows of embeddings."""
+    """For a model with `size` rows of embeddings. It has the model's name too, which affects the tokens."""
     import_for_models("tokenizers")
     from qbench._families.tokens.conversion import metadata_from
 
@@ -25,7 +26,11 @@ def tokenizer_metadata(folder: ModelFolder, size: int, pre_tokenizer: str | None
     try:
         tokenizer["added_tokens"] = _added_tokens(folder, tokenizer, settings)
         settings["chat_template"] = _chat_templates(folder, settings)
-        return metadata_from(tokenizer, settings, size, configs=configs, pre_tokenizer=pre_tokenizer)
+        name = fitting_name(
+            folder.name, {each["content"]: each["rstrip"] for each in tokenizer["added_tokens"]}
+        )
+        found = metadata_from(tokenizer, settings, size, configs=configs, pre_tokenizer=pre_tokenizer)
+        return {"general.name": name} | found
     except ValueError as error:
         raise ValueError(f"the tokenizer in {folder.path}: {error}") from None
     except (LookupError, TypeError, AttributeError) as error:
@@ -92,7 +97,12 @@ def _added_tokens(folder: ModelFolder, tokenizer: dict[str, Any], settings: dict
         named += more.values() if isinstance(more, dict) else more
     special = [token["content"] if isinstance(token, dict) else token for token in named]
     return [
-        {"id": at, "content": token["content"], "special": token.get("special", token["content"] in special)}
+        {
+            "id": at,
+            "content": token["content"],
+            "special": token.get("special", token["content"] in special),
+            "rstrip": bool(token.get("rstrip")),
+        }
         for at, token in added.items()
     ]
 

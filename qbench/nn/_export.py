@@ -20,6 +20,7 @@ from qbench._families import checkpoint, configs, mixes
 from qbench._families.family import Family
 from qbench._families.parts import Part, fusions
 from qbench._families.settings import Config
+from qbench._families.tokens.vocabulary import fitting_name
 from qbench.formats import _fitting
 from qbench.gguf import _lazy, _spec
 from qbench.gguf._lazy import LazyTensor
@@ -96,6 +97,9 @@ def _described(model: Any, origin: Origin | None, tokenizer: Any) -> tuple[Famil
         own = ("tokenizer.ggml.token_type_count",)  # the model's, whatever its name says
         metadata = {key: v for key, v in metadata.items() if key in own or not key.startswith("tokenizer.")}
         metadata |= _tokenizer.metadata_of(tokenizer, size)
+        added = {each.content: each.rstrip for each in tokenizer.added_tokens_decoder.values()}
+        if name := fitting_name(str(metadata.get("general.name", "")), added):
+            metadata["general.name"] = name
     return family, config, metadata
 
 

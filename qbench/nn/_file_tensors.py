@@ -47,7 +47,10 @@ class FileTensors:
         if name not in self.unused:
             raise ValueError(f"it lacks the tensor {name!r}")
         # To ggml, a vector is a matrix of one row.
-        if (found := self.unused[name]) != shape and (len(shape) != 1 or found != (1, *shape)):
+        if (found := self.unused[name]) != shape and sorted((found, shape), key=len) != [
+            shape[-1:],
+            (1, shape[-1]),
+        ]:
             raise ValueError(
                 f"tensor {name!r} has the shape {found}, but the metadata calls for {tuple(shape)}"
             )

@@ -144,8 +144,10 @@ class _Builder:
         """Packed weights, or floats in the file's own type."""
         tensor = self.tensors.take(part.name, part.shape)
         is_wide = isinstance(tensor, np.ndarray) and tensor.itemsize == 4
-        if self.dtype is not torch.float32 if is_wide else part.is_float32:  # export would change its type
+        changes_type = self.dtype is not torch.float32 if is_wide else part.is_float32
+        if changes_type or tensor.shape != part.shape:
             self.origin.unrounded[part.name] = tensor
+        tensor = tensor[None] if len(tensor.shape) == 1 else tensor
         if part.column_groups and not self._stays_regrouped(tensor, part):
             tensor = _regrouped(tensor, part.column_groups[::-1])
         matrix: Any = tensor if isinstance(tensor, QTensor) else copied(tensor)

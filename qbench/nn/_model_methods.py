@@ -91,7 +91,9 @@ def resize_token_embeddings(
     if new_num_tokens in (None, rows) and rows % (pad_to_multiple_of or 1) == 0:
         return embedding
     layers = dict(model.named_modules(remove_duplicate=False))
-    ends = [each for each in (embedding, model.get_output_embeddings()) if _kinds.is_frozen(each)]
+    # Gemma 4 has a further table, with a row for each token too.
+    tables = [each for name, each in layers.items() if name.endswith("embed_tokens_per_layer")]
+    ends = [each for each in (embedding, model.get_output_embeddings(), *tables) if _kinds.is_frozen(each)]
     for weight in {id(end.weight): end.weight for end in ends}.values():
         first, *others = (name for name, each in layers.items() if getattr(each, "weight", None) is weight)
         floats = {each: unpacked(each, model.dtype) for each in {layers[name] for name in (first, *others)}}

@@ -102,9 +102,12 @@ class _Causal:
 
 
 def _mask(*, mask_function: Any, local_size: int | None = None, **_: Any) -> _Causal:
-    window, keys = local_size or 0, torch.arange(3 * (local_size or 8))
-    for query in (keys[len(keys) // 2], keys[-2]):
-        wanted = (keys <= query) & (query - keys < (window or len(keys)))
+    window, reach = local_size or 0, local_size or 8
+    for query in torch.tensor([3 * reach // 2, 3 * reach - 2]):
+        # Where a mask can change: at the start, at a chunk's edges, at the window's edge and at the query.
+        edges = torch.stack([0 * query, query // reach * reach, query - reach, query])
+        keys = (edges[:, None] + torch.arange(-2, 3)).clamp(min=0).flatten()
+        wanted = (keys <= query) & (query - keys < (window or 3 * reach))
         if not torch.equal(mask_function(0, 0, query, keys).expand_as(keys), wanted):
             raise ValueError("its mask is neither causal nor a sliding window")
     return _Causal(window)

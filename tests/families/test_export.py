@@ -8,6 +8,7 @@ import torch
 from family_models import MODELS, as_llama_cpp_writes, byte_tokenizer, family_model, outputs, save_checkpoint
 from oracle import nmse
 from tiny_models import float_model, rewritten, write
+from tokenizers import AddedToken
 
 import qbench
 from qbench.nn import QLinear, export_gguf, load_gguf, load_tokenizer, quantize_module
@@ -93,6 +94,21 @@ def test_a_format_applies_to_what_is_packed_anew_and_nothing_is_narrowed_without
         export_gguf(model, path, format=format)
         assert [tensors_in(path)[name][0] for name in names] == kinds.split()
         assert tensors_in(path)[names[0]] == old[names[0]]
+
+
+@pytest.mark.parametrize(
+    ("folder", "strips"), [("merged", True), ("Phi-3-mini", True), ("phi3-tuned", False)]
+)
+def test_blanks_after_special_tokens_do_not_depend_on_a_folders_name(convert, tmp_path, folder, strips):
+    model, tokenizer = family_model("phi3_short", vocab_size=320), byte_tokenizer()
+    markers = [AddedToken(f"<|{n}|>", rstrip=strips) for n in range(6)]
+    tokenizer.add_tokens(["<unk>", "<|endoftext|>", *markers], special_tokens=True)
+    tokenizer.save_pretrained(save_checkpoint(model, tmp_path / folder))
+    export_gguf(model, tmp_path / "exported.gguf", tokenizer=tokenizer)
+    wanted = tokenizer.encode("<|1|>\nab")
+    assert len(wanted) == 3 - strips
+    for path in (convert(tmp_path / folder), tmp_path / "exported.gguf"):
+        assert load_tokenizer(path).encode("<|1|>\nab") == wanted
 
 
 def test_spare_tensors_and_a_new_chat_template(family, tmp_path):

@@ -132,6 +132,8 @@ def test_llama_3s_divisors_become_its_usual_settings(convert, tmp_path):
     ("name", "changes", "message"),
     [
         ("llama", {"llama.attn_logit_softcapping": 50.0}, "cannot apply 'llama.attn_logit_softcapping'"),
+        ("llama", {"llama.attention.scale": 0.5}, "llama.attention.scale"),
+        ("gpt_oss", {"gpt-oss.rope.scaling.yarn_ext_factor": 0.5}, "yarn_ext_factor"),
         ("llama", {"llama.attention.causal": False}, "llama.attention.causal"),
         ("llama", {"llama.attention.max_alibi_bias": 8.0}, "max_alibi_bias"),
         ("llama", {"llama.attention.head_count_kv": [1, 2]}, "head_count_kv must be an integer"),
@@ -158,6 +160,8 @@ def test_what_would_change_the_arithmetic_is_named(family, tmp_path, name, chang
 def test_keys_that_change_nothing_are_passed_over(family, tmp_path):
     exact, path = family("mixtral")
     idle = {"expert_weights_scale": 1.0, "attention.causal": True, "attention.clamp_kqv": 0.0, "mood": "fine"}
+    idle |= {"norm_top_k_prob": True, "attention.scale": 0.25, "embedding_length_out": 64}
+    idle |= {"rope.scaling.yarn_beta_fast": 32.0, "rope.scaling.yarn_ext_factor": -1.0}
     with pytest.warns(UserWarning, match="unknown metadata key 'llama.mood'") as seen:
         model = loaded(rewritten(path, tmp_path / "m.gguf", {f"llama.{k}": v for k, v in idle.items()}))
     assert len(seen) == 1
@@ -169,6 +173,12 @@ def test_tokens_that_the_file_suppresses_are_not_generated(family, tmp_path):
     best, second = exact(IDS).logits[0, -1].topk(2).indices.tolist()
     model = loaded(rewritten(path, tmp_path / "m.gguf", {"tokenizer.ggml.suppress_tokens": [best, 10**6]}))
     assert model.generate(IDS, max_new_tokens=1)[0, -1] == second
+
+
+def test_a_table_of_one_row_that_ggml_has_made_a_vector(convert, tmp_path):
+    path = convert(save_checkpoint(exact := family_model("bert", type_vocab_size=1), tmp_path))
+    row = qbench.open_gguf(path).tensors["token_types.weight"][0]
+    assert_same(loaded(rewritten(path, tmp_path / "m.gguf", {"token_types.weight": row})), exact)
 
 
 def test_layers_that_draft_tokens_are_left_out(family, tmp_path):

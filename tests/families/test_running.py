@@ -35,6 +35,19 @@ def test_so_do_blocks_that_span_value_heads(convert, tmp_path, monkeypatch):
     assert_native(convert(folder, "--format=q4_k_m"), monkeypatch)
 
 
+def test_so_does_phi_3_with_its_published_window(convert, tmp_path, monkeypatch):
+    folder = save_checkpoint(family_model("phi3_short", sliding_window=262144), tmp_path)
+    assert_native(convert(folder, "--format=q8_0"), monkeypatch)
+
+
+def test_gemma_4_takes_new_tokens(family):
+    model = load_gguf(family("gemma4", "q8_0")[1], precision="float")
+    before = outputs(model)
+    model.resize_token_embeddings(300, mean_resizing=False)
+    assert nmse(outputs(model)[:, : before.shape[1]].numpy(), before.numpy()) < 1e-10
+    assert model(torch.tensor([[299]])).logits.shape == (1, 1, 300)
+
+
 def test_every_family_shards(family, tmp_path):
     for name in MODELS:
         (tmp_path / f"{name}.gguf").symlink_to(family(name, "q8_0")[1])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections import Counter
 from collections.abc import Mapping
@@ -15,6 +16,15 @@ from qbench._families.tokens.special import PREFIX, SpecialTokens
 
 TEMPLATE = "tokenizer.chat_template"
 _MODELS = ("llama", "gpt2", "gemma4", "bert", "t5")
+_PHI_3 = re.compile("(phi)-?(3)", re.IGNORECASE)
+_PHI_3_KEEPS_BLANKS = ("<unk>", "<s>", "<|endoftext|>")
+
+
+def fitting_name(name: str, added: Mapping[str, bool]) -> str:
+    """A general.name by which llama.cpp treats blanks rightly. `added` says which tokens drop them."""
+    if 2 * sum(added.values()) > len(added) and added.keys() >= {*_PHI_3_KEEPS_BLANKS}:
+        return name if _PHI_3.search(name) else f"{name} (Phi-3)".lstrip()
+    return _PHI_3.sub(r"\1 \2", name)
 
 
 class Vocabulary:
@@ -76,8 +86,8 @@ class Vocabulary:
             architecture in ("nomic-bert-moe", "jina-bert-v3")
         ):
             return {"lstrip": token == "<mask>"}
-        if "phi-3" in name.lower() or "phi3" in name.lower():
-            return {"rstrip": token not in ("<unk>", "<s>", "<|endoftext|>")}
+        if _PHI_3.search(name):
+            return {"rstrip": token not in _PHI_3_KEEPS_BLANKS}
         return {"lstrip": token == "[MASK]" and "modern-bert" in name.lower()}
 
     def _chat_template(self) -> str | dict[str, str] | None:
