@@ -1,4 +1,4 @@
-"""Where the command line differs from typer's: commands come in groups, and no option is dropped."""
+"""Where the command line differs from typer's: commands come in groups, and no option is dropped in silence."""
 
 from __future__ import annotations
 
@@ -7,8 +7,11 @@ from typing import Any
 
 from typer.core import TyperCommand, TyperGroup, TyperOption
 
+from qbench.cli.recording import warn
+
 _HEADINGS = ("Kernels", "Models", "Benchmarks", "Results")  # any others follow these
 _FIRST = "qmatmul"
+_SECRET = ("token", "upload")  # a URL may hold a password
 
 
 class Group(TyperGroup):
@@ -26,7 +29,7 @@ class Group(TyperGroup):
 
 class Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """The parser would keep only the last of an option's values, so a first pass collects them all."""
+        """The parser keeps only the last of an option's values, so a first pass collects them all."""
         collecting = copy.copy(self)
         collecting.params = [copy.copy(each) for each in self.params]
         single = [each for each in collecting.params if isinstance(each, TyperOption) and not each.multiple]
@@ -34,7 +37,9 @@ class Command(TyperCommand):
             option.multiple = True
         given = collecting.make_parser(ctx).parse_args(list(args))[0]
         for option in single:
-            if len(set(given.get(option.name or "", ()))) > 1:  # the values go unsaid: one may be a token
+            values = given.get(option.name or "", [])
+            if dropped := [value for value in dict.fromkeys(values) if value != values[-1]]:
+                what = "the earlier value" if option.name in _SECRET else ", ".join(map(repr, dropped))
                 spellings = "/".join([*option.opts, *option.secondary_opts])
-                raise ValueError(f"{spellings} takes one value, and was given different ones")
+                warn(f"{spellings} takes one value, so the last counts and {what} is dropped")
         return super().parse_args(ctx, args)
