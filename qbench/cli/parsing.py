@@ -1,4 +1,4 @@
-"""Where the command line differs from typer's: commands come in groups, and no option is dropped in silence."""
+"""Where the command line differs from typer's: commands come in groups, and a dropped value is named."""
 
 from __future__ import annotations
 
