@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 
 from qbench._measure import machine, timing
 from qbench.bench.record import Entry
-from qbench_kernels.cpu.trust import trusted_isa
 
 LIMITS = ("memory", "int8", "float32")
 _PROBING_SHARE = 0.25  # of the time, at most
 _WIDE_SPREAD = 0.05
+_WIDE_SHARE = 0.1  # between its quartiles
 _FALLEN = 0.85  # of the best in this run
 
 
@@ -117,7 +117,11 @@ class Survey:
         if share := self.limits.share(entry.timing.median, cold_bytes, operations, arithmetic, floats):
             counters["roofline_share"] = share.fraction
             facts = {"roofline_limit": share.limit, "measuring_fault": share.is_fault}
-        if doubt := self.doubt([share.limit] if share else LIMITS):
+        doubt = self.doubt([share.limit] if share else LIMITS)
+        # A neighbour on the core slows a kernel more than it does a probe.
+        if share and (points := 2 * entry.timing.spread * share.fraction) > _WIDE_SHARE:
+            doubt = doubt or f"the kernel's own times spread it over {100 * points:.0f} points"
+        if doubt:
             facts["roofline_doubt"] = doubt
         entry.counters, entry.parameters = {**entry.counters, **counters}, {**entry.parameters, **facts}
 
@@ -129,9 +133,6 @@ class Survey:
                 return f"the {name} probe spread by {rates.spread:.0%}"
             if (share := rates.median / self._probes.best[name]) < _FALLEN:
                 return f"the {name} probe fell to {share:.0%} of its best in this run"
-        if (
-            self._rates["int8"].median < _FALLEN * self._rates["float32"].median
-            and trusted_isa().name != "portable"
-        ):
+        if self.limits.int8 < _FALLEN * self.limits.float32 and isa.current().name != "portable":
             return "the int8 probe was slower than the float32 one"
         return ""

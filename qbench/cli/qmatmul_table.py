@@ -38,7 +38,7 @@ def render(cases: Sequence[Sequence[Entry]], sources: Mapping[str, Layers], noun
     if any(entry.parameters.get("measuring_fault") for entry in entries):
         notes.append("!: above the machine's limit, so a measuring fault. Do not trust it.")
     if doubts := [doubt for entry in entries if (doubt := _doubt(entry))]:
-        notes.append(f"~: a doubtful limit, as {doubts[0]}.")
+        notes.append(f"~: a doubtful share, as {doubts[0]}.")
     totals = [
         f"{export.printable(name)}\n" * (len(sources) > 1) + text
         for name, layers in sources.items()

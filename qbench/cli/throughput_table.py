@@ -26,7 +26,7 @@ def render(entries: Sequence[Entry]) -> str:
     if any(entry.parameters.get("measuring_fault") for entry in entries):
         notes.append("!: above the machine's limit, so a measuring fault. Do not trust it.")
     if doubt := next(filter(None, map(export.roofline_doubt, entries)), None):
-        notes.append(f"~: a doubtful limit, as {doubt}.")
+        notes.append(f"~: a doubtful share, as {doubt}.")
     return "\n\n".join([table(_HEADER, rows), "\n".join(notes)])
 
 

@@ -3,7 +3,9 @@ import itertools
 import pytest
 
 from qbench import bench
+from qbench._measure.timing import Timing
 from qbench.bench import runner
+from qbench.bench.record import Entry
 from qbench.bench.roofline import Probes, Roofline, Survey
 from qbench.bench.settings import Settings
 
@@ -53,6 +55,13 @@ def test_a_limit_that_wavers_or_has_fallen_is_doubted_by_those_whom_it_binds():
     assert steady.doubt() == fallen.doubt(["int8"]) == ""
     assert "memory probe fell to 70%" in fallen.doubt(["memory"])
     assert "memory probe spread by 10%" in wavering.doubt()
+
+
+@pytest.mark.parametrize(("samples", "is_doubted"), [([3.9, 4, 4.1], False), ([3, 4, 5], True)])
+def test_a_share_whose_own_times_spread_is_doubted(samples, is_doubted):
+    entry = Entry("one", 1, Timing(samples), work={"bytes": 20, "operations": 1})
+    surveyed(Scripted(10, 10), 2).judge(entry, True, "int8")
+    assert (entry.counters["roofline_share"], "roofline_doubt" in entry.parameters) == (0.5, is_doubted)
 
 
 def test_the_limits_are_probed_between_the_samples(monkeypatch):
