@@ -8,14 +8,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from qbench._families.family import (
-    Family,
-    other_than,
-)
-from qbench._families.parts import (
-    EMBEDDING,
-    Part,
-)
+from qbench._families.family import Family, other_than
+from qbench._families.parts import EMBEDDING, Part
 from qbench._families.settings import Config, ConfigKeys, MetadataKeys, Setting
 
 POOLINGS = ("none", "mean", "cls", "lasttoken")  # by pooling_type, in sentence-transformers' words

@@ -6,20 +6,8 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from qbench._families import rope
-from qbench._families.family import (
-    FULL,
-    SLIDING,
-    WINDOW,
-    Family,
-    every,
-    windows_in_file,
-    windows_to_file,
-)
-from qbench._families.parts import (
-    Part,
-    head_norms,
-    norms_plus_one,
-)
+from qbench._families.family import FULL, SLIDING, WINDOW, Family, every, windows_in_file, windows_to_file
+from qbench._families.parts import Part, head_norms, norms_plus_one
 from qbench._families.settings import Config, ConfigKeys, MetadataKeys, Setting
 
 _PERIOD = 6

@@ -12,20 +12,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from qbench._families import rope
-from qbench._families.family import (
-    FULL,
-    SLIDING,
-    every,
-    other_than,
-    windows_in_file,
-    windows_to_file,
-)
+from qbench._families.family import FULL, SLIDING, every, other_than, windows_in_file, windows_to_file
 from qbench._families.gemma3 import Gemma, local_rope_in_checkpoint, local_rope_in_file
-from qbench._families.parts import (
-    Part,
-    mixture,
-    without,
-)
+from qbench._families.parts import Part, mixture, without
 from qbench._families.settings import Config, ConfigKeys, MetadataKeys, Setting
 
 _UNTURNED = 1e30  # the divisor of a frequency that does not turn

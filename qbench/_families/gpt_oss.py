@@ -6,21 +6,9 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from qbench._families import rope
-from qbench._families.family import (
-    FULL,
-    SLIDING,
-    WINDOW,
-    Family,
-    every,
-    windows_in_file,
-    windows_to_file,
-)
+from qbench._families.family import FULL, SLIDING, WINDOW, Family, every, windows_in_file, windows_to_file
 from qbench._families.llama import EXPERTS
-from qbench._families.parts import (
-    Part,
-    changed,
-    mixture,
-)
+from qbench._families.parts import Part, changed, mixture
 from qbench._families.settings import Config, ConfigKeys, MetadataKeys
 
 

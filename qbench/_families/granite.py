@@ -6,10 +6,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from qbench._families.llama import ATTENTION_BIASES, EXPERTS, Llama
-from qbench._families.parts import (
-    Part,
-    mixture,
-)
+from qbench._families.parts import Part, mixture
 from qbench._families.settings import Config, MetadataKeys, Setting
 
 

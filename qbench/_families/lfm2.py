@@ -6,18 +6,8 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from qbench._families import qwen3
-from qbench._families.family import (
-    FULL,
-    Family,
-    other_than,
-)
-from qbench._families.parts import (
-    Pairing,
-    Part,
-    changed,
-    head_norms,
-    mixture,
-)
+from qbench._families.family import FULL, Family, other_than
+from qbench._families.parts import Pairing, Part, changed, head_norms, mixture
 from qbench._families.settings import Config, ConfigKeys, MetadataKeys, Setting
 
 _CONVOLUTION = "conv"

@@ -6,15 +6,8 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from qbench._families import rope
-from qbench._families.family import (
-    WINDOW,
-    Family,
-)
-from qbench._families.parts import (
-    Part,
-    changed,
-    mixture,
-)
+from qbench._families.family import WINDOW, Family
+from qbench._families.parts import Part, changed, mixture
 from qbench._families.settings import Config, MetadataKeys, Setting
 
 ATTENTION_BIASES = {"attention_bias": "attn_q attn_k attn_v attn_output"}

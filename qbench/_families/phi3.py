@@ -6,13 +6,8 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from qbench._families import rope
-from qbench._families.family import (
-    WINDOW,
-    Family,
-)
-from qbench._families.parts import (
-    Part,
-)
+from qbench._families.family import WINDOW, Family
+from qbench._families.parts import Part
 from qbench._families.settings import Config, MetadataKeys
 
 

@@ -2,14 +2,8 @@
 
 from __future__ import annotations
 
-from qbench._families.family import (
-    WINDOW,
-    Family,
-)
-from qbench._families.parts import (
-    Part,
-    changed,
-)
+from qbench._families.family import WINDOW, Family
+from qbench._families.parts import Part, changed
 from qbench._families.settings import Config
 
 

@@ -5,15 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from qbench._families.family import (
-    Family,
-)
+from qbench._families.family import Family
 from qbench._families.llama import ATTENTION_BIASES
-from qbench._families.parts import (
-    Part,
-    head_norms,
-    mixture,
-)
+from qbench._families.parts import Part, head_norms, mixture
 from qbench._families.settings import Config, Setting
 
 EXPERTS = (

@@ -8,20 +8,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from qbench._families import qwen3
-from qbench._families.family import (
-    FULL,
-    Family,
-    every,
-    other_than,
-)
-from qbench._families.parts import (
-    Part,
-    Transform,
-    changed,
-    gated,
-    head_norms,
-    norms_plus_one,
-)
+from qbench._families.family import FULL, Family, every, other_than
+from qbench._families.parts import Part, Transform, changed, gated, head_norms, norms_plus_one
 from qbench._families.settings import Config, ConfigKeys, MetadataKeys, Setting
 
 _LINEAR = "linear_attention"

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from qbench._measure import machine, timing
 from qbench.bench.record import Entry
+from qbench_kernels.cpu.trust import trusted_isa
 
 LIMITS = ("memory", "int8", "float32")
 _PROBING_SHARE = 0.25  # of the time, at most
@@ -133,6 +134,6 @@ class Survey:
                 return f"the {name} probe spread by {rates.spread:.0%}"
             if (share := rates.median / self._probes.best[name]) < _FALLEN:
                 return f"the {name} probe fell to {share:.0%} of its best in this run"
-        if self.limits.int8 < _FALLEN * self.limits.float32 and isa.current().name != "portable":
+        if self.limits.int8 < _FALLEN * self.limits.float32 and trusted_isa().name != "portable":
             return "the int8 probe was slower than the float32 one"
         return ""
