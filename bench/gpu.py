@@ -1,7 +1,8 @@
 """Time the GPU kernels against dense float16 and torch's int4 kernel, and hold them against their targets.
 
-python bench/gpu.py                          Q4_0 and Q4_K at three batches, and every format at batch 1
+python bench/gpu.py                          Q4_0 and Q4_K at three batches, every format, and a model
 python bench/gpu.py --tune --save h100       tuned, with the samples in bench/results/h100.json
+python bench/gpu.py --model FOLDER           a Hugging Face model in place of the made-up one
 """
 
 from __future__ import annotations
@@ -10,6 +11,8 @@ import argparse
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+
+import gpu_generation
 
 import qbench
 from qbench._backends import missing_device
@@ -36,7 +39,8 @@ def row(entries: Sequence[Entry]) -> str:
     )
     times = (f"{seconds(e) * 1e6:.1f}" if e.timing else "wrong" if e.failed else "-" for e in entries)
     verdict = "met" if ours.timing and dense.timing and ratio >= target else "missed"
-    cells = ("x".join(map(str, shape)), name, batch, *times, f"{ratio:.2f}")
+    eager = (f"{e.counters['eager_seconds'] * 1e6:.1f}" if e.timing else "-" for e in (ours, dense))
+    cells = ("x".join(map(str, shape)), name, batch, *times, *eager, f"{ratio:.2f}")
     return f"| {' | '.join(map(str, cells))} | {target}, {verdict} |"
 
 
@@ -46,6 +50,7 @@ def main() -> int:
     parser.add_argument("--shape", default="4096x11008,8192x28672", help="a comma-separated list")
     parser.add_argument("--tune", action="store_true", help="tune our kernels first")
     parser.add_argument("--seconds", type=float, default=0.2, help="for the average kernel on each case")
+    parser.add_argument("--model", help="a Hugging Face folder or name, to generate with")
     parser.add_argument("--save", metavar="NAME", help="write the samples to bench/results/NAME.json")
     arguments = parser.parse_args()
     if reason := missing_device(arguments.device):
@@ -68,8 +73,9 @@ def main() -> int:
         for formats, batches in ((HEADLINE_FORMATS, list(HEADLINE_TARGETS)), (others, [1]))
     ]
     print(cuda_clock.describe(arguments.device), end="\n\n")
-    print("| Shape | Format | Batch | qbench µs | torch int4 µs | dense µs | × dense | Target on an H100 |")
-    print("|---|---|--:|--:|--:|--:|--:|---|")
+    times = "qbench µs | torch int4 µs | dense µs | qbench eager µs | dense eager µs"
+    print(f"| Shape | Format | Batch | {times} | × dense | Target on an H100 |")
+    print("|---|---|--:|--:|--:|--:|--:|--:|--:|---|")
     measured: list[Entry] = []
     for plan in plans:
         for entries in qmatmul.run(plan, Settings(seconds=arguments.seconds)):
@@ -77,6 +83,9 @@ def main() -> int:
             print(row(entries), flush=True)
     if path:
         record.write(path, measured, {"host_name": ""})
+    print()
+    for line in gpu_generation.report(arguments.model, arguments.device):
+        print(line, flush=True)
     return int(bool(qmatmul.broken(measured)))
 
 

@@ -1,8 +1,8 @@
 """Compile the GPU kernels without a GPU, check them, and print what their machine code holds.
 
 python bench/gpu_assembly.py                                     the default kernels of two formats
-python bench/gpu_assembly.py --variant all --format all --dtype all --arch 80,90      everything: hours
-python bench/gpu_assembly.py --variant all --format all --dtype all --arch 80,90 --rotate dtype,arch
+python bench/gpu_assembly.py --variant all --format all --dtype all --arch all      everything: hours
+python bench/gpu_assembly.py --variant all --format all --dtype all --arch all --rotate dtype,arch
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ from typing import Any
 
 os.environ["TRITON_INTERPRET"] = "0"
 
+import gpu_hazards
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -34,7 +35,8 @@ from qbench_kernels.formats import BY_NAME
 
 ROWS, COLS, EXPERTS = 4096, 11008, 8
 DTYPES = ("float16", "bfloat16", "float32")
-SHARED_BYTES = 99 << 10  # for one program on sm_86 and sm_89, which have the least
+ARCHES = (75, 80, 86, 89, 90, 120)
+SHARED_BYTES = 99 << 10  # for one program on sm_86, sm_89 and sm_120; sm_75's kernels need next to none
 DEFAULT_VARIANTS = "matvec 4x1,matmul 4x16x3,matmul 4x64x3,decode"
 
 Launch = Callable[[Packed, torch.dtype, Gpu], object]
@@ -48,7 +50,10 @@ class Report:
     arch: int
     registers: int
     spilled_bytes: int
+    spills_in_loop: bool
     shared_bytes: int
+    early_writes: int  # to registers that an unfinished wgmma reads
+    decodings: int  # of each weight in a tile: one by each warp that shares its row
     ptx: list[str]  # the main loop's instructions
 
     def faults(self) -> list[str]:
@@ -65,9 +70,13 @@ class Report:
                     32 if "matrix" in name else int(name[-2:].lstrip("b")),
                 )
                 stored += (int(count[1]) if count else 1) * bits // 8
+        # This one looks up 64 tokens' addresses to store its results, and may spill there, once.
+        spills = self.spills_in_loop if self.variant == "grouped experts 64" else self.spilled_bytes > 0
         checks = {
+            f"{self.early_writes} writes to registers that wgmma still reads": self.early_writes > 0,
+            f"each weight is decoded {self.decodings} times": self.decodings > 1,
             "too much shared memory": self.shared_bytes > SHARED_BYTES,
-            "registers spill": self.spilled_bytes > 0,
+            "registers spill": spills,
             "no tensor cores": is_dot and not has(r"wgmma\.mma" if is_hopper else r"mma\.sync"),
             "tensor cores, which would narrow float32": not is_dot and has("(wg)?mma"),
             "decoded weights pass through shared memory": is_dot and stored >= PANEL_ROWS * UNIT * 2,
@@ -101,21 +110,26 @@ def multiply(config: configs.Config, tokens: int, matrix: Packed, dtype: torch.d
 
 def multiply_experts(tokens: int, matrix: Packed, dtype: torch.dtype, gpu: Gpu) -> None:
     x, y = torch.empty(tokens, COLS, dtype=dtype), torch.empty(tokens, ROWS // EXPERTS, dtype=dtype)
-    fused.multiply_experts(x, matrix, torch.zeros(tokens, dtype=torch.int64), y, gpu)
+    problem = Problem(gpu, ROWS // EXPERTS, COLS, tokens, dtype is torch.float32)
+    config = configs.default_for_experts(problem, EXPERTS)
+    fused.multiply_experts(x, matrix, torch.zeros(tokens, dtype=torch.int64), y, gpu, config)
 
 
-def variants(dtype: str) -> dict[str, Launch]:
+def variants(dtype: str, arch: int) -> dict[str, Launch]:
     """Each kernel that the defaults or the tuner can choose, by name."""
     found: dict[str, Launch] = {}
+    gpu = Gpu("", arch, 132)
     for tokens in (1, 16, 32, 64):
-        for config in configs.candidates(Problem(Gpu("", 90, 132), ROWS, COLS, tokens, dtype == "float32")):
+        for config in configs.candidates(Problem(gpu, ROWS, COLS, tokens, dtype == "float32")):
             if isinstance(config, Matvec | Matmul):
                 name = "x".join(map(str, list(asdict(config).values())[:3]))
                 launch = functools.partial(multiply, config, tokens)
                 found.setdefault(f"{type(config).__name__.lower()} {name}", launch)
+    if gpu.has_matmul:  # float32 has one tile for all batches
+        for tokens in (16,) if dtype == "float32" else (16, 32, 64):
+            found[f"grouped experts {tokens}"] = functools.partial(multiply_experts, tokens * EXPERTS)
     return found | {
         "experts": functools.partial(multiply_experts, 2),
-        "grouped experts": functools.partial(multiply_experts, 16 * EXPERTS),
         "decode": lambda matrix, dtype, _: fused.decode(matrix, dtype),
         "gather": lambda matrix, dtype, _: fused.gather(matrix, torch.zeros(2, dtype=torch.int64), dtype),
     }
@@ -132,7 +146,7 @@ def compiled(variant: str, format: str, dtype: str, arch: int) -> Any:
         run(*arguments, **options | {"warmup": True})
     )
     try:
-        variants(dtype)[variant](matrix, getattr(torch, dtype), Gpu("", arch, 132))
+        variants(dtype, arch)[variant](matrix, getattr(torch, dtype), Gpu("", arch, 132))
     finally:
         triton.JITFunction.run = run
     return kernels[0]
@@ -141,13 +155,22 @@ def compiled(variant: str, format: str, dtype: str, arch: int) -> Any:
 def inspect(kernel: Any, case: tuple[str, str, str, int]) -> Report:
     usage = output_of(triton.knobs.nvidia.cuobjdump.path, "-res-usage", kernel)
     registers, spilled = (int(re.findall(rf"{name}:(\d+)", usage)[0]) for name in ("REG", "STACK"))
-    return Report(*case, registers, spilled, kernel.metadata.shared, main_loop(kernel.asm["ptx"]))
+    ptx, shared = kernel.asm["ptx"], kernel.metadata.shared
+    early = gpu_hazards.early_writes(machine_code(kernel)) if "wgmma" in ptx else []
+    sharing = re.findall(r"nvidia_mma<.*warpsPerCTA = \[\d+, (\d+)\]", kernel.asm["ttgir"])
+    decodings = max(map(int, sharing), default=1)
+    in_loop = spilled > 0 and any(name[:3] in ("LDL", "STL") for name in main_loop(machine_code(kernel)))
+    return Report(*case, registers, spilled, in_loop, shared, len(early), decodings, main_loop(ptx))
 
 
 def instructions_per_weight(kernel: Any, variant: str) -> float:
     """In the machine code's main loop, in which a thread decodes one unit of each of its rows."""
     rows = 1 if variant == "gather" else PANEL_ROWS * (2 if re.fullmatch(r"matvec \dx2", variant) else 1)
-    return len(main_loop(output_of(triton.knobs.nvidia.nvdisasm.path, "-c", kernel))) / (rows * UNIT)
+    return len(main_loop(machine_code(kernel))) / (rows * UNIT)
+
+
+def machine_code(kernel: Any) -> str:
+    return output_of(triton.knobs.nvidia.nvdisasm.path, "-c", kernel)
 
 
 def output_of(tool: str, option: str, kernel: Any) -> str:
@@ -176,13 +199,14 @@ def cases(arguments: argparse.Namespace) -> Iterator[tuple[str, str, str, int]]:
         return list(everything) if text == "all" else text.split(",")
 
     dtypes, rotated = chosen(arguments.dtype, DTYPES), arguments.rotate.split(",")
-    names = dict.fromkeys(name for dtype in dtypes for name in variants(dtype))
-    turns = itertools.count()
+    arches = list(map(int, chosen(arguments.arch, ARCHES)))
+    names = dict.fromkeys(name for dtype in dtypes for arch in arches for name in variants(dtype, arch))
+    turns = itertools.count(arguments.first_turn)
     for variant in chosen(arguments.variant, names):
         axes = {
             "format": chosen(arguments.format, BY_NAME),
-            "dtype": [dtype for dtype in dtypes if variant in variants(dtype)],
-            "arch": list(map(int, arguments.arch.split(","))),
+            "dtype": [each for each in dtypes if any(variant in variants(each, arch) for arch in arches)],
+            "arch": [each for each in arches if any(variant in variants(dtype, each) for dtype in dtypes)],
         }
         crossed = {name: values for name, values in axes.items() if name not in rotated}
         for values in itertools.product(*crossed.values()):
@@ -197,9 +221,10 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     for name, default in (("variant", DEFAULT_VARIANTS), ("format", "q4_0,q4_k"), ("dtype", "float16")):
         parser.add_argument(f"--{name}", default=default, help="a comma-separated list, or all")
-    parser.add_argument("--arch", default="90", help="compute capabilities, such as 80,90")
+    parser.add_argument("--arch", default="90", help="compute capabilities, such as 80,90, or all")
     parser.add_argument("--rotate", default="", help="of format, dtype and arch: take turns on these")
-    parser.add_argument("--json", action="store_true", help="skip the machine code, and print JSON lines")
+    parser.add_argument("--first-turn", type=int, default=0, help="another number rotates to other cases")
+    parser.add_argument("--json", action="store_true", help="count no instructions, and print JSON lines")
     arguments, failed = parser.parse_args(), False
     if not arguments.json:
         print(f"Triton {triton.__version__}, {ROWS}x{COLS}\n")

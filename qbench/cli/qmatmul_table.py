@@ -19,8 +19,9 @@ _HEADER = ("kernel", "ms", "+-", "GB/s", "GOPS", "speed-up", "limit", "MB", "NMS
 _LIMITS = {"memory": "mem", "int8": "i8", "float32": "f32"}
 _LEGEND = """\
 ms: median. +-: half the interquartile range. MB, GB/s: of weights.
-speed-up: over the fastest dense matmul. NMSE: error against float64.
-limit: share of the roofline that binds (memory, int8 or float32)."""
+speed-up: over the fastest dense matmul. NMSE: error against float64."""
+_LIMIT_LEGEND = "limit: share of the roofline that binds (memory, int8 or float32)."
+_EAGER_LEGEND = "eager: ms for a call from Python, where the others are from a CUDA graph."
 
 
 def render(cases: Sequence[Sequence[Entry]], sources: Mapping[str, Layers], noun: str) -> str:
@@ -28,7 +29,9 @@ def render(cases: Sequence[Sequence[Entry]], sources: Mapping[str, Layers], noun
     tensors = {m: names for each in sources.values() for layer in each.values() for m, names in layer.items()}
     rows = [row for entries in cases for row in _case_rows(entries, tensors)]
     entries = [entry for each in cases for entry in each]
-    notes = [_LEGEND]
+    is_on_gpu = any("eager_seconds" in entry.counters for entry in entries)  # which has no roofline
+    header = ["eager" if is_on_gpu and name == "limit" else name for name in _HEADER]
+    notes = [_LEGEND, _EAGER_LEGEND if is_on_gpu else _LIMIT_LEGEND]
     if any(_is_hot_among_cold(entry, each) for each in cases for entry in each):
         notes.append("(hot): one copy of the weights, which may stay in cache.")
     if any(entry.timing and entry.timing.dropped for entry in entries):
@@ -44,7 +47,7 @@ def render(cases: Sequence[Sequence[Entry]], sources: Mapping[str, Layers], noun
         for name, layers in sources.items()
         if (text := _layer_totals(cases, layers, noun))
     ]
-    return "\n\n".join([table(_HEADER, rows), *totals, "\n".join(notes)])
+    return "\n\n".join([table(header, rows), *totals, "\n".join(notes)])
 
 
 def title(entry: Entry) -> str:
@@ -84,7 +87,7 @@ def _case_rows(entries: Sequence[Entry], tensors: Mapping[Matrix, Sequence[str]]
             f"{'?' * _is_unstable(entry)}{timing.spread:.0%}" if len(timing.samples) > 1 else "-",
             *(_short(entry.work[name] / timing.median / 1e9) for name in ("bytes", "operations")),
             f"{seconds(dense) / timing.median:.2f}x" if dense else "-",
-            _share(entry),
+            figure(eager * 1e3) if (eager := entry.counters.get("eager_seconds")) else _share(entry),
             _short(entry.counters["weight_bytes"] / 1e6),
             f"{entry.counters['nmse']:.0e}",
         )

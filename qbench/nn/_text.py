@@ -30,7 +30,7 @@ def open_model(source: str, precision: str, device: str, *, stay_on_cpu: bool = 
     With `stay_on_cpu` it only has the dtype for `device`, and the caller moves it.
     """
     transformers, target = import_for_models("transformers"), torch.device(checked_device(device))
-    dtype = torch.float32 if target.type == "cpu" else torch.bfloat16
+    dtype = torch.float32 if target.type == "cpu" else torch.float16
     path, target = expanded(fetch_if_gguf(source)), torch.device("cpu") if stay_on_cpu else target
     if path.is_file() or path.suffix.lower() == ".gguf":
         model = load_gguf(path, precision=precision, device=target, dtype=dtype)

@@ -12,6 +12,7 @@ import numpy as np
 
 import qbench
 from qbench import bench
+from qbench._measure import timing
 from qbench._measure.comparison import Mismatch
 from qbench.bench import runner
 from qbench.bench.lineup import Entrant, Kept, Lineup, Variant
@@ -24,6 +25,7 @@ from qbench.suites.models import Shape
 from qbench.suites.qmatmul_plan import Contender, Plan
 
 SECONDS = 0.4  # for the average kernel on each case
+_EAGER_ROUNDS, _EAGER_CALLS = 5, 20
 
 
 def run(
@@ -97,11 +99,12 @@ def _variants(
         # Too few outputs would make the error noisy.
         tokens = workload.checked_batch(shape[0], batch)
         larger = layout.bind(reference.x[:tokens]) if tokens > batch else None
+        eager = {} if is_on_cpu else {"eager_seconds": _eager_seconds(call, plan.device)}
         return Variant(
             call.run,
             operations=2 * batch * math.prod(shape),
             nbytes=layout.nbytes,
-            counters={"weight_bytes": layout.nbytes, **counters},
+            counters={"weight_bytes": layout.nbytes, **counters, **eager},
             layout=layout.name,
             check=functools.partial(_check, contender, call, larger, reference),
             repeats=call.matmuls,
@@ -122,6 +125,14 @@ def _variants(
     if not found:
         raise bench.Skip(str(absences[0]))
     return found
+
+
+def _eager_seconds(call: Call, device: str) -> float:
+    """Of calls from Python, one after another, where the trial times replays of a graph."""
+    from qbench._measure import cuda_clock
+
+    sampler = cuda_clock.sampler(call.run, device, graph=False)
+    return timing.measure({"eager": sampler}, rounds=_EAGER_ROUNDS, calls=_EAGER_CALLS)["eager"].median
 
 
 def _check(contender: Contender, call: Call, larger: Call | None, reference: workload.Reference) -> float:

@@ -5,15 +5,17 @@ The defaults follow from instruction counts and the GPU's size. Every config run
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from qbench_kernels.cuda.layout import CHUNK_UNITS, PANEL_ROWS, UNIT
 
 WARP = 32
 _MOST_FUSED_TOKENS = 256  # beyond this, cuBLAS repays the trip of the decoded weights through memory
-_MOST_FLOAT32_TOKENS = 16  # of the matrix-vector kernel: float32 has no tensor cores to turn to
+_MOST_MATVEC_TOKENS = 16  # where there are no tensor cores to turn to: in float32, and on a T4
+_WIDEST_DOT = 32  # in tokens, but for Hopper
+_GROUPED_FROM = 2  # tokens for the average expert
 _FEWEST_STEPS = 4  # in a split, or the pipeline would spend its time filling
-_MOST_SPLITS = 16
+MOST_SPLITS = 16
 _WARPS_PER_PROCESSOR = 24  # enough of the matrix-vector kernel's to keep memory busy
 
 
@@ -23,6 +25,15 @@ class Gpu:
     capability: int  # 90 for sm_90
     processors: int
 
+    @property
+    def has_matmul(self) -> bool:
+        """Whether the tensor-core kernel runs, whose instructions sm_75 lacks."""
+        return self.capability >= 80
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.capability // 10 == 9
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -31,6 +42,10 @@ class Problem:
     cols: int
     tokens: int
     is_float32: bool
+
+    @property
+    def has_tensor_cores(self) -> bool:
+        return self.gpu.has_matmul and not self.is_float32
 
 
 @dataclass(frozen=True)
@@ -58,13 +73,20 @@ class Matmul:
         """The number of splits, and the chunks in each."""
         tiles = -(-problem.rows // self.rows) * -(-problem.tokens // self.tokens)
         total = chunks(problem.cols)
-        wanted = min(self.programs * problem.gpu.processors // tiles, total // _FEWEST_STEPS, _MOST_SPLITS)
+        wanted = min(self.programs * problem.gpu.processors // tiles, total // _FEWEST_STEPS, MOST_SPLITS)
         steps = -(-total // max(1, wanted))
         return -(-total // steps), steps
 
     def run(self, gpu: Gpu) -> int:
         """The consecutive columns that a thread holds: Hopper's four-warp instruction fixes them at two."""
-        return 2 if gpu.capability // 10 == 9 and self.warps % 4 == 0 else 8
+        return 2 if self._is_wgmma(gpu) else 8
+
+    def dots(self, gpu: Gpu) -> int:
+        """Triton would share a wider product's tokens among warps, which would all decode the same rows."""
+        return 1 if self._is_wgmma(gpu) else -(-self.tokens // _WIDEST_DOT)
+
+    def _is_wgmma(self, gpu: Gpu) -> bool:
+        return gpu.is_hopper and self.warps % 4 == 0
 
 
 @dataclass(frozen=True)
@@ -80,16 +102,28 @@ def chunks(cols: int) -> int:
 
 
 def default(problem: Problem) -> Config:
-    if problem.tokens <= (_MOST_FLOAT32_TOKENS if problem.is_float32 else 1):
+    if problem.tokens <= (1 if problem.has_tensor_cores else _MOST_MATVEC_TOKENS):
         return default_matvec(problem)
-    if problem.is_float32 or problem.tokens > _MOST_FUSED_TOKENS:
+    if not problem.has_tensor_cores or problem.tokens > _MOST_FUSED_TOKENS:
         return Decode()
     return default_matmul(problem)
 
 
+def default_for_experts(problem: Problem, experts: int) -> Matvec | Matmul:
+    """`problem` has one expert's rows, and the tokens of all."""
+    if not problem.gpu.has_matmul or problem.tokens < _GROUPED_FROM * experts * (
+        8 if problem.is_float32 else 1
+    ):
+        return default_matvec(problem)
+    return default_matmul(replace(problem, tokens=problem.tokens // experts))
+
+
 def default_matvec(problem: Problem) -> Matvec:
-    """The fewest warps that fill the GPU, since each pays for a sum across its threads."""
-    programs, units = -(-problem.rows // PANEL_ROWS) * problem.tokens, problem.cols // UNIT
+    """The fewest warps that fill the GPU, since each pays for a sum across its threads.
+
+    The batch has no say, as each number of warps is a kernel to compile.
+    """
+    programs, units = -(-problem.rows // PANEL_ROWS), problem.cols // UNIT
     for warps in (1, 2):
         if programs * warps >= _WARPS_PER_PROCESSOR * problem.gpu.processors or warps * WARP >= units:
             return Matvec(warps)
@@ -100,23 +134,33 @@ def default_matmul(problem: Problem) -> Matmul:
     if problem.is_float32:
         return Matmul(warps=1, tokens=8, stages=2, programs=8)  # more tokens spill registers
     tokens = next((tokens for tokens in (16, 32) if problem.tokens <= tokens), 64)
+    if tokens == 64 and not problem.gpu.is_hopper:
+        return Matmul(warps=8, tokens=64, stages=2, programs=1)  # with four, registers spill
     return Matmul(warps=4, tokens=tokens, stages=3, programs=3 if tokens == 16 else 2)
+
+
+def fallbacks(problem: Problem, config: Config) -> list[Config]:
+    """What may stand in for a kernel that gives wrong results, best first."""
+    is_small = isinstance(config, Matmul) and problem.tokens <= _MOST_MATVEC_TOKENS
+    return [*[default_matvec(problem)] * is_small, Decode()]
 
 
 def candidates(problem: Problem) -> list[Config]:
     """The default comes first."""
     found: list[Config] = [default(problem)]
-    if problem.tokens <= (2 * _MOST_FLOAT32_TOKENS if problem.is_float32 else 2):
+    if problem.tokens <= (2 if problem.has_tensor_cores else 2 * _MOST_MATVEC_TOKENS):
         found += [Matvec(1), Matvec(2), Matvec(4), Matvec(4, panels=2)]
-    if problem.is_float32:
-        found += [default_matmul(problem)] * (problem.tokens > 4)
+    if not problem.has_tensor_cores:
+        found += [default_matmul(problem)] * (problem.gpu.has_matmul and problem.tokens > 4)
     else:
         tokens = default_matmul(problem).tokens
         shapes = [(4, 3, 2), (4, 3, 3)]
         if tokens == 16:
             shapes += [(4, 4, 2), (4, 4, 3), (2, 4, 4), (2, 4, 6)]
-        if tokens == 64:
+        if tokens == 64 and problem.gpu.is_hopper:
             shapes += [(8, 2, 1)]
+        elif tokens == 64:
+            tokens = 32
         found += [Matmul(warps, tokens, stages, programs) for warps, stages, programs in shapes]
-    found += [Decode()] * (problem.tokens > 16)
+    found += [Decode()] * (problem.tokens > (16 if problem.gpu.has_matmul else 4))
     return list(dict.fromkeys(found))

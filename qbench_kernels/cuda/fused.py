@@ -1,11 +1,14 @@
-"""Launching the Triton kernels, on the current device and stream. The functions are those of `plain`."""
+"""Launching the Triton kernels, on the current device and stream. Most functions are those of `plain`."""
 
 from __future__ import annotations
+
+import functools
 
 import torch
 
 from qbench_kernels.cuda import configs, kernels, plain
 from qbench_kernels.cuda.configs import WARP, Config, Gpu, Matmul, Matvec, Problem
+from qbench_kernels.cuda.launch import Launch
 from qbench_kernels.cuda.layout import PANEL_ROWS
 from qbench_kernels.cuda.packed import Packed
 from qbench_kernels.cuda.unit import constants
@@ -13,7 +16,6 @@ from qbench_kernels.cuda.unit import constants
 SCRATCH_BYTES = 256 << 20  # of decoded weights; much less would leave cuBLAS too few tiles
 _MOST_REGISTERS = 255
 _SUM_BLOCK = 256
-_GROUPED_FROM = 2  # tokens for the average expert
 
 
 def decode(matrix: Packed, dtype: torch.dtype) -> torch.Tensor:
@@ -32,35 +34,51 @@ def multiply(
     problem: Problem,
     config: Config,
 ) -> None:
+    prepare(matrix, problem, config)(x, bias, y)
+
+
+def prepare(matrix: Packed, problem: Problem, config: Config) -> plain.Product:
+    """The product for this many tokens, with all worked out that does not depend on the tensors."""
+    rows, tokens, data = matrix.rows, problem.tokens, matrix.data
     if isinstance(config, Matvec):
-        _matvec(x, matrix, bias, None, y, config)
-    elif isinstance(config, Matmul):
-        splits, steps = config.split(problem)
-        if splits == 1:
-            _matmul(x, matrix, bias, None, None, y, config, problem.gpu, steps)
-            return
-        partial = y.new_empty((splits, *y.shape), dtype=torch.float32)
-        _matmul(x, matrix, None, None, None, partial, config, problem.gpu, steps)
-        kernels.add_splits[(-(-y.numel() // _SUM_BLOCK),)](
-            partial, bias, y, matrix.rows, y.numel(), splits, _SUM_BLOCK, enable_fp_fusion=True
-        )
-    else:
-        plain.multiply(x, matrix, bias, y, decode, SCRATCH_BYTES // x.element_size())
+        matvec = _matvec(matrix, rows, tokens, 1, config)
+        return lambda x, bias, y: matvec(x, data, bias, None, y)
+    if not isinstance(config, Matmul):
+        return functools.partial(_decode_and_multiply, matrix)
+    (splits, steps), size = config.split(problem), tokens * rows
+    matmul = _matmul(matrix, rows, tokens, 1, config, problem.gpu, splits, steps)
+    if splits == 1:
+        unused = data.new_empty(0, dtype=torch.float32)
+        return lambda x, bias, y: matmul(x, data, bias, None, None, y, unused)
+    grid = (-(-size // _SUM_BLOCK), 1)
+    add_splits = Launch(kernels.add_splits, grid, rows, size, splits, configs.MOST_SPLITS, _SUM_BLOCK)
+
+    def multiply_in_splits(x: torch.Tensor, bias: torch.Tensor | None, y: torch.Tensor) -> None:
+        partial = data.new_empty(splits * size, dtype=torch.float32)  # not kept: streams must not share it
+        matmul(x, data, bias, None, None, y, partial)
+        add_splits(partial, bias, y)
+
+    return multiply_in_splits
+
+
+def _decode_and_multiply(matrix: Packed, x: torch.Tensor, bias: torch.Tensor | None, y: torch.Tensor) -> None:
+    plain.multiply(x, matrix, bias, y, decode, SCRATCH_BYTES // x.element_size())
 
 
 def multiply_transposed(grad: torch.Tensor, matrix: Packed) -> torch.Tensor:
     return plain.multiply_transposed(grad, matrix, decode, SCRATCH_BYTES // grad.element_size())
 
 
-def multiply_experts(x: torch.Tensor, matrix: Packed, ids: torch.Tensor, y: torch.Tensor, gpu: Gpu) -> None:
-    (count, rows), cols, is_float32 = y.shape, matrix.layout.cols, x.dtype is torch.float32
-    experts = matrix.rows // rows
-    if count < _GROUPED_FROM * experts * (8 if is_float32 else 1):
-        _matvec(x, matrix, None, ids, y, configs.default_matvec(Problem(gpu, rows, cols, count, is_float32)))
+def multiply_experts(
+    x: torch.Tensor, matrix: Packed, ids: torch.Tensor, y: torch.Tensor, gpu: Gpu, config: Matvec | Matmul
+) -> None:
+    (count, rows), slots = y.shape, len(y) // len(x)
+    if isinstance(config, Matvec):
+        _matvec(matrix, rows, count, slots, config)(x, matrix.data, None, ids, y)
         return
-    config = configs.default_matmul(Problem(gpu, rows, cols, count // experts, is_float32))
-    tile_ids, order = _group(ids, experts, config.tokens)
-    _matmul(x, matrix, None, tile_ids, order, y, config, gpu, configs.chunks(cols))
+    tile_ids, order = _group(ids, matrix.rows // rows, config.tokens)
+    matmul = _matmul(matrix, rows, len(order), slots, config, gpu, 1, configs.chunks(matrix.layout.cols))
+    matmul(x, matrix.data, None, tile_ids, order, y, y.new_empty(0, dtype=torch.float32))
 
 
 def _group(ids: torch.Tensor, experts: int, size: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -84,48 +102,31 @@ def _panels(matrix: Packed, rows: int) -> int:
     return -(-(ahead + rows) // PANEL_ROWS)
 
 
-def _matvec(
-    x: torch.Tensor,
-    matrix: Packed,
-    bias: torch.Tensor | None,
-    ids: torch.Tensor | None,
-    y: torch.Tensor,
-    config: Matvec,
-) -> None:
-    tokens, rows = y.shape
-    kernels.matvec[(tokens * -(-_panels(matrix, rows) // config.panels),)](
-        *(x, matrix.data, bias, ids, y),
-        *(matrix.first, rows, tokens, matrix.rows // rows, tokens // len(x)),
+def _matvec(matrix: Packed, rows: int, tokens: int, slots: int, config: Matvec) -> Launch:
+    return Launch(
+        kernels.matvec,
+        (tokens * -(-_panels(matrix, rows) // config.panels), 1),
+        *(matrix.first, rows, tokens, matrix.rows // rows, slots),
         *(constants(matrix.layout), config.panels, config.warps * WARP),
         num_warps=config.warps,
         num_stages=1,
-        enable_fp_fusion=True,
     )
 
 
 def _matmul(
-    x: torch.Tensor,
-    matrix: Packed,
-    bias: torch.Tensor | None,
-    ids: torch.Tensor | None,
-    order: torch.Tensor | None,
-    y: torch.Tensor,
-    config: Matmul,
-    gpu: Gpu,
-    steps: int,
-) -> None:
-    count, rows = y.shape[-2:]
-    tokens = count if order is None else len(order)
+    matrix: Packed, rows: int, tokens: int, slots: int, config: Matmul, gpu: Gpu, splits: int, steps: int
+) -> Launch:
     tiles = -(-tokens // config.tokens) * -(-_panels(matrix, rows) * PANEL_ROWS // config.rows)
-    kernels.matmul[(tiles, y.numel() // (count * rows))](
-        *(x, matrix.data, bias, ids, order, y),
-        *(matrix.first, rows, tokens, matrix.rows // rows, count // len(x)),
-        *(constants(matrix.layout), config.rows, config.tokens, config.run(gpu), steps),
+    dots = config.dots(gpu)
+    return Launch(
+        kernels.matmul,
+        (tiles, splits),
+        *(matrix.first, rows, tokens, matrix.rows // rows, slots, steps),
+        *(constants(matrix.layout), config.rows, config.tokens // dots, dots, config.run(gpu)),
         num_warps=config.warps,
         num_stages=config.stages,
         # Given no limit, the assembler picks a lower one of its own, and spills to keep it.
         maxnreg=_MOST_REGISTERS if config.tokens > 16 else None,
-        enable_fp_fusion=True,
     )
 
 
@@ -134,9 +135,6 @@ def _decode(
 ) -> torch.Tensor:
     """Each program is one warp, which needs no barrier to line its weights up for the store."""
     out = matrix.data.new_empty((rows, matrix.layout.cols), dtype=dtype)
-    kernels.decode[(lines * -(-matrix.layout.units // WARP),)](
-        *(matrix.data, ids, out, matrix.first, matrix.rows, constants(matrix.layout), WARP),
-        num_warps=1,
-        enable_fp_fusion=True,
-    )
+    grid, arguments = (lines * -(-matrix.layout.units // WARP), 1), (constants(matrix.layout), WARP)
+    Launch(kernels.decode, grid, matrix.first, matrix.rows, *arguments, num_warps=1)(matrix.data, ids, out)
     return out

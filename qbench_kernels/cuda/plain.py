@@ -1,7 +1,7 @@
 """Matmul by decoding a chunk of rows at a time. It needs only torch, and runs on any device.
 
 The fused backend has the same functions. In both, tensors are contiguous and on the matrix's device,
-results are not empty, and nothing waits for the device.
+results are not empty, and nothing waits for the device. cuBLAS follows torch's settings, such as TF32.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ import torch
 from qbench_kernels.cuda.packed import Packed
 
 Decoder = Callable[[Packed, torch.dtype], torch.Tensor]
+Product = Callable[[torch.Tensor, torch.Tensor | None, torch.Tensor], None]  # of x and a bias, into y
 
 
 def decode(matrix: Packed, dtype: torch.dtype) -> torch.Tensor:
@@ -40,31 +41,27 @@ def multiply(
     decoder: Decoder = decode,
     chunk_weights: int | None = None,
 ) -> None:
-    """y = x @ W.T + bias."""
-    dtype = _working_type(x)
-    result = y if dtype is y.dtype else torch.empty_like(y, dtype=dtype)
-    inputs, offsets = x.detach().to(dtype), None if bias is None else bias.detach().to(dtype)
+    """y = x @ W.T + bias, with any leading dimensions."""
+    inputs, result = x.detach().view(-1, matrix.layout.cols), y.detach().view(-1, matrix.rows)
+    offsets = None if bias is None else bias.detach().to(x.dtype)
     for chunk in matrix.chunks(chunk_weights):
-        weights = decoder(matrix.view(chunk), x.dtype).to(dtype)
+        weights = decoder(matrix.view(chunk), x.dtype)
         # With `out`, autocast leaves these alone.
         if offsets is None:
             torch.mm(inputs, weights.T, out=result[:, chunk])
         else:
             torch.addmm(offsets[chunk], inputs, weights.T, out=result[:, chunk])
         del weights  # so that the next chunk takes its memory
-    if result is not y:
-        y.copy_(result)
 
 
 def multiply_transposed(
     grad: torch.Tensor, matrix: Packed, decoder: Decoder = decode, chunk_weights: int | None = None
 ) -> torch.Tensor:
     """grad @ W, in float32."""
-    dtype, shape = _working_type(grad), (len(grad), matrix.layout.cols)
-    inputs, part = grad.detach().to(dtype), grad.new_empty(shape, dtype=dtype)
-    total = grad.new_zeros(shape, dtype=torch.float32)
+    inputs, part = grad.detach(), grad.new_empty((len(grad), matrix.layout.cols))
+    total = torch.zeros_like(part, dtype=torch.float32)
     for chunk in matrix.chunks(chunk_weights):
-        total += torch.mm(inputs[:, chunk], decoder(matrix.view(chunk), grad.dtype).to(dtype), out=part)
+        total += torch.mm(inputs[:, chunk], decoder(matrix.view(chunk), grad.dtype), out=part)
     return total
 
 
@@ -77,24 +74,12 @@ def multiply_experts(x: torch.Tensor, matrix: Packed, ids: torch.Tensor, y: torc
     (count, rows), slots = y.shape, len(ids) // len(x)
     experts = matrix.rows // rows
     if count < experts:
-        dtype, numbers = _working_type(x), torch.arange(rows, device=ids.device)
-        product = x.new_empty(rows, dtype=dtype)
+        numbers = torch.arange(rows, device=ids.device)
         for index, first in enumerate(ids.clamp(-1, experts) * rows):
-            weights = gather(matrix, first + numbers, x.dtype).to(dtype)
-            y[index] = torch.mv(weights, x[index // slots].detach().to(dtype), out=product)
+            weights = gather(matrix, first + numbers, x.dtype)
+            torch.mv(weights, x[index // slots].detach(), out=y[index])
         return
     product, by_slot = x.new_empty((len(x), rows)), y.fill_(math.nan).view(len(x), slots, rows)
     for expert in range(experts):
         multiply(x, matrix.view(slice(expert * rows, (expert + 1) * rows)), None, product)
         torch.where((ids == expert).view(len(x), slots, 1), product.unsqueeze(1), by_slot, out=by_slot)
-
-
-def _working_type(x: torch.Tensor) -> torch.dtype:
-    """Float64 where cuBLAS would narrow float32. The setting is global, so it is not ours to change."""
-    return torch.float64 if x.dtype is torch.float32 and _narrows_float32() else x.dtype
-
-
-def _narrows_float32() -> bool:
-    matmul = torch.backends.cuda.matmul
-    precision = getattr(matmul, "fp32_precision", None)  # from torch 2.9 on
-    return matmul.allow_tf32 if precision is None else precision == "tf32"

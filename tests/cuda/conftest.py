@@ -2,10 +2,19 @@
 
 import importlib.util
 import os
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
 import pytest
+
+from qbench._backends.cuda import trust
+
+
+@pytest.fixture(autouse=True)
+def blind_trust(monkeypatch):
+    """A fallback would hide a wrong kernel from the tests. test_trust.py overrides this."""
+    monkeypatch.setattr(trust, "verdicts", SimpleNamespace(is_trusted=lambda *_: True))
 
 
 @pytest.fixture(autouse=True)

@@ -17,6 +17,7 @@ from devices import DEVICE, assert_product, doubles, each_path, inputs, needs_ke
 import qbench
 from qbench import nn
 from qbench._backends import cpu, cuda
+from qbench._backends.cuda import tuning
 from qbench_kernels.cuda import configs, packed
 from qbench_kernels.cuda.configs import Decode, Gpu, Matmul, Matvec, Problem
 
@@ -73,17 +74,24 @@ def test_weights_beyond_float16(path, power, activations):
     assert place(W, path)._storage.matrix.fits_float16
 
 
-def test_float32_is_not_narrowed(monkeypatch):
+def test_autocast_does_not_narrow_float32():
+    x = inputs(40, 64)
+    with torch.autocast(DEVICE.type):
+        assert_product(qbench.qmatmul(x, place(W, "plain")), x, W)
+
+
+@each_path
+def test_tf32_is_left_to_cublas_where_it_is_allowed(path, monkeypatch):
     types, mm = [], torch.mm
     monkeypatch.setattr(torch, "mm", lambda a, b, out: (types.append(a.dtype), mm(a, b, out=out))[1])
     x, matmul = inputs(40, 64), torch.backends.cuda.matmul
     matmul.allow_tf32 = True
     try:
-        with torch.autocast(DEVICE.type):
-            assert_product(qbench.qmatmul(x, place(W, "plain")), x, W)
+        y = qbench.qmatmul(x, place(W, path))
+        assert types == [torch.float32] and tuning.allows_tf32()
     finally:
         matmul.allow_tf32 = False
-    assert types == [torch.float64]
+    assert oracle.nmse(doubles(y), doubles(x) @ oracle.weights_of(W).T) <= 1e-5
 
 
 @each_path
@@ -212,7 +220,7 @@ def test_out_of_memory(monkeypatch):
         (None, 9, "Triton is not installed"),
         (SimpleNamespace(__version__="3.2.0"), 9, "too old"),
         (SimpleNamespace(__version__="3.10.0"), 9, "cannot start"),
-        (None, 7, "compute capability 8.0"),
+        (None, 7, "compute capability 7.5"),
     ],
 )
 def test_one_warning_and_the_fallback(triton, major, message, monkeypatch):
@@ -243,6 +251,32 @@ def test_defaults_fill_an_h100():
             isinstance(config, Matmul)
             and 2 * 132 <= rows // config.rows * config.split(problem)[0] <= 3 * 132
         )
+
+
+def test_a_t4_gets_the_kernels_that_need_no_tensor_cores():
+    t4 = Gpu("T4", 75, 40)
+    for tokens, kind in ((1, Matvec), (16, Matvec), (17, Decode), (512, Decode)):
+        problem = Problem(t4, 4096, 11008, tokens, False)
+        assert isinstance(configs.default(problem), kind)
+        assert not any(isinstance(config, Matmul) for config in configs.candidates(problem))
+        assert isinstance(configs.default_for_experts(problem, 8), Matvec)
+    assert "compute capability" not in cuda._obstacle(t4)
+
+
+@needs_kernels
+@pytest.mark.parametrize("capability", [86, 90])
+def test_a_wide_tile_is_right_in_one_product_or_several(capability):
+    from qbench_kernels.cuda import fused
+
+    on_cpu, config = random_weights("q4_0", 10, 160), Matmul(8, 64, 2, 1)
+    matrix, gpu = place(on_cpu, "fused")._storage.matrix, Gpu("", capability, 1)
+    x, ids = inputs(70, 160, dtype=torch.float16), torch.arange(70, device=DEVICE) // 60
+    y, by_expert = x.new_full((70, 10), torch.nan), x.new_full((70, 5), torch.nan)
+    fused.multiply(x, matrix, None, y, Problem(gpu, 10, 160, 70, False), config)
+    fused.multiply_experts(x, matrix, ids, by_expert, gpu, config)
+    assert_product(y, x, on_cpu)
+    assert_product(by_expert[:60], x[:60], on_cpu[:5])
+    assert_product(by_expert[60:], x[60:], on_cpu[5:])
 
 
 @pytest.mark.parametrize("cols", [32, 96, 512, 4128, 28672])

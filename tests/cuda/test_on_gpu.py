@@ -34,6 +34,30 @@ def test_every_candidate(name, dtype):
             assert_product(y, x, w)
 
 
+@pytest.mark.parametrize("name", ["q4_0", "q4_k"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_full_size_product_repeats_bit_for_bit(name, dtype):
+    """A race shows only on a busy GPU. Equal rows in different programs must agree too."""
+    from qbench_kernels.cuda import fused
+
+    block, rows, cols = random_weights(name, 256, 11008), 4096, 11008
+    w = qbench.QTensor.from_bytes(block.to_bytes() * (rows // len(block)), name, (rows, cols))
+    matrix = w.to("cuda")._storage.matrix
+    for tokens in (1, 16, 32, 64, 200):
+        x, problem = inputs(tokens, cols, dtype=dtype), configs.Problem(gpu(), rows, cols, tokens, False)
+        for config in configs.candidates(problem):
+            product, results = (
+                fused.prepare(matrix, problem, config),
+                x.new_full((50, tokens, rows), torch.nan),
+            )
+            for y in results:
+                product(x, None, y)
+            assert_product(results[0, :, : len(block)], x, block)
+            assert (results == results[0]).all(), config
+            if not isinstance(config, configs.Decode):  # cuBLAS promises no such thing
+                assert (results[0] == results[0, :, : len(block)].repeat(1, rows // len(block))).all(), config
+
+
 @each_path
 @pytest.mark.parametrize("tokens", [1, 16, 300])
 def test_calls_never_wait_and_can_be_captured(path, tokens):
@@ -94,4 +118,5 @@ def test_the_suite_tunes_and_times(monkeypatch, tmp_path):
     plan = Plan([(1024, 1024)], ["q4_0"], [1, 16], [1], tune=True, device="cuda")
     results = [result for results in qmatmul.run(plan, Settings(seconds=0.05)) for result in results]
     assert all(result.timing and not result.failed for result in results)
+    assert all(result.counters["eager_seconds"] > 0 for result in results)
     assert [winner.skipped for winner in tune.winners()] == [{}, {}]

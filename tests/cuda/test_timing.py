@@ -1,7 +1,9 @@
 """The GPU clock, the tuner's client and the qmatmul suite. Without a GPU, on a stand-in for its events."""
 
 import contextlib
+import functools
 import itertools
+from pathlib import Path
 from types import SimpleNamespace
 
 import devices
@@ -15,6 +17,7 @@ from qbench._backends import cuda
 from qbench._measure import cuda_clock, timing
 from qbench.bench import trial
 from qbench.bench.settings import Settings
+from qbench.cli import qmatmul_table
 from qbench.suites import qmatmul
 from qbench.suites.qmatmul_plan import Plan
 from qbench_kernels.cuda import configs
@@ -100,16 +103,16 @@ def test_a_call_that_cannot_be_captured(fake):
 def test_the_tuner_picks_the_fastest_right_kernel(fake, monkeypatch, tmp_path):
     from qbench_kernels.cuda import fused
 
-    costs, used, multiply = {Matvec(1): 9e-4, Matvec(2): 5e-4, Matvec(4): 4e-4}, [], fused.multiply
+    costs, used, prepare = {Matvec(1): 9e-4, Matvec(2): 5e-4, Matvec(4): 4e-4}, [], fused.prepare
 
-    def timed(x, matrix, bias, y, problem, config):
+    def timed(matrix, problem, config, x, bias, y):
         used.append(config)
         fake.work(costs[config])
         if config != Matvec(4) and fake.captured is None:  # the quickest leaves its output unwritten
-            multiply(x, matrix, bias, y, problem, config)
+            prepare(matrix, problem, config)(x, bias, y)
 
     monkeypatch.setenv("QBENCH_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(fused, "multiply", timed)
+    monkeypatch.setattr(fused, "prepare", lambda *choice: functools.partial(timed, *choice))
     monkeypatch.setattr(configs, "candidates", lambda _: list(costs)[1:])
     on_cpu, x = random_weights("q4_0", 4, 32), inputs(1, 32, dtype=torch.float16)
     w = place(on_cpu, "fused")
@@ -131,6 +134,7 @@ def test_the_suite_checks_and_then_times(is_right, fake, monkeypatch):
     multiply = cuda.CudaStorage.multiply
 
     def timed(*arguments):
+        fake.now += 2e-3 * (fake.captured is None)  # the launch
         fake.work(1e-3)
         return multiply(*arguments) * (1 if is_right else 1.01)
 
@@ -149,3 +153,27 @@ def test_the_suite_checks_and_then_times(is_right, fake, monkeypatch):
         assert ours.failed != is_right and dense.counters["nmse"] < 1e-5 and dense.parameters["cold"]
         assert ours.timing.median == pytest.approx(1e-3) if is_right else "wrong output" in ours.message
     assert cases[-1][1].message == "has no q8_0"
+    if is_right:  # only a call outside a graph pays for its launch
+        assert cases[0][0].counters["eager_seconds"] == pytest.approx(3e-3)
+        header, _, _, ours, *_ = qmatmul_table.render([cases[0][:1]], {}, "").splitlines()
+        assert "eager" in header.split() and ours.split()[2] == "1.00" and "3.00" in ours.split()
+
+
+def test_the_model_benchmark_checks_logits_and_times_each_mode(monkeypatch):
+    pytest.importorskip("transformers")
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "bench")
+    import gpu_generation
+
+    sizes = dict(zip(gpu_generation.MADE_UP, (64, 64, 1, 2, 1, 32), strict=True))
+    monkeypatch.setattr(gpu_generation, "MADE_UP", sizes)
+    monkeypatch.setattr(gpu_generation, "NEW_TOKENS", 2)
+    rows = [row.split(" | ") for row in gpu_generation.report(None, str(devices.DEVICE))][2:]
+    assert [row[0] for row in rows] == ["| eager", "| static cache"] and all(
+        float(row[3]) > 0 for row in rows
+    )
+
+    monkeypatch.setattr(
+        qbench.nn.QLinear, "forward", lambda self, x: x.new_ones(*x.shape[:-1], self.out_features)
+    )
+    with pytest.raises(ValueError, match="logits are wrong"):
+        list(gpu_generation.report(None, str(devices.DEVICE)))

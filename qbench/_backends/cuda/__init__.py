@@ -15,7 +15,7 @@ from qbench._measure import machine
 from qbench_kernels.cuda.configs import Gpu
 
 _OLDEST_TRITON = (3, 6)
-_OLDEST_CAPABILITY = 80
+_OLDEST_CAPABILITY = 75
 
 
 def checked_device(name: str) -> str:
@@ -50,7 +50,7 @@ def _fused_gpu(device: torch.device) -> Gpu | None:
 def _obstacle(gpu: Gpu) -> str:
     """Why the fused kernels cannot run; empty if they can."""
     if torch.version.hip or gpu.capability < _OLDEST_CAPABILITY:
-        return "the fused kernels need an NVIDIA GPU of compute capability 8.0 or later"
+        return "the fused kernels need an NVIDIA GPU of compute capability 7.5 or later"
     advice = 'run pip install ".[cuda]" in qbench\'s source folder'
     try:
         triton = importlib.import_module("triton")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import math
 from typing import Any
 
@@ -10,16 +9,17 @@ import numpy as np
 import torch
 
 from qbench import _arrays
-from qbench._backends.cuda.tuning import Job, client
+from qbench._backends.cuda.trust import Kernels, is_capturing
+from qbench._backends.cuda.tuning import Job, allows_tf32, client
 from qbench._backends.storage import Rows, Storage, elsewhere
 from qbench.tune import _cache
 from qbench_kernels.cuda import plain
-from qbench_kernels.cuda.configs import Config, Gpu, Problem
+from qbench_kernels.cuda.configs import Gpu
 from qbench_kernels.cuda.packed import Packed
 from qbench_kernels.formats.format import Format
 from qbench_kernels.planes import Planes
 
-_CHOICES_PER_WEIGHT = 64
+_PRODUCTS_PER_WEIGHT = 64
 
 
 class CudaStorage:
@@ -28,8 +28,8 @@ class CudaStorage:
     def __init__(self, fmt: Format, matrix: Packed, gpu: Gpu | None) -> None:
         self.format, self.rows, self.cols, self.matrix = fmt, matrix.rows, matrix.layout.cols, matrix
         self.device, self.gpu = str(matrix.data.device), gpu
-        self._backend: Any = importlib.import_module("qbench_kernels.cuda.fused") if gpu else plain
-        self._choices: dict[tuple[int, torch.dtype, int], tuple[Problem, Config]] = {}
+        self._kernels = Kernels(fmt, matrix, gpu)
+        self._products: dict[tuple[object, ...], plain.Product] = {}
 
     @classmethod
     def build(cls, source: Storage, device: torch.device, gpu: Gpu | None) -> CudaStorage:
@@ -74,7 +74,7 @@ class CudaStorage:
         if rows.start == rows.stop:
             return self.matrix.data.new_empty((0, self.cols), dtype=dtype)
         with torch.cuda.device_of(self.matrix.data):
-            return self._backend.decode(self.matrix.view(rows), dtype)
+            return self._kernels.decoding(dtype).decode(self.matrix.view(rows), dtype)
 
     @torch.compiler.disable
     def gather(self, ids: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -84,7 +84,7 @@ class CudaStorage:
         if not (ids.numel() and self.rows):
             return ids.new_full(shape, math.nan, dtype=dtype)
         with torch.cuda.device_of(ids):
-            return self._backend.gather(self.matrix, _flat_ids(ids), dtype).view(shape)
+            return self._kernels.gathering(dtype).gather(self.matrix, _flat_ids(ids), dtype).view(shape)
 
     @torch.compiler.disable
     def multiply(
@@ -92,16 +92,16 @@ class CudaStorage:
     ) -> torch.Tensor:
         """An `out` that is contiguous must not overlap a contiguous x or bias."""
         self._check_reachable(x=x, bias=bias, out=out)
-        shape, inputs = (*x.shape[:-1], self.rows), self._inputs(x)
+        inputs, batch = self._inputs(x), x.shape[:-1]
         in_place = out is not None and out.dtype is inputs.dtype and out.is_contiguous() and not out.is_neg()
-        y = out if out is not None and in_place else inputs.new_empty(shape)
-        if y.numel():
+        y = out if out is not None and in_place else inputs.new_empty((*batch, self.rows))
+        if self.rows and (tokens := batch.numel()):
             bias = None if bias is None else bias.resolve_neg().contiguous()
+            key = (tokens, inputs.dtype, None if bias is None else bias.dtype, _cache.generation)
             with torch.cuda.device_of(x):  # also for the choice, which asks about this device's stream
-                choice = self._choose(inputs) if self.gpu else ()
-                self._backend.multiply(inputs, self.matrix, bias, y.detach().view(-1, self.rows), *choice)
+                (self._products.get(key) or self._choose(*key))(inputs, bias, y)
         if out is None:
-            return y.to(x.dtype)
+            return y if y.dtype is x.dtype else y.to(x.dtype)
         if not in_place:
             return out.copy_(y)
         torch.autograd.graph.increment_version(out)
@@ -110,8 +110,9 @@ class CudaStorage:
     @torch.compiler.disable
     def multiply_transposed(self, grad: torch.Tensor) -> torch.Tensor:
         self._check_reachable(grad=grad)
+        inputs = self._inputs(grad).view(grad.shape[:-1].numel(), self.rows)
         with torch.cuda.device_of(grad):
-            total = self._backend.multiply_transposed(self._inputs(grad), self.matrix)
+            total = self._kernels.decoding(inputs.dtype).multiply_transposed(inputs, self.matrix)
         return total.view(*grad.shape[:-1], self.cols).to(grad.dtype)
 
     @torch.compiler.disable
@@ -121,10 +122,10 @@ class CudaStorage:
         ids = torch.as_tensor(ids, device=x.device)
         if not (ids.numel() and self.rows):
             return x.new_full((*ids.shape, rows), math.nan)
-        inputs, extra = self._inputs(x), (self.gpu,) if self.gpu else ()
+        inputs = self._inputs(x)
         y = inputs.new_empty((*ids.shape, rows))
         with torch.cuda.device_of(x):
-            self._backend.multiply_experts(inputs, self.matrix, _flat_ids(ids), y.view(-1, rows), *extra)
+            self._kernels.multiply_experts(inputs, _flat_ids(ids), y.view(-1, rows))
         return y.to(x.dtype)
 
     def multiply_experts_transposed(self, grad: torch.Tensor, ids: Any, rows: int) -> torch.Tensor:
@@ -148,25 +149,27 @@ class CudaStorage:
         return torch.from_numpy(rows.astype(np.int64)).to(self.matrix.data.device)
 
     def _inputs(self, x: torch.Tensor) -> torch.Tensor:
-        """As a contiguous matrix, in a type that the kernels have and that can hold the weights."""
+        """Contiguous, and in a type that the kernels have and that can hold the weights."""
         if x.dtype is torch.float64 or (x.dtype is torch.float16 and not self.matrix.fits_float16):
             x = x.float()
-        return x.resolve_neg().contiguous().view(x.shape[:-1].numel(), x.shape[-1])
+        return (x.resolve_neg() if x.is_neg() else x).contiguous()
 
-    def _choose(self, x: torch.Tensor) -> tuple[Problem, Config]:
-        key = (len(x), x.dtype, _cache.generation)
-        choice = self._choices.get(key)
-        if choice is None:
-            assert self.gpu
-            job = Job(self.gpu, self.format, x.dtype, x.device, self.rows, self.cols, len(x))
-            # A race would wait for the device, which ends a capture.
-            is_captured = x.is_cuda and torch.cuda.is_current_stream_capturing()
-            choice = job.problem, client.config_for(job, may_tune=not is_captured)
-            if len(self._choices) >= _CHOICES_PER_WEIGHT:
-                self._choices.clear()
-            if not is_captured:
-                self._choices[key] = choice
-        return choice
+    def _choose(
+        self, tokens: int, dtype: torch.dtype, bias: torch.dtype | None, generation: int
+    ) -> plain.Product:
+        if not self.gpu:
+            return self._kernels.plain_product()
+        device, is_tf32 = self.matrix.data.device, dtype is torch.float32 and allows_tf32()
+        job = Job(self.gpu, self.format, dtype, device, self.rows, self.cols, tokens, is_tf32)
+        # A race would wait for the device, which ends a capture.
+        is_captured = is_capturing(device)
+        config = client.config_for(job, may_tune=not is_captured)
+        product = self._kernels.product(job.problem, config, dtype, bias)
+        if len(self._products) >= _PRODUCTS_PER_WEIGHT:
+            self._products.clear()
+        if not is_captured:
+            self._products[tokens, dtype, bias, generation] = product
+        return product
 
 
 def _flat_ids(ids: torch.Tensor) -> torch.Tensor:

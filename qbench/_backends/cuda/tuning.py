@@ -38,6 +38,7 @@ class Job:
     rows: int
     cols: int
     tokens: int
+    is_tf32: bool = False  # whether cuBLAS may round its float32 inputs, as far as float16 would
 
     @property
     def block_size(self) -> int:
@@ -62,12 +63,12 @@ class _CudaClient(MatmulClient):
 
     def tuner_options(self, job: Job) -> dict[str, Any]:
         return {
-            "operation": f"cuda qmatmul {str(job.dtype).removeprefix('torch.')}",
-            "tolerance": _TOLERANCES[job.dtype],
+            "operation": f"cuda qmatmul {'tf32' if job.is_tf32 else str(job.dtype).removeprefix('torch.')}",
+            "tolerance": _TOLERANCES[torch.float16 if job.is_tf32 else job.dtype],
             "device": job.gpu.name,
             "layout": job.format.name,
             "threads": 0,
-            "checksum": _kernel_checksum(),
+            "checksum": kernel_checksum(),
             "seconds": _SECONDS,
             "clock": lambda: _Trial.elapsed,
         }
@@ -76,8 +77,14 @@ class _CudaClient(MatmulClient):
 client = _CudaClient()
 
 
+def allows_tf32() -> bool:
+    matmul = torch.backends.cuda.matmul
+    precision = getattr(matmul, "fp32_precision", None)  # from torch 2.9 on
+    return matmul.allow_tf32 if precision is None else precision == "tf32"
+
+
 @functools.cache
-def _kernel_checksum() -> str:
+def kernel_checksum() -> str:
     triton = importlib.import_module("triton")
     return _checksum.checksum((cache.source_digest(Path(configs.__file__).parent), triton.__version__))
 
@@ -88,7 +95,6 @@ class _Trial:
     elapsed = 0.0  # the tuner's clock, which moves only by what the GPU's events report
 
     def __init__(self, problem: Problem, fmt: Format, dtype: torch.dtype, device: torch.device) -> None:
-
         self.problem, random = problem, np.random.default_rng(0)
         planes = random_planes(fmt.scheme, _POOL_ROWS, problem.cols, random)
         pool = Packed.build(fmt.scheme, _POOL_ROWS, problem.cols, planes.select, device)
@@ -106,9 +112,10 @@ class _Trial:
         return self  # each config has an output of its own
 
     def reference(self) -> torch.Tensor:
-        y = self._x.new_empty((len(self._x), self.problem.rows), dtype=torch.float32)
-        plain.multiply(self._x.float(), self._matrices[0], None, y)
-        return y
+        """In float64, which TF32 leaves alone. The rows repeat, so the first ones give all."""
+        rows = self.problem.rows
+        weights = plain.decode(self._matrices[0].view(slice(0, min(rows, _POOL_ROWS))), torch.float64)
+        return (self._x.double() @ weights.T).float().repeat(1, math.ceil(rows / _POOL_ROWS))[:, :rows]
 
     def run(self, config: Config | None) -> torch.Tensor:
         """The product, which moves the clock by the time that it takes in a CUDA graph."""
