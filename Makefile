@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test gpu lint install
+.PHONY: demo test gpu cuda-checks lint install
 
 demo: install
 	$(BIN)/python -m qbench qmatmul --shape 4096x11008
@@ -10,9 +10,23 @@ demo: install
 test: install
 	$(BIN)/python -m pytest -n auto --dist worksteal
 
-gpu: install
-	TRITON_INTERPRET=0 $(BIN)/python -m pytest -n auto --maxprocesses 8 tests/cuda
-	$(BIN)/python bench/gpu.py
+# Installs nothing and needs no network. It takes PYTHON if that is given, and else .venv's if there is one.
+gpu: EXISTING := $(firstword $(if $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)) $(PYTHON))
+gpu: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu:
+	TRITON_INTERPRET=0 $(EXISTING) -m pytest -n auto --maxprocesses 8 tests/cuda
+	$(EXISTING) bench/gpu.py
+
+# Needs no GPU. Each Triton gets a folder of its own, so the environment keeps the one that it has.
+TRITONS ?= 3.6.0 3.9.0
+cuda-checks: $(TRITONS:%=cuda-checks-%)
+
+cuda-checks-%: export PYTHONPATH = $(abspath $(VENV))/triton-$*
+cuda-checks-%: install
+	test -d $$PYTHONPATH || $(BIN)/python -m pip install --quiet --no-deps --target $$PYTHONPATH triton==$*
+	$(BIN)/python bench/gpu_assembly.py --variant all --format all --dtype all --arch all --rotate format,dtype
+	$(BIN)/python bench/gpu_assembly.py --variant "matmul 4x16x3" --format all --dtype all --rotate dtype
+	$(BIN)/python -m pytest -n auto tests/cuda
 
 lint: install
 	$(BIN)/ruff check .

@@ -39,7 +39,8 @@ def report(source: str | None, device: str) -> Iterator[str]:
         cosine = torch.cosine_similarity(*(m(prompt).logits.flatten().float() for m in (packed, dense)), 0)
     if not cosine > _LEAST_COSINE:
         raise ValueError(f"the packed model's logits are wrong: their cosine with float16's is {cosine:.2f}")
-    yield f"{source or 'Random weights in 8 layers of Llama 3 8B'}, {NEW_TOKENS} tokens after {PROMPT_TOKENS}\n"
+    name = source or "Random weights in 8 layers of Llama 3 8B"
+    yield f"{name}, {NEW_TOKENS} tokens after {PROMPT_TOKENS}\n"
     yield "| `generate` | Q4_0, tokens/s | float16, tokens/s | × float16 | Target |\n|---|--:|--:|--:|---|"
     for mode, options in MODES.items():
         runs = {"packed": packed, "dense": dense}

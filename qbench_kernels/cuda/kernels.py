@@ -249,7 +249,7 @@ def add_splits(partial, bias, y, rows, size, splits, MOST_SPLITS: tl.constexpr, 
     total = tl.load(partial, inside)
     for split in tl.static_range(1, MOST_SPLITS):  # unrolled, so that the loads overlap
         partial += size
-        total += tl.load(partial, inside & (split < splits), 0.0)
+        total += tl.load(partial, index < tl.where(split < splits, size, 0), 0.0)
     if bias is not None:
         total += tl.load(bias + index % rows, inside).to(tl.float32)
     tl.store(y + index, total, inside)
