@@ -50,7 +50,6 @@ class Report:
     arch: int
     registers: int
     spilled_bytes: int
-    spills_in_loop: bool
     shared_bytes: int
     early_writes: int  # to registers that an unfinished wgmma reads
     decodings: int  # of each weight in a tile: one by each warp that shares its row
@@ -70,13 +69,11 @@ class Report:
                     32 if "matrix" in name else int(name[-2:].lstrip("b")),
                 )
                 stored += (int(count[1]) if count else 1) * bits // 8
-        # This one looks up 64 tokens' addresses to store its results, and may spill there, once.
-        spills = self.spills_in_loop if self.variant == "grouped experts 64" else self.spilled_bytes > 0
         checks = {
             f"{self.early_writes} writes to registers that wgmma still reads": self.early_writes > 0,
             f"each weight is decoded {self.decodings} times": self.decodings > 1,
             "too much shared memory": self.shared_bytes > SHARED_BYTES,
-            "registers spill": spills,
+            "registers spill": self.spilled_bytes > 0,
             "no tensor cores": is_dot and not has(r"wgmma\.mma" if is_hopper else r"mma\.sync"),
             "tensor cores, which would narrow float32": not is_dot and has("(wg)?mma"),
             "decoded weights pass through shared memory": is_dot and stored >= PANEL_ROWS * UNIT * 2,
@@ -159,8 +156,7 @@ def inspect(kernel: Any, case: tuple[str, str, str, int]) -> Report:
     early = gpu_hazards.early_writes(machine_code(kernel)) if "wgmma" in ptx else []
     sharing = re.findall(r"nvidia_mma<.*warpsPerCTA = \[\d+, (\d+)\]", kernel.asm["ttgir"])
     decodings = max(map(int, sharing), default=1)
-    in_loop = spilled > 0 and any(name[:3] in ("LDL", "STL") for name in main_loop(machine_code(kernel)))
-    return Report(*case, registers, spilled, in_loop, shared, len(early), decodings, main_loop(ptx))
+    return Report(*case, registers, spilled, shared, len(early), decodings, main_loop(ptx))
 
 
 def instructions_per_weight(kernel: Any, variant: str) -> float:

@@ -6,7 +6,7 @@ import functools
 
 import torch
 
-from qbench_kernels.cuda import configs, kernels, plain
+from qbench_kernels.cuda import configs, kernels, plain, tensor_cores
 from qbench_kernels.cuda.configs import WARP, Config, Gpu, Matmul, Matvec, Problem
 from qbench_kernels.cuda.launch import Launch
 from qbench_kernels.cuda.layout import PANEL_ROWS
@@ -51,7 +51,7 @@ def prepare(matrix: Packed, problem: Problem, config: Config) -> plain.Product:
         unused = data.new_empty(0, dtype=torch.float32)
         return lambda x, bias, y: matmul(x, data, bias, None, None, y, unused)
     grid = (-(-size // _SUM_BLOCK), 1)
-    add_splits = Launch(kernels.add_splits, grid, rows, size, splits, configs.MOST_SPLITS, _SUM_BLOCK)
+    add_splits = Launch(tensor_cores.add_splits, grid, rows, size, splits, configs.MOST_SPLITS, _SUM_BLOCK)
 
     def multiply_in_splits(x: torch.Tensor, bias: torch.Tensor | None, y: torch.Tensor) -> None:
         partial = data.new_empty(splits * size, dtype=torch.float32)  # not kept: streams must not share it
@@ -119,7 +119,7 @@ def _matmul(
     tiles = -(-tokens // config.tokens) * -(-_panels(matrix, rows) * PANEL_ROWS // config.rows)
     dots = config.dots(gpu)
     return Launch(
-        kernels.matmul,
+        tensor_cores.matmul,
         (tiles, splits),
         *(matrix.first, rows, tokens, matrix.rows // rows, slots, steps),
         *(constants(matrix.layout), config.rows, config.tokens // dots, dots, config.run(gpu)),
