@@ -1,1 +1,1 @@
-"""The CUDA backend. Only `fused` and the kernels that it launches need Triton; the rest runs on any device."""
+"""The CUDA backend. Only `fused` and its kernels need Triton; the rest runs on any torch device."""
