@@ -25,6 +25,7 @@ def strict_interpreter(monkeypatch):
 
     _check_addresses(monkeypatch, interpreter)
     _mend_bfloat16(monkeypatch, interpreter)
+    _mend_loop_bounds(monkeypatch, interpreter)
     call = interpreter.InterpretedFunction.__call__
 
     def call_quickly(self, *arguments, **options):
@@ -90,3 +91,14 @@ def _mend_bfloat16(monkeypatch, interpreter):
     monkeypatch.setattr(
         builder, "create_dot", lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
     )
+
+
+def _mend_loop_bounds(monkeypatch, interpreter):
+    """Triton 3.6 calls `int` on an array of one element, which NumPy 2.4 refuses."""
+    patch = interpreter._patch_lang_tensor
+
+    def mended_patch(tensor, scope):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", mended_patch)
