@@ -21,7 +21,7 @@ from qbench_kernels.planes import ScaleType
 _ROWS = (1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65, 128, 131, 257)
 _BLOCKS = (1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 33, 64, 129, 259)
 _BATCHES = (1, 0, 2, 3, 4, 5, 8, 9, 16, 17, 33, 64, 131)
-_MOST_WEIGHTS, _MOST_COLUMNS, _MOST_ACTIVATIONS = 1 << 16, 8448, 1 << 17
+_MOST_WEIGHTS, _MOST_COLUMNS, _MOST_ACTIVATIONS = 1 << 17, 8448, 1 << 17
 
 _MAGNITUDES = ("ordinary activations", "very large activations", "very small activations")
 # Tokens are scaled by powers of two. These keep a float16 sum of 32 activations, or a float16 scale, finite.
@@ -49,9 +49,9 @@ def chosen_formats(formats: str | Iterable[str] | None) -> list[Format]:
 @st.composite
 def weights(draw: Any, formats: list[Format], *, in_float16: bool = False) -> Sample[QTensor]:
     """With `in_float16`, every weight fits that type."""
-    fmt, rows = draw(st.sampled_from(formats)), draw(st.sampled_from(_ROWS))
-    most = max(min(_MOST_COLUMNS, _MOST_WEIGHTS // rows), 3 * fmt.block_size)
-    cols = draw(st.sampled_from([n * fmt.block_size for n in _BLOCKS if n * fmt.block_size <= most]))
+    fmt = draw(st.sampled_from(formats))
+    cols = draw(st.sampled_from([n * fmt.block_size for n in _BLOCKS if n * fmt.block_size <= _MOST_COLUMNS]))
+    rows = draw(st.sampled_from([n for n in _ROWS if n * cols <= _MOST_WEIGHTS]))
     scales = _often_the_first(draw, list(samples.SCALES)[: 3 if in_float16 else None])
     negative = draw(st.booleans()) and fmt.scheme.scale_type is ScaleType.FP16
     extreme = _often_the_first(draw, [False, True])
@@ -64,9 +64,8 @@ def weights(draw: Any, formats: list[Format], *, in_float16: bool = False) -> Sa
 @st.composite
 def activations(draw: Any, w: QTensor, precision: str, *, in_float16: bool = False) -> Sample[np.ndarray]:
     cols = w.shape[1]
-    batch = _often_the_first(
-        draw, [n for n in _BATCHES if n * cols <= _MOST_ACTIVATIONS or n < 4], share=0.25
-    )
+    # The choices do not depend on the columns, so that the batch stays as it is while those shrink.
+    batch = min(_often_the_first(draw, _BATCHES, share=0.25), max(3, _MOST_ACTIVATIONS // cols))
     kind = draw(st.sampled_from(list(samples.TOKENS)))
     magnitude, layout = _often_the_first(draw, _MAGNITUDES), _often_the_first(draw, list(samples.LAYOUTS))
     random = np.random.default_rng(draw(_seeds))
