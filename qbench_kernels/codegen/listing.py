@@ -25,12 +25,17 @@ def without_pins(assembly: str) -> str:
     return _PIN.sub("", assembly)
 
 
+def blocks(assembly: str) -> list[str]:
+    """Its basic blocks, each with the comments that say which loops it is in."""
+    return _BLOCK_START.split(assembly)
+
+
 def inner_loop(assembly: str) -> Loop:
     """The longest of the loops that hold no other."""
-    blocks, loops = _BLOCK_START.split(assembly), []
-    for header in (block for block in blocks if "This Inner Loop Header" in block):
+    parts, loops = blocks(assembly), []
+    for header in (block for block in parts if "This Inner Loop Header" in block):
         label = header.partition(":")[0]
-        rest = (block for block in blocks if f"in Loop: Header={label.lstrip('.L')} " in block)
+        rest = (block for block in parts if f"in Loop: Header={label.lstrip('.L')} " in block)
         found = _INSTRUCTION.findall("".join([header, *rest]))
         spills, reloads = (sum(word in operands for _, operands in found) for word in ("Spill", "Reload"))
         loops.append(Loop(label, Counter(mnemonic for mnemonic, _ in found), spills, reloads))

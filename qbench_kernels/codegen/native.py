@@ -58,9 +58,12 @@ def llvm_ir(emit: Emitter, isa: Isa, *parameters: Hashable) -> str:
     return str(_module(symbol(emit, isa, *parameters), emit, isa, parameters))
 
 
-def assembly(emit: Emitter, isa: Isa, *parameters: Hashable) -> str:
-    """With LLVM's comments on loops and spills. This works for instruction sets that the host cannot run."""
-    machine = _new_machine.__wrapped__(*_target(isa))
+def assembly(emit: Emitter, isa: Isa, *parameters: Hashable, cpu: str = "") -> str:
+    """With LLVM's comments on loops and spills. This works for instruction sets that the host cannot run.
+
+    `cpu` is LLVM's name for a core to compile for, in place of the host's.
+    """
+    machine = _new_machine.__wrapped__(*_target(isa, cpu))
     machine.set_asm_verbosity(True)
     return str(machine.emit_assembly(_module(symbol(emit, isa, *parameters), emit, isa, parameters)))
 
@@ -106,11 +109,11 @@ def _machine(isa: Isa) -> binding.TargetMachine:
     return _new_machine(*_target(isa))
 
 
-def _target(isa: Isa) -> tuple[str, str, str]:
+def _target(isa: Isa, cpu: str = "") -> tuple[str, str, str]:
     """LLVM's triple, CPU and features."""
-    if isa.runs_here():
+    if isa.runs_here() and not cpu:
         return _host_triple(), host.cpu_name(), host.feature_flags()
-    return f"{isa.architecture}-unknown-linux-gnu", "", ",".join(f"+{f}" for f in isa.features)
+    return f"{isa.architecture}-unknown-linux-gnu", cpu, ",".join(f"+{f}" for f in isa.features)
 
 
 def _host_triple() -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import SimpleNamespace
@@ -44,8 +43,7 @@ class Team(ctypes.Structure):
 
 def find_team(folders: Sequence[Path]) -> Team:
     """With the OpenMP runtime that is loaded already, since a second one aborts, or else one in `folders`."""
-    assert sys.platform == "win32"
-    kernel32, found = ctypes.WinDLL("kernel32"), Team(location=ctypes.addressof(_LOCATION))
+    kernel32, found = ctypes.CDLL("kernel32"), Team(location=ctypes.addressof(_LOCATION))
     _fill(found, kernel32, _IN_KERNEL32)
     kernel32.GetModuleHandleW.restype = ctypes.c_void_p
     for runtime in [_RUNTIME] if kernel32.GetModuleHandleW(_RUNTIME) else [f / _RUNTIME for f in folders]:

@@ -7,6 +7,7 @@ import operator
 from dataclasses import dataclass
 
 from qbench_kernels.codegen.isa.base import Isa
+from qbench_kernels.codegen.isa.step import Step
 from qbench_kernels.codegen.vector import F32, I8, I16, I32, Function, Value, Variable
 from qbench_kernels.cpu import arithmetic
 from qbench_kernels.cpu.layout import Layout
@@ -28,6 +29,7 @@ class QuantizedBlock:
     accumulator_bits: int
     group_size: int  # if not zero, each group has its sum as an int16, for the group mins
     has_sum: bool  # the block's sum, scaled, as a float32, for a lone block min
+    step: Step  # which places the codes
 
     @property
     def scale_at(self) -> int:
@@ -51,7 +53,7 @@ def quantized_block(scheme: Scheme, isa: Isa, plan: arithmetic.Arithmetic) -> Qu
     group_size = scheme.group_size if scheme.group_mins else 0
     has_sum = bool(scheme.min_sign) and not group_size
     return QuantizedBlock(
-        scheme.block_size, plan.run, plan.zero_point, isa.accumulator_bits, group_size, has_sum
+        scheme.block_size, plan.run, plan.zero_point, isa.accumulator_bits, group_size, has_sum, plan.step
     )
 
 
@@ -84,7 +86,8 @@ def quantize_token(
             scaled = (source + strip * (4 * width)).load(F32 * width) * inverse
             codes = (scaled + _ROUNDER).view(I32) - _ROUNDER_BITS
             # The clamp is for NaN alone, and lets x86 narrow with its saturating packs.
-            (out + strip * width).store(codes.max(-128).min(127).to(I8))
+            room, narrow = out + strip * width, codes.max(-128).min(127).to(I8)
+            record.step.pack_activations(narrow, room, token, tokens, record.record_bytes)
             _store_sums(record, codes, out, strip)
             block_sum.set(block_sum.get() + codes.fold(operator.add))
         if record.zero_point and record.run > width:

@@ -6,9 +6,11 @@ import functools
 from dataclasses import dataclass
 
 from qbench_kernels.codegen.isa.base import Isa
+from qbench_kernels.codegen.isa.step import Step
 from qbench_kernels.planes import Scheme
 
 ACTIVATION_PEAK = 127
+DOT_PRODUCT = Step()
 _INT16_MAX = 32767
 
 
@@ -23,6 +25,7 @@ class Arithmetic:
     moves_sign: bool = False
     folds: bool = False  # whether codes are multiplied by their group's scale first, so that a run is a block
     in_floats: bool = False  # whether runs are scaled and summed as floats
+    step: Step = DOT_PRODUCT
 
 
 def can_fold(scheme: Scheme, isa: Isa) -> bool:
@@ -37,10 +40,10 @@ def can_fold(scheme: Scheme, isa: Isa) -> bool:
 
 
 @functools.cache
-def derive(scheme: Scheme, isa: Isa, folds: bool = False) -> Arithmetic:
+def derive(scheme: Scheme, isa: Isa, folds: bool = False, step: Step = DOT_PRODUCT) -> Arithmetic:
     """Folding changes no sum: it only moves work from each token to each weight."""
     if folds:
-        return Arithmetic(-_folded_range(scheme)[0], scheme.block_size, folds=True)
+        return Arithmetic(-_folded_range(scheme)[0], scheme.block_size, folds=True, step=step)
     low, high = min(scheme.codes.values), max(scheme.codes.values)
     # A signed operand takes the stored integer as it is too, where that fits: it saves a subtraction.
     has_zero_point = isa.unsigned_weights or (scheme.codes.table is None and scheme.codes.bits < 8)
@@ -48,7 +51,7 @@ def derive(scheme: Scheme, isa: Isa, folds: bool = False) -> Arithmetic:
     if isa.accumulator_bits == 32:
         fits = scheme.group_size * peak * ACTIVATION_PEAK <= _INT16_MAX
         in_floats = bool(scheme.group_scales) and isa.scales_in_floats and not (fits or can_fold(scheme, isa))
-        return Arithmetic(zero_point, scheme.group_size, fits, in_floats=in_floats)
+        return Arithmetic(zero_point, scheme.group_size, fits, in_floats=in_floats, step=step)
 
     # Each int16 takes half of a run's products. It may wrap on the way, since only its final value
     # counts, and that is free of the zero point. But no single pair of products may saturate.

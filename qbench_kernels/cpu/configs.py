@@ -74,10 +74,10 @@ def _pays_to_unpack(problem: Problem) -> bool:
 def _gemm_tile(problem: Problem) -> tuple[int, int]:
     """Panels and tokens for unpacked weights."""
     isa = problem.isa
-    panels = 4 if isa.registers > 16 and isa.lanes == 4 else 2
     if problem.precision == "float":
+        panels = 4 if isa.registers > 16 and isa.lanes == 4 else 2
         return max(3, panels), isa.registers // 2 // panels
-    return panels, 4  # with 32 registers, a cell's accumulator, sum and total then each have one
+    return 2, 4  # with 32 registers, a cell's accumulator, sum and total then each have one
 
 
 def _gemv_tile(problem: Problem) -> tuple[int, int]:

@@ -7,10 +7,11 @@ from collections.abc import Iterable, Sequence
 from functools import reduce
 
 from qbench_kernels.codegen.isa.base import Isa
+from qbench_kernels.codegen.isa.step import Cell
 from qbench_kernels.codegen.vector import CACHE_LINE, F32, Function, Value, Variable
 from qbench_kernels.cpu import activations
 from qbench_kernels.cpu.layout import Layout
-from qbench_kernels.cpu.microkernel import Cell, Running, Tile, panel_streams
+from qbench_kernels.cpu.microkernel import Running, Tile, panel_streams
 from qbench_kernels.cpu.operands import FloatOperands
 from qbench_kernels.cpu.records import PackedRecord, top_byte
 

@@ -12,18 +12,16 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from qbench_kernels.codegen.isa.base import Isa
+from qbench_kernels.codegen.isa.step import Cell, Step, StepWeights
 from qbench_kernels.codegen.vector import CACHE_LINE, F32, I32, Function, Value, Variable
 from qbench_kernels.cpu import activations, arithmetic
 from qbench_kernels.cpu.layout import Layout
 from qbench_kernels.cpu.operands import IntOperands, UnpackedInts, unpacked_int_bytes
 from qbench_kernels.cpu.records import PackedRecord
-
-Cell = tuple[int, int]  # token, panel
 
 
 @dataclass(frozen=True)
@@ -33,6 +31,7 @@ class Tile:
     unpacked: bool  # whether it reads what `unpack_ints` or `unpack_floats` wrote
     prefetch: int  # how many bytes ahead of a packed stream; 0 for not at all
     folds: bool = False  # see `Arithmetic`
+    step: Step = arithmetic.DOT_PRODUCT
 
     @property
     def label(self) -> str:
@@ -85,10 +84,11 @@ def int8_microkernel(
 ) -> None:
     """Integer sums are exact and become floats once a block, so every tile gives the same bits."""
     scheme, streams = layout.scheme, panel_streams(tile, weights, panel_stride, live)
-    plan = arithmetic.derive(scheme, isa, tile.folds)
+    plan = arithmetic.derive(scheme, isa, tile.folds, tile.step)
     record = activations.quantized_block(scheme, isa, plan)
     # Beside the accumulators, a step needs its weights, two broadcasts or products, and a mask.
-    spare = isa.registers - len(tile.cells) - tile.panels - 4
+    spare = isa.registers - len(tile.cells) - tile.panels * tile.step.columns // 4 - 4
+    spare -= tile.tokens * isa.holds_activations
     # Otherwise the sums are the accumulators.
     sums_apart = layout.strips > 1 and not (plan.moves_sign or plan.folds)
     sums_fit = not sums_apart or spare >= len(tile.cells)
@@ -122,6 +122,9 @@ def int8_microkernel(
 
         for p, panel in enumerate(panels):
             scale = panel.scale()
+            if p and scheme.group_mins and totals_fit and isa.registers > 16:
+                # Or LLVM keeps every token's group sums from the panel before, and spills them.
+                tokens = [token.opaque() for token in tokens]
             for t, token in enumerate(tokens):
                 x_scale = isa.broadcast_one(token + record.scale_at, F32)
                 whole = sums[t, p] if plan.in_floats else sums[t, p].to(F32)
@@ -153,18 +156,15 @@ class _Run:
         group = self.strip * (self.layout.strip_size // scheme.group_size) + self.first // scheme.group_size
         if self.plan.moves_sign:
             scales = [panel.multiplier(group) for panel in self.panels]
-            for weights, x in self._steps():
-                terms = ((sums[t, p], weights[p], x(t), scales[p]) for t, p in cells)
+            for step, weights in self._steps():
+                x = functools.cache(functools.partial(self._activations, step))
+                terms = ((sums[t, p], weights[p][0], x(t), scales[p]) for t, p in cells)
                 for cell, total in zip(cells, isa.signed_dots(terms), strict=True):
                     sums[cell] = total
             return
         starts = [None if self.plan.folds else self._start(token) for token in self.tokens]
-        accumulators: Sequence[Any] = [sums[t, p] if self.plan.folds else starts[t] for t, p in cells]
-        for weights, x in self._steps():
-            accumulators = isa.dots(
-                (acc, weights[p], x(t)) for acc, (t, p) in zip(accumulators, cells, strict=True)
-            )
-        for acc, (t, p) in zip(accumulators, cells, strict=True):
+        firsts = {(t, p): sums[t, p] if self.plan.folds else starts[t] for t, p in cells}
+        for (t, p), acc in self.plan.step.accumulate(isa, firsts, self._steps(), self._room_of).items():
             sums[t, p] = acc if self.plan.folds else self.panels[p].add_scaled(sums[t, p], acc, group)
 
     def _start(self, token: Value) -> Value | None:
@@ -174,15 +174,17 @@ class _Run:
             self.isa.broadcast_one(token + record.starts_at + index * 4, I32) if record.zero_point else None
         )
 
-    def _steps(self) -> Iterator[tuple[list[Value], Callable[[int], Value]]]:
-        """Each quad's weights by panel, and its activations by token, loaded late to spare registers."""
-        run = min(self.plan.run, self.layout.strip_size)
-        for step in range(self.first // 4, (self.first + run) // 4):
-            weights = [panel.quad(self.strip, step) for panel in self.panels]
-            yield weights, functools.cache(functools.partial(self._activations, step))
+    def _steps(self) -> Iterator[StepWeights]:
+        """Each step's weights are loaded only when it is taken, to spare registers."""
+        run, columns = min(self.plan.run, self.layout.strip_size), self.plan.step.columns
+        for step in range(self.first // columns, (self.first + run) // columns):
+            yield step, [panel.vectors(self.strip, step) for panel in self.panels]
+
+    def _room_of(self, token: int) -> Value:
+        return self.tokens[token] + self.strip * self.layout.strip_size
 
     def _activations(self, step: int, token: int) -> Value:
-        return self.isa.broadcast(self.tokens[token] + self.strip * self.layout.strip_size, step, I32)
+        return self.isa.broadcast(self._room_of(token), step, I32)
 
 
 def _sum_of_mins(isa: Isa, panel: UnpackedInts, group_sums: Value) -> Value:

@@ -24,8 +24,8 @@ class _Slots:
         self.min = self.scale + 1
         self.count = self.min + abs(scheme.min_sign)
 
-    def of_quad(self, strip: Value, step: int) -> Value:
-        return strip * self.per_strip + (self.codes + step)
+    def of_quad(self, strip: Value, quad: int) -> Value:
+        return strip * self.per_strip + (self.codes + quad)
 
 
 def unpacked_int_bytes(isa: Isa, layout: Layout, plan: Arithmetic) -> int:
@@ -42,8 +42,13 @@ class UnpackedInts:
     def slot(self, index: Value | int) -> Value:
         return self._address + index * self._isa.vector_bytes
 
-    def quad(self, strip: Value, step: int) -> Value:
-        return self.slot(self._slots.of_quad(strip, step)).load(self._isa.ints)
+    def vectors(self, strip: Value, step: int) -> list[Value]:
+        """The weights of one of the plan's steps."""
+        return [self.slot(self._slots.of_quad(strip, quad)).load(self._isa.ints) for quad in self.quads(step)]
+
+    def quads(self, step: int) -> range:
+        count = self._plan.step.columns // 4
+        return range(count * step, count * (step + 1))
 
     def min_pairs(self) -> list[Value]:
         """The group mins as int16, two to a lane."""
@@ -99,11 +104,14 @@ class IntOperands(UnpackedInts):
             for index, (even, odd) in enumerate(zip(mins[::2], mins[1::2], strict=True)):
                 self.slot(self._slots.min_pairs + index).store(even & 0xFFFF | odd << 16)
 
-    def quad(self, strip: Value, step: int) -> Value:
-        stored, scheme = self._record.stored_codes(strip, step), self._scheme
+    def vectors(self, strip: Value, step: int) -> list[Value]:
+        return self._plan.step.pack_weights([self._quad(strip, quad) for quad in self.quads(step)])
+
+    def _quad(self, strip: Value, quad: int) -> Value:
+        stored, scheme = self._record.stored_codes(strip, quad), self._scheme
         if not self._plan.folds:
             return self._record.values(stored, scheme.codes, self._plan.zero_point)
-        group = strip * (self._strip_size // scheme.group_size) + 4 * step // scheme.group_size
+        group = strip * (self._strip_size // scheme.group_size) + 4 * quad // scheme.group_size
         scale = (self._folded + group * self._isa.vector_bytes).load(I16 * (2 * self._isa.lanes))
         # Two bytes in each 16-bit product. Whatever one borrows from the other, the sum gives back.
         shift = scale * (-0x0101 * scheme.codes.offset) + 0x0101 * self._plan.zero_point
@@ -127,8 +135,10 @@ def unpack_ints(
             isa, layout, plan, record, buffer + block * unpacked_int_bytes(isa, layout, plan)
         )
         with f.range(layout.strips) as strip:
-            for step in range(layout.strip_size // 4):
-                operands.slot(slots.of_quad(strip, step)).store(operands.quad(strip, step))
+            for step in range(layout.strip_size // plan.step.columns):
+                places = [operands.slot(slots.of_quad(strip, quad)) for quad in operands.quads(step)]
+                for place, vector in zip(places, operands.vectors(strip, step), strict=True):
+                    place.store(vector)
         operands.slot(slots.scale).store(operands.scale())
         if layout.scheme.min_sign:
             operands.slot(slots.min).store(operands.min())

@@ -52,6 +52,13 @@ def _even_share(total: int, most: int, multiple: int = 1) -> int:
     return _ceil_div(_ceil_div(total, _ceil_div(total, max(1, most))), multiple) * multiple
 
 
+def _tile_tokens(problem: Problem, config: Config) -> int:
+    """Whole steps, unless there are too few tokens."""
+    is_int8 = problem.precision == "int8"
+    multiple = problem.isa.step_for(config.tokens).tokens if is_int8 else 1
+    return min(problem.tokens, _even_share(problem.tokens, config.tokens, multiple))
+
+
 class Plan:
     """A product as two steps: `prepare` turns x into records, and `multiply` reads them.
 
@@ -73,7 +80,7 @@ class Plan:
             strips=layout.strips,
             packed_bytes=layout.record_bytes,
             tile_panels=config.panels,
-            tile_tokens=_even_share(problem.tokens, config.tokens),
+            tile_tokens=_tile_tokens(problem, config),
         )
         _choose_kernels(nest, problem, config, 0 if experts else problem.tokens % nest.tile_tokens)
         _split_work(nest, problem, config, experts)
@@ -106,17 +113,18 @@ class Plan:
 def arithmetic_of(problem: Problem, unpack: bool, tile_tokens: int) -> arithmetic.Arithmetic:
     """Folding takes an operation for each quad, and saves one for every four quads of each token."""
     scheme, isa = problem.layout.scheme, problem.isa
-    return arithmetic.derive(scheme, isa, (unpack or tile_tokens > 4) and arithmetic.can_fold(scheme, isa))
+    folds = (unpack or tile_tokens > 4) and arithmetic.can_fold(scheme, isa)
+    return arithmetic.derive(scheme, isa, folds, isa.step_for(tile_tokens))
 
 
 def microkernel_of(problem: Problem, config: Config) -> tuple[native.Emitter, microkernel.Tile]:
     """The one for whole tiles. Tokens that are left over get the same with fewer."""
-    tokens, is_int8 = _even_share(problem.tokens, config.tokens), problem.precision == "int8"
-    folds = is_int8 and arithmetic_of(problem, config.unpack, tokens).folds
-    tile = microkernel.Tile(
-        config.panels, tokens, config.unpack, 0 if config.unpack else config.prefetch, folds
-    )
-    return microkernel.int8_microkernel if is_int8 else float_microkernel, tile
+    tokens = _tile_tokens(problem, config)
+    tile = microkernel.Tile(config.panels, tokens, config.unpack, 0 if config.unpack else config.prefetch)
+    if problem.precision == "float":
+        return float_microkernel, tile
+    plan = arithmetic_of(problem, config.unpack, tokens)
+    return microkernel.int8_microkernel, replace(tile, folds=plan.folds, step=plan.step)
 
 
 def _choose_kernels(nest: loops.Nest, problem: Problem, config: Config, left_over: int) -> None:

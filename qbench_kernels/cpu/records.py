@@ -74,12 +74,14 @@ class PackedRecord:
     def _quad(self, words: Value, pieces: Sequence[Piece]) -> Value:
         def part(piece: Piece) -> Value:
             word = (words + piece.word * self._isa.vector_bytes).load(self._isa.ints)
+            word = word.view(I8) if self._isa.shifts_bytes else word
             moved = (
                 word >> piece.shift - piece.low
                 if piece.shift >= piece.low
                 else word << piece.low - piece.shift
             )
-            return moved & ((1 << piece.bits) - 1 << piece.low) * EVERY_BYTE
+            mask = (1 << piece.bits) - 1 << piece.low
+            return (moved & mask * (1 if self._isa.shifts_bytes else EVERY_BYTE)).view(I32)
 
         return functools.reduce(operator.or_, map(part, pieces))
 

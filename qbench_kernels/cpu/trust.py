@@ -19,11 +19,11 @@ from qbench_kernels.planes import Levels, Planes, Scheme
 
 _ROWS, _COLS = 32, 256
 _ROUNDING = 1e-5  # float32's, as a share of the sum of the products' magnitudes
-# The smallest tiles that take each kind of instruction: a GEMV that looks up codes which fill a byte, and a
+# Small tiles that take each kind of instruction: a GEMV that looks up codes which fill a byte, and a
 # GEMM with a zero point and group scales.
 _CASES = (
     (Scheme(32, Levels(4, table=tuple(range(-127, 128, 16)))), Config(1, 1, False, 0, _ROWS, 1, 0)),
-    (Scheme(128, Levels(4, 8), group_scales=Levels(6, 32)), Config(1, 2, True, 0, _ROWS, 2, 0)),
+    (Scheme(128, Levels(4, 8), group_scales=Levels(6, 32)), Config(1, 5, True, 0, _ROWS, 5, 0)),
 )
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from qbench_kernels import host
+from qbench_kernels.codegen.isa.step import Step
 from qbench_kernels.codegen.vector import F32, I8, I16, I32, Function, Type, Value
 
 
@@ -28,6 +29,10 @@ class Isa:
 
     # Whether a conversion and a float multiply-add are cheaper than a 32-bit multiply and an add.
     scales_in_floats: ClassVar[bool] = False
+    # Whether bytes shift on their own, so that their top bits need no mask.
+    shifts_bytes: ClassVar[bool] = False
+    # Whether `broadcast` keeps a register for each token across steps.
+    holds_activations: ClassVar[bool] = False
 
     def __hash__(self) -> int:
         return hash(self.name)  # it is in the key of every kernel, and its fields take long to hash
@@ -46,6 +51,10 @@ class Isa:
     @property
     def floats(self) -> Type:
         return F32 * self.lanes
+
+    def step_for(self, tokens: int) -> Step:
+        """What a tile of this many tokens multiplies with."""
+        return Step()
 
     def broadcast_one(self, address: Value, element: Type) -> Value:
         """The 32-bit value at `address`, in every lane."""

@@ -2,6 +2,7 @@
 
 import io
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -163,6 +164,8 @@ def test_vnni_scales_its_sums_rightly_in_16_bits_and_in_32(name):
 @pytest.mark.parametrize("isa_name", ["avx512vnni", "avxvnni"])
 @pytest.mark.parametrize(("name", "precision"), [("q2_k", "int8"), ("mxfp4", "int8"), ("nvfp4", "float")])
 def test_vnni_plans_compile_with_nothing_left_to_link(isa_name, name, precision, monkeypatch):
+    if sys.platform != "linux" and isa.known()[isa_name].runs_here():
+        pytest.skip("this host's object files are not ELF")
     objects = []
     monkeypatch.setattr(native, "address", lambda *key: objects.append(native.object_file("k", *key)) or 1)
     target = isa.known()[isa_name]
