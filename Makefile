@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test gpu cuda-checks lint install
+.PHONY: demo test gpu cuda-checks platforms lint install
 
 demo: install
 	$(BIN)/python -m qbench qmatmul --shape 4096x11008
@@ -27,6 +27,9 @@ cuda-checks-%: install
 	$(BIN)/python bench/gpu_assembly.py --variant all --format all --dtype all --arch all --rotate format,dtype
 	$(BIN)/python bench/gpu_assembly.py --variant "matmul 4x16x3" --format all --dtype all --rotate dtype
 	$(BIN)/python -m pytest -n auto tests/cuda
+
+platforms: install
+	PYTHON=$(BIN)/python tests/platforms.sh
 
 lint: install
 	$(BIN)/ruff check .
