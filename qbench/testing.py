@@ -55,7 +55,8 @@ def check_kernel(
     """Raise an AssertionError with the smallest case found that `kernel` gets wrong, as its `w` and `x`.
 
     `kernel(w)` takes a QTensor on `device`, and returns `multiply(x)` for NumPy arrays or torch tensors.
-    Each format gets so many `examples`: by default 500 shared among them, and at least 60 each.
+    Each format gets so many `examples`: by default 500 shared among them, and at least 60 each. From 60
+    on, a few fixed shapes follow, each as the second call of one `multiply`.
     """
     __tracebackhide__ = True
     if not callable(kernel):
@@ -69,5 +70,8 @@ def check_kernel(
     if not isinstance(examples, int) or examples < 1:
         raise ValueError(f"examples must be a positive integer, not {examples!r}")
     for fmt in chosen:
-        if failure := search.Search(kernel, precision, device).counterexample(fmt, examples):
+        failure = (searching := search.Search(kernel, precision, device)).counterexample(fmt, examples)
+        if not failure and examples >= _FEWEST_FOR_A_FORMAT:  # fewer ask for a quick look
+            failure = searching.at_the_corners(fmt)
+        if failure:
             raise failure

@@ -125,7 +125,7 @@ def blas() -> list[str]:
 
 
 @contextlib.contextmanager
-def thread_counts(threads: int, *, with_torch: bool) -> Iterator[None]:
+def thread_counts(threads: int, *, with_torch: bool, with_numba: bool = False) -> Iterator[None]:
     """The same number of threads for qbench, the loaded BLAS libraries and torch."""
     with contextlib.ExitStack() as restore:
         if with_torch:
@@ -133,6 +133,11 @@ def thread_counts(threads: int, *, with_torch: bool) -> Iterator[None]:
 
             restore.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
+        if with_numba:
+            import numba
+
+            restore.callback(numba.set_num_threads, numba.get_num_threads())
+            numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
         restore.enter_context(threadpoolctl.threadpool_limits(threads, user_api="blas"))
         restore.callback(set_num_threads, get_num_threads())
         set_num_threads(threads)

@@ -21,6 +21,7 @@ from qbench_kernels.formats.format import Format
 
 Kernel = Callable[[QTensor], Multiply]
 
+_CORNERS = ((3, 1, 0), (3, 1, 2), (257, 2, 131))  # rows, blocks and tokens
 _MOST_COLUMNS_READ = 1024  # one at a time, which takes a square of activations
 
 
@@ -67,10 +68,25 @@ class Search:
             self._look_for_a_misread_weight(failures[-1])
         return failures[-1] if failures else None
 
-    def _failure(self, w: QTensor, x: np.ndarray, traits: list[str]) -> Counterexample | None:
+    def at_the_corners(self, fmt: Format) -> Counterexample | None:
+        """Shapes that a search seldom draws, each as a second call, in which stale buffers show."""
+        random = np.random.default_rng(0)
+        for rows, blocks, batch in _CORNERS:
+            cols = blocks * fmt.block_size
+            w = samples.weights(
+                fmt, rows, cols, random, scales="ordinary scales", negative=False, extreme=False
+            )
+            x = samples.exact_activations(batch, cols)
+            if failure := self._failure(w, x, ["an earlier call with -x"], earlier=-x):
+                return failure
+        return None
+
+    def _failure(
+        self, w: QTensor, x: np.ndarray, traits: list[str], earlier: np.ndarray | None = None
+    ) -> Counterexample | None:
         given, placed, cause = x.copy(), w.to(self.device), None
         try:
-            y, argument = self._product(placed, x)
+            y, argument = self._product(placed, x, earlier)
         except Exception as error:
             cause = error
             problem = f"{describe(w, x, self.precision)}: the kernel raised {type(error).__name__}: {error}"
@@ -88,10 +104,13 @@ class Search:
         failure.w, failure.x, failure.__cause__ = placed, x, cause
         return failure
 
-    def _product(self, w: QTensor, x: np.ndarray) -> tuple[Any, Any]:
+    def _product(self, w: QTensor, x: np.ndarray, earlier: np.ndarray | None = None) -> tuple[Any, Any]:
         """The result, and x as the kernel got it."""
         multiply = self.kernel(w)
-        argument = input_converter(multiply, w)(x)
+        converted = input_converter(multiply, w)
+        if earlier is not None:
+            multiply(converted(earlier))
+        argument = converted(x)
         return multiply(argument), argument
 
     def _answers_in_float16(self, fmt: Format) -> bool:

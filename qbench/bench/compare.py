@@ -72,7 +72,18 @@ def compare(before: Record, after: Record) -> Comparison:
     changes = [_change(*pair) for pair in quiet]
     for change, p in zip(changes, holm([change.p for change in changes]), strict=True):
         change.p = p
-    broken = {entry.name: entry for entry in after.entries if entry.failed and entry.name in old}
+    failed = {entry.name: entry for entry in after.entries if entry.failed}
+    # A case that cannot even be made has one entry, under the case's name, for all its implementations.
+    whole = {
+        str(e.parameters.get("case", e.name)): e
+        for e in failed.values()
+        if e.parameters.get("implementation") == ""
+    }
+    broken = {
+        name: replace(failure, name=name)
+        for name, entry in old.items()
+        if name not in new and (failure := failed.get(name) or whole.get(str(entry.parameters.get("case"))))
+    }
     return Comparison(
         changes,
         [name for name in old if name not in new and name not in broken],

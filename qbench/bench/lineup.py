@@ -69,6 +69,7 @@ class Lineup:
     case: str = ""  # in place of the instance's name
     baselines: Collection[str] = ()  # entrants of which only the fastest matters
     checks_itself: bool = True  # or else the first entrant runs even if it is not wanted, as the reference
+    has_users_code: bool = False  # as kernels, which may run on Numba's threads
 
     @classmethod
     def of(cls, made: Any) -> Lineup:

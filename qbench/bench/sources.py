@@ -47,8 +47,11 @@ def _load_python(path: Path) -> list[Benchmark]:
 
 def execute(path: Path) -> ModuleType:
     """A user's Python file, as a module."""
-    # Under a name of its own, since the file may well be called as a module is: softmax.py, random.py.
-    name = f"_qbench_file_{len(sys.modules)}"
+    # Caches such as Numba's record the module's name. But the file may be called as another module is.
+    is_free = path.stem.isidentifier() and path.stem not in sys.modules
+    other = importlib.util.find_spec(path.stem) if is_free else None
+    is_free = is_free and (not other or Path(other.origin or "").resolve() == path.resolve())
+    name = path.stem if is_free else f"_qbench_file_{len(sys.modules)}"
     spec = importlib.util.spec_from_loader(name, loader=None, origin=str(path))
     module = sys.modules[name] = importlib.util.module_from_spec(spec)  # type: ignore[arg-type]
     module.__file__ = str(path.resolve())

@@ -66,7 +66,8 @@ class Trial:
         return list(best.values())
 
     def _thread_counts(self) -> contextlib.AbstractContextManager[None]:
-        return machine.thread_counts(self._threads, with_torch="torch" in sys.modules)
+        with_numba = self._lineup.has_users_code and "numba" in sys.modules  # asking starts its thread pool
+        return machine.thread_counts(self._threads, with_torch="torch" in sys.modules, with_numba=with_numba)
 
     def _entry(self, label: str) -> Entry:
         if label not in self._entries:

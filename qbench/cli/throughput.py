@@ -66,6 +66,8 @@ def throughput(
     counts = options.parse_counts(threads, "--threads") if threads else [qbench.get_num_threads()]
     if max(counts) > MAX_THREADS:
         raise ValueError(f"--threads must be at most {MAX_THREADS}, not {max(counts)}")
+    if ik_lib and not ik_lib.is_file():
+        raise ValueError(f"there is no ik_llama.cpp library or program at {ik_lib}")
     plan = suite.Plan(
         prompts=prompts,
         generations=generations,

@@ -81,7 +81,9 @@ def _lineup(plan: Plan, format: str, shape: Shape, batch: int) -> Lineup:
         for each in contenders
     }
     dense = [each.name for each in contenders if each.kind == "dense"]
-    return Lineup(entrants, (format, shape, where), f"{problem}/{where}", dense)
+    return Lineup(
+        entrants, (format, shape, where), f"{problem}/{where}", dense, has_users_code=bool(plan.kernels)
+    )
 
 
 def _variants(

@@ -130,6 +130,29 @@ def test_the_runners_conditions_apply(run, command, option, mark):
         assert ("peak_bytes" in entry.counters) == (option == "--memory")
 
 
+def test_a_kernel_may_not_quantize_when_only_floats_are_timed(run):
+    Path("coarse.py").write_text(
+        "def k(w):\n return lambda x: x.astype('f2').astype('f4') @ w.dequantize().T"
+    )
+    line = f"{SMALL} --kernel coarse.py:k --only coarse"
+    assert (run(line)[0], run(f"{line} --precision float")[0]) == (0, 1)
+
+
+def test_a_file_runs_under_its_own_name_and_with_numbas_threads_set(run):
+    body = "import numba\ndef k(w):\n print(__name__, numba.get_num_threads())\n"
+    Path("told.py").write_text(body + " return lambda x: x @ w.dequantize().T")
+    assert "told 1\n" in run(f"{SMALL} --kernel told.py:k --only told --threads 1")[1]
+
+
+def test_the_gate_fails_a_case_that_can_no_longer_be_made(run):
+    head = "from qbench import bench\n@bench.benchmark\ndef f():\n return "
+    for name, cases in {"a": "{'one': int, 'two': int}", "b": "1 / 0"}.items():
+        Path("cases.py").write_text(f"{head}{cases}\n@bench.benchmark\ndef g():\n return int")
+        run(f"run cases.py --iters 20 --json {name}.json")
+    status, out, err = run("compare a.json b.json --fail-above 100000%")
+    assert status == 1 and "ZeroDivisionError" in out + err
+
+
 def test_only_must_name_a_kernel(run):
     status, _, err = run(f"{SMALL} --only qbnech")
     assert status == 2 and "--only left nothing to time" in err

@@ -164,3 +164,24 @@ qbench.testing.check_kernel(lambda w: lambda x: x @ w.dequantize().T, "q8_0", ex
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def wrong_in_large_tiles(w):
+    def multiply(x):
+        y = x @ w.dequantize().T
+        if min(y.shape) > 128:
+            y[-1, -1] += 1e3 * np.abs(y).max()
+        return y
+
+    return multiply
+
+
+def stale(w):
+    results = {}
+    return lambda x: results.setdefault(x.shape, x @ w.dequantize().T) if len(x) > 1 else x @ w.dequantize().T
+
+
+@pytest.mark.parametrize("kernel", [wrong_in_large_tiles, stale])
+def test_large_shapes_and_second_calls_are_always_tried(kernel):
+    with pytest.raises(AssertionError, match="an earlier call"):
+        testing.check_kernel(kernel, "q8_0", examples=60)
