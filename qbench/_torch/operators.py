@@ -36,7 +36,8 @@ def handle_for(weight: QTensor) -> torch.Tensor:
 
 def shared_handle(weight: QTensor) -> torch.Tensor:
     """For weights that no layer holds. Its name lasts as long as they do, even if a tracer keeps a copy."""
-    numbers = _shared_name(weight)
+    id(weight)  # for the guard that dynamo then puts on its identity
+    numbers = weight._shared_name()  # type: ignore[attr-defined]
     if torch.compiler.is_dynamo_compiling():  # which mixes up tensors that come from one constant function
         return torch.tensor(numbers, device="cpu")
     return _as_handle(_shared[weight])
@@ -47,6 +48,10 @@ def _shared_name(weight: QTensor) -> tuple[int, ...]:
     if weight not in _shared:  # it names a twin, since a value that held its key would never be freed
         _shared.setdefault(weight, _new_name(QTensor._wrap(weight._storage, weight.shape)))
     return tuple(_shared[weight].tolist())
+
+
+# Dynamo in torch 2.10 passes a constant function no object but its `self`.
+QTensor._shared_name = _shared_name  # type: ignore[attr-defined]
 
 
 @functools.cache

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 import qbench
@@ -6,14 +8,22 @@ from qbench.bench import roofline
 
 
 @pytest.fixture
-def run(capsys):
+def run(capsys, monkeypatch, tmp_path):
     def run_command(line, *more):
         with pytest.raises(SystemExit) as stop:
             cli.main([*line.split(), *map(str, more)])
         return stop.value.code, *capsys.readouterr()
 
     threads = qbench.get_num_threads()
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    before = set(sys.modules)
     yield run_command
+    # A user's files end with a real command's process.
+    for name in sys.modules.keys() - before:
+        if str(getattr(sys.modules[name], "__dict__", {}).get("__file__")).startswith(
+            str(tmp_path.resolve())
+        ):
+            del sys.modules[name]
     qbench.set_num_threads(threads)
 
 

@@ -113,7 +113,7 @@ def test_a_kernel_that_cannot_be_found_is_named(run, kernel, cause):
 
 def test_a_kernel_prepares_each_cold_copy_once_for_all_batches(run, monkeypatch):
     monkeypatch.setattr(workload, "copies", lambda *_: 3)
-    Path("counted.py").write_text("from mine import *\ndef kernel(w):\n print('prepared')\n return right(w)")
+    Path("counted.py").write_text(KERNELS + "def kernel(w):\n print('prepared')\n return right(w)")
     status, out, _ = run(f"{SMALL} --batch 5 --kernel counted.py:kernel --only counted")
     assert (status, out.count("prepared"), "qbench int8" in out) == (0, 3, False)
 
