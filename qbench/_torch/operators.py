@@ -37,7 +37,7 @@ def handle_for(weight: QTensor) -> torch.Tensor:
 def shared_handle(weight: QTensor) -> torch.Tensor:
     """For weights that no layer holds. Its name lasts as long as they do, even if a tracer keeps a copy."""
     id(weight)  # for the guard that dynamo then puts on its identity
-    numbers = weight._shared_name()  # type: ignore[attr-defined]
+    numbers = weight._shared_name()
     if torch.compiler.is_dynamo_compiling():  # which mixes up tensors that come from one constant function
         return torch.tensor(numbers, device="cpu")
     return _as_handle(_shared[weight])
