@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -82,22 +82,22 @@ class Probes:
 class Survey:
     """The limits while one case is timed."""
 
-    def __init__(self, probes: Probes, clock: Callable[[], float] = time.perf_counter) -> None:
-        self._probes, self._clock = probes, clock
+    def __init__(self, probes: Probes) -> None:
+        self._probes = probes
         self._rates = {name: timing.Timing() for name in LIMITS}
         self.probe()
 
     @property
     def is_due(self) -> bool:
-        return self._clock() >= self._due
+        return time.perf_counter() >= self._due
 
     def probe(self) -> None:
-        start = self._clock()
+        start = time.perf_counter()
         for name, rate in dataclasses.asdict(self._probes.take()).items():
             self._rates[name].samples.append(rate)
         # The first probe also compiles and allocates.
         is_first = len(self._rates["memory"].samples) == 1
-        self._due = start + (self._clock() - start) / _PROBING_SHARE * (not is_first)
+        self._due = start + (time.perf_counter() - start) / _PROBING_SHARE * (not is_first)
 
     def finish(self) -> None:
         self.probe()

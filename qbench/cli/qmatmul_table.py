@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from qbench.bench import export, stability
+from qbench.bench.plot_data import thread_count
 from qbench.bench.record import Entry
 from qbench.cli.output import Row, figure, table
 from qbench.suites.qmatmul import fastest, seconds
@@ -53,8 +54,7 @@ def render(cases: Sequence[Sequence[Entry]], sources: Mapping[str, Layers], noun
 def title(entry: Entry) -> str:
     (rows, cols), name = _matrix(entry)
     batch, device = entry.parameters["batch"], entry.parameters["device"]
-    threads = "1 thread" if entry.threads == 1 else f"{entry.threads} threads"
-    return f"{name} {rows}x{cols}, batch {batch}, {threads if device == 'cpu' else device}"
+    return f"{name} {rows}x{cols}, batch {batch}, {thread_count(entry) if device == 'cpu' else device}"
 
 
 def _matrix(entry: Entry) -> Matrix:
@@ -106,12 +106,11 @@ def _case_rows(entries: Sequence[Entry], tensors: Mapping[Matrix, Sequence[str]]
 def _share(entry: Entry) -> str:
     if (limit := entry.parameters.get("roofline_limit")) is None:
         return "-"
-    mark = "!" if entry.parameters["measuring_fault"] else "~" * bool(_doubt(entry))
-    return f"{mark}{entry.counters['roofline_share']:.0%} {_LIMITS[limit]:3}"
+    return f"{export.roofline_share(entry)} {_LIMITS[limit]:3}"
 
 
 def _doubt(entry: Entry) -> str:
-    return entry.parameters.get("roofline_doubt", "") if "roofline_limit" in entry.parameters else ""
+    return export.roofline_doubt(entry) if "roofline_limit" in entry.parameters else ""
 
 
 def _short(value: float) -> str:
