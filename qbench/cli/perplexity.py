@@ -28,9 +28,9 @@ def perplexity(
 ) -> None:
     """Report a model's perplexity on a text, as llama.cpp does, and its KL divergence from a base model."""
     precision = options.parse_choices(precision, "--precision", ("int8", "float"))[0]
-    content = _read(text)
     from qbench.nn import _scoring, _text
 
+    content = _text.read_text(text)
     _text.use_threads(threads)
     model, tokenizer = _text.open_model(source, precision, device)
     base_model, base_tokenizer = _text.open_model(base, "float", device) if base else (None, None)
@@ -64,16 +64,6 @@ def perplexity(
         ]
     print(f"{len(scores.losses)} tokens scored, in {len(rows)} x {rows.shape[1]}\n")
     print(output.table(("", "mean", "+/-"), lines))
-
-
-def _read(path: Path) -> str:
-    """With any line ends, so that a text scores the same wherever it was saved."""
-    try:
-        return path.read_text("utf-8-sig")
-    except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text (see byte {error.start}); save it as UTF-8") from None
 
 
 def _mean_and_error(values: Any) -> tuple[Any, Any]:

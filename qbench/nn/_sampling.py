@@ -26,8 +26,16 @@ _NO_TOKEN = (
 class Sampler:
     """It takes over the last of some logits processors, and `processors` are those that still have to run."""
 
-    def __init__(self, processors: Sequence[Any], *, samples: bool, keeps_scores: bool) -> None:
+    def __init__(
+        self,
+        processors: Sequence[Any],
+        *,
+        samples: bool,
+        keeps_scores: bool,
+        random: torch.Generator | None = None,
+    ) -> None:
         self.processors, self._samples = list(processors), samples
+        self._random = random  # without one, torch's seed decides
         self._settings = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
         for name, setting in reversed(_WARPERS.items()) if samples and not keeps_scores else ():
             if self.processors and _is_plain(last := self.processors[-1], name):
@@ -41,7 +49,7 @@ class Sampler:
             if any(math.isnan(scores[place]) for place in enumerate(tokens)):
                 raise ValueError(_NO_TOKEN)
             return tokens
-        draws = torch.rand(len(scores), dtype=torch.float64, device="cpu").tolist()  # under torch's seed
+        draws = torch.rand(len(scores), dtype=torch.float64, device="cpu", generator=self._random).tolist()
         return [self._draw(row, draw, **self._settings) for row, draw in zip(scores, draws, strict=True)]
 
     @staticmethod

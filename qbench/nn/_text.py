@@ -6,6 +6,7 @@ import math
 import os
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -51,6 +52,16 @@ def open_model(source: str, precision: str, device: str, *, stay_on_cpu: bool = 
     if missing := sorted(report["missing_keys"]):  # which transformers fills with random numbers
         raise ValueError(f"{source} lacks {listed_tensors(missing)}")
     return model.to(target), tokenizer
+
+
+def read_text(path: Path) -> str:
+    """With any line ends, so that a text scores the same wherever it was saved."""
+    try:
+        return path.read_text("utf-8-sig")
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text (see byte {error.start}); save it as UTF-8") from None
 
 
 def context_length(model: Any) -> float:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,11 @@ def load_tokenizer(path: str | os.PathLike[str]) -> Any:
     path = gguf_path(path)
     with open_gguf(path) as file:
         metadata = file.metadata
+    return tokenizer_from(metadata, path)
+
+
+def tokenizer_from(metadata: dict[str, Any], path: Path) -> Any:
+    """`path` is the file that the metadata came from."""
     if f"{PREFIX}tokens" not in metadata:
         raise ValueError(f"{path} holds no tokenizer")
     import_for_models("transformers")
