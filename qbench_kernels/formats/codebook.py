@@ -12,7 +12,8 @@ import numpy as np
 
 from qbench_kernels.bitfields import spread, squeeze
 from qbench_kernels.formats.format import Fields
-from qbench_kernels.planes import Planes
+from qbench_kernels.formats.search.codebooks import Codebook, new_codebook
+from qbench_kernels.planes import Levels, Planes
 
 _EVERY_BYTE = np.uint64(0x0101010101010101)
 
@@ -37,13 +38,17 @@ class Grid:
         return {"index": found.astype(np.uint8), "index_high": (found >> 8).astype(np.uint8)}
 
     @functools.cached_property
-    def _entries(self) -> np.ndarray:
+    def ranks(self) -> np.ndarray:
+        """uint8 (entries, four or eight)."""
         from gguf import quants  # only on use, since it is slow to import
 
         source = getattr(quants, self.name)
         source.init_grid()
-        ranks = np.searchsorted(source.grid_map, source.grid.reshape(source.grid_shape)).astype(np.uint8)
-        return ranks.view(f"u{ranks.shape[1]}").reshape(-1)
+        return np.searchsorted(source.grid_map, source.grid.reshape(source.grid_shape)).astype(np.uint8)
+
+    @functools.cached_property
+    def _entries(self) -> np.ndarray:
+        return self.ranks.view(f"u{self.ranks.shape[1]}").reshape(-1)
 
     @functools.cached_property
     def _index_of(self) -> np.ndarray:
@@ -70,6 +75,13 @@ class Signed:
         signs = squeeze(words >> np.uint64(self.grid.bits), 1).astype(np.uint8)
         return self.grid.indices(words) | {"signs": signs}  # its moves take the bits that are stored
 
+    def codebook(self, codes: Levels) -> Codebook:
+        ranks, sign_code = self.grid.ranks, 1 << self.grid.bits
+        levels = codes.values[: ranks.max() + 1]
+        if self.sign_bits == 1:
+            return new_codebook(ranks, levels, sign_code=sign_code, shift=codes.values[sign_code] - levels[0])
+        return new_codebook(ranks, levels, sign_code=sign_code, sign_bits=self.sign_bits)
+
     @functools.cached_property
     def _sign_words(self) -> np.ndarray:
         all_eight = {
@@ -91,6 +103,9 @@ class Mirrored:
 
     def contract(self, planes: Planes) -> Fields:
         return self.grid.indices(self._mirror(planes["codes"].view(np.uint64), planes["group_scales"]))
+
+    def codebook(self, codes: Levels) -> Codebook:
+        return new_codebook(self.grid.ranks, codes.values[:3])
 
     @staticmethod
     def _mirror(words: np.ndarray, group_scales: np.ndarray) -> np.ndarray:

@@ -10,6 +10,8 @@ from typing import Protocol
 import numpy as np
 
 from qbench_kernels.bitfields import Move, Packing
+from qbench_kernels.formats.search.codebooks import Codebook
+from qbench_kernels.formats.search.grids import Grid, code_grid
 from qbench_kernels.planes import Planes, Scheme
 
 # Fills zeroed Planes from finite, contiguous float32 (rows, cols) weights and, if given, the finite,
@@ -45,6 +47,13 @@ class Format:
     codec: Codec | None = None
     # Whether different bytes can have the same Planes, of which `from_planes` gives the canonical ones.
     redundant: bool = False
+    # Makes the `grid`, if not every code of the scheme can be stored for every weight.
+    limited_grid: Callable[[], Grid | Codebook] | None = None
+
+    @functools.cached_property
+    def grid(self) -> Grid | Codebook:
+        """What an encoder may choose codes from."""
+        return self.limited_grid() if self.limited_grid else code_grid(self.scheme.codes)
 
     def row_bytes(self, cols: int) -> int:
         return cols // self.block_size * self.block_bytes

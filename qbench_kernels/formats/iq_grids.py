@@ -5,6 +5,8 @@ Planes has a code for each weight, so these widen: to the fewest bits that tell 
 
 from __future__ import annotations
 
+import functools
+
 from qbench_kernels.bitfields import Move
 from qbench_kernels.formats.codebook import Grid, Mirrored, Signed
 from qbench_kernels.formats.format import Format, at_bits, half, interleaved, whole_bytes
@@ -34,6 +36,19 @@ def _top_nibbles(at: int, *, every: int) -> list[Move]:
     return at_bits(range(8 * at + 4, 8 * (at + 8 * every), 8 * every), bits=4)
 
 
+def _format(
+    name: str,
+    *,
+    type_id: int,
+    block_bytes: int,
+    scheme: Scheme,
+    fields: dict[str, list[Move]],
+    codec: Signed | Mirrored,
+) -> Format:
+    book = functools.cache(lambda: codec.codebook(scheme.codes))
+    return Format(name, type_id, 256, block_bytes, scheme, fields, codec=codec, limited_grid=book)
+
+
 _ODD_SCALES = Levels(4, table=_odd(16))
 _IQ1_GRID = Grid("IQ1_S", 2)
 # A table's zeros stand for codes that never occur.
@@ -42,10 +57,9 @@ _IQ2_CODES = _with_sign((8, 25, 43, 0))
 _IQ1_UP, _IQ1_DOWN = (-7, 1, 9, 0), (-9, -1, 7, 0)
 
 FORMATS = (
-    Format(
+    _format(
         "iq1_s",
         type_id=19,
-        block_size=256,
         block_bytes=50,
         # A whole group is shifted alike, and a shift down is a shift up in a mirror. So the sign goes
         # into the group's scale, which saves a bit for each weight.
@@ -58,10 +72,9 @@ FORMATS = (
         },
         codec=Mirrored(_IQ1_GRID),
     ),
-    Format(
+    _format(
         "iq1_m",
         type_id=29,
-        block_size=256,
         block_bytes=56,
         scheme=Scheme(
             256, Levels(3, table=_IQ1_UP + _IQ1_DOWN), 16, group_scales=Levels(3, table=_odd(8)), exponent=-3
@@ -76,10 +89,9 @@ FORMATS = (
         },
         codec=Signed(_IQ1_GRID, sign_bits=1),
     ),
-    Format(
+    _format(
         "iq2_xxs",
         type_id=16,
-        block_size=256,
         block_bytes=66,
         scheme=Scheme(256, _IQ2_CODES, 32, group_scales=_ODD_SCALES, exponent=-3),
         fields={
@@ -90,10 +102,9 @@ FORMATS = (
         },
         codec=Signed(Grid("IQ2_XXS", 2), sign_bits=7),
     ),
-    Format(
+    _format(
         "iq2_xs",
         type_id=17,
-        block_size=256,
         block_bytes=74,
         scheme=Scheme(256, _IQ2_CODES, 16, group_scales=_ODD_SCALES, exponent=-3),
         fields={
@@ -105,10 +116,9 @@ FORMATS = (
         },
         codec=Signed(Grid("IQ2_XS", 2), sign_bits=7),
     ),
-    Format(
+    _format(
         "iq2_s",
         type_id=22,
-        block_size=256,
         block_bytes=82,
         scheme=Scheme(256, _IQ2_CODES, 16, group_scales=_ODD_SCALES, exponent=-3),
         fields={
@@ -120,10 +130,9 @@ FORMATS = (
         },
         codec=Signed(Grid("IQ2_S", 2), sign_bits=8),
     ),
-    Format(
+    _format(
         "iq3_xxs",
         type_id=18,
-        block_size=256,
         block_bytes=98,
         # Half of GGML's values, so that twice as many products fit in an int16.
         scheme=Scheme(
@@ -137,10 +146,9 @@ FORMATS = (
         },
         codec=Signed(Grid("IQ3_XXS", 3), sign_bits=7),
     ),
-    Format(
+    _format(
         "iq3_s",
         type_id=21,
-        block_size=256,
         block_bytes=110,
         scheme=Scheme(256, _with_sign(_odd(8)), 32, group_scales=_ODD_SCALES),
         fields={

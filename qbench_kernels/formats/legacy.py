@@ -6,6 +6,7 @@ import numpy as np
 
 from qbench_kernels.formats.format import Format, half, interleaved, signed_bytes
 from qbench_kernels.formats.search import affine, rounding, symmetric
+from qbench_kernels.formats.search.grids import Span
 from qbench_kernels.planes import Levels, Planes, Scheme
 
 
@@ -45,5 +46,7 @@ FORMATS = (
         scheme=Scheme(32, Levels(8, offset=128)),
         fields={"block_scales": half(0), "codes": signed_bytes(2, 32)},
         encoder=_encode_q8_0,
+        # GGML's kernels negate codes, which overflows at -128.
+        limited_grid=lambda: Span(np.float32(-127), np.float32(127), lowest_code=np.float32(1)),
     ),
 )

@@ -8,9 +8,11 @@ import numpy as np
 
 from qbench_kernels.bitfields import spread, squeeze
 from qbench_kernels.formats.format import Fields, Format, half, interleaved, whole_bytes
+from qbench_kernels.formats.search.grids import Span
 from qbench_kernels.planes import Levels, Planes, Scheme
 
 _TERNARY = Levels(2, offset=1)  # the fourth code, 2, decodes too
+_THREE_CODES = Span(np.float32(-1), np.float32(1))  # TQ2_0 has room for four, but GGML promises only these
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,7 @@ FORMATS = (
         fields={"packed": whole_bytes(0, 52), "block_scales": half(52)},
         codec=_BaseThree(),
         redundant=True,
+        limited_grid=lambda: _THREE_CODES,
     ),
     Format(
         "tq2_0",
@@ -70,6 +73,7 @@ FORMATS = (
         block_bytes=66,
         scheme=Scheme(256, _TERNARY),
         fields={"codes": interleaved(0, 256, bits=2, run=32), "block_scales": half(64)},
+        limited_grid=lambda: _THREE_CODES,
     ),
     Format(
         "q1_0",

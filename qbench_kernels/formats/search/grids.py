@@ -38,10 +38,11 @@ _STEP_TRIALS = 12
 
 
 class Span(NamedTuple):
-    """Consecutive integers, stored as their distance from the lowest."""
+    """Consecutive integers, stored as consecutive codes."""
 
     lowest: np.float32
     highest: np.float32
+    lowest_code: np.float32 = np.float32(0)
 
 
 class Table(NamedTuple):
@@ -107,7 +108,7 @@ def _nearest(grid: Any, x: Any) -> Any:
 def _nearest_code(grid: Any, x: Any) -> Any:
     if grid.instance_class is Table:
         return lambda grid, x: _look_up(grid, grid.code_rises, x)
-    return lambda grid, x: rint(clamp(grid, x)) - grid.lowest
+    return lambda grid, x: rint(clamp(grid, x)) + (grid.lowest_code - grid.lowest)
 
 
 @device_function

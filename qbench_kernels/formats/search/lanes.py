@@ -24,6 +24,7 @@ Tile = Any
 _INDEX = ir.IntType(32)
 _FLOATS, _INTEGERS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(_INDEX, LANES)
 _EXPONENT_BITS = 0x7F800000
+_TAG_BITS = 0x7F
 
 
 class _VectorType(types.Type):
@@ -121,6 +122,23 @@ def binade(builder: Any, x: Any) -> Any:
     """The largest power of two up to |x|; zero for subnormals."""
     bits = builder.and_(builder.bitcast(x, _INTEGERS), _INTEGERS([_EXPONENT_BITS] * LANES))
     return builder.bitcast(bits, _FLOATS)
+
+
+@intrinsic
+def tagged(_: Any, x: Any, tag: Any) -> Any:
+    """x with a number below 128 in place of its lowest bits, so that a minimum tells where it came from."""
+
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kept = builder.and_(builder.bitcast(arguments[0], _INTEGERS), _INTEGERS([~_TAG_BITS] * LANES))
+        return builder.bitcast(builder.or_(kept, _broadcast(builder, arguments[1])), _FLOATS)
+
+    return _LANES(x, types.int32), lower
+
+
+@_lanewise
+def tag_of(builder: Any, x: Any) -> Any:
+    bits = builder.and_(builder.bitcast(x, _INTEGERS), _INTEGERS([_TAG_BITS] * LANES))
+    return builder.sitofp(bits, _FLOATS)
 
 
 @intrinsic

@@ -52,7 +52,7 @@ def _round(
 ) -> None:
     count, size = blocks.shape
     x = new_tile(MAX_BLOCK)
-    stored = Span(np.float32(0), span.highest - span.lowest)
+    stored = Span(np.float32(0), span.highest - span.lowest, np.float32(0))
     for first in range(0, count, LANES):
         tiles.load_blocks(blocks, first, x)
         if has_min:
