@@ -19,9 +19,10 @@ _COPY_BYTES = 4 << 20
 
 
 class FileTensors:
-    def __init__(self, tensors: Any, parts: list[Part]) -> None:
-        self._tensors: Mapping[str, Any] = tensors
-        self.unused = {name: info.shape for name, info in tensors.infos.items()}
+    def __init__(
+        self, tensors: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]], parts: list[Part]
+    ) -> None:
+        self._tensors, self.unused = tensors, dict(shapes)
         self._within: dict[str, tuple[str, Any]] = {}  # the fused tensor that holds each, and its index there
         for name, members in list(fusions(parts, self.unused)):
             self._split(name, members)
@@ -55,10 +56,14 @@ class FileTensors:
                 f"tensor {name!r} has the shape {found}, but the metadata calls for {tuple(shape)}"
             )
 
-    def take(self, name: str, shape: tuple[int, ...]) -> QTensor | np.ndarray:
+    def claim(self, name: str, shape: tuple[int, ...]) -> tuple[str, Any]:
+        """Take it unread: the name of the tensor that holds it, and its index there if that is fused."""
         self.check(name, shape)
         del self.unused[name]
-        whole, index = self._within.get(name, (name, None))
+        return self._within.get(name, (name, None))
+
+    def take(self, name: str, shape: tuple[int, ...]) -> QTensor | np.ndarray:
+        whole, index = self.claim(name, shape)
         tensor = self._tensors[whole]
         if not isinstance(tensor, QTensor) and tensor.dtype.name not in _FLOAT_TYPES:
             raise ValueError(f"tensor {whole!r} holds {tensor.dtype}, which is no type for weights")

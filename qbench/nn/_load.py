@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from qbench._families import configs, rope, tokens
 from qbench._families.parts import OUTPUT, Part
 from qbench._families.settings import Config
 from qbench._hub import gguf_path
-from qbench.gguf import GGUFFile, _lazy, open_gguf
+from qbench.gguf import _lazy, open_gguf
 from qbench.nn import _generate
 from qbench.nn._file_tensors import FileTensors, copied, floats
 from qbench.nn._model_layers import FloatExperts, QExperts
@@ -47,26 +48,43 @@ def load_gguf(
     check_dtype(dtype)
     device = torch.device(checked_device(f"cuda:{device}" if type(device) is int else device))
     with open_gguf(gguf_path(path)) as file:
+        shapes = {name: info.shape for name, info in file.tensors.infos.items()}
         try:
-            model = _Builder(file, precision, device, dtype).build()
+            builder = Builder(file.metadata, file.tensors, shapes, precision, device, dtype)
+            origin = Origin.of(file, builder.config)
+            model = builder.build()
         except ValueError as error:
             raise ValueError(f"cannot load {os.fsdecode(path)}: {error}") from None
+    origin.spare, origin.unrounded = builder.spare, builder.unrounded
+    origin.attach(model)
     mark_packed(model)
     if fuse and hasattr(model, "lm_head"):
         _generate.attach(model, precision)
     return model
 
 
-class _Builder:
-    def __init__(self, file: GGUFFile, precision: str, device: torch.device, dtype: torch.dtype) -> None:
-        self.metadata, self.precision, self.device, self.dtype = file.metadata, precision, device, dtype
+class Builder:
+    """A subclass puts other layers over the matrices by overriding `_fill` and `_projection`."""
+
+    def __init__(
+        self,
+        metadata: Mapping[str, Any],
+        tensors: Mapping[str, Any],
+        shapes: Mapping[str, tuple[int, ...]],
+        precision: str,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        self.metadata, self.precision, self.device, self.dtype = metadata, precision, device, dtype
         self.family = _families.of_file(self.metadata)
-        self.config = configs.from_file(self.family, self.metadata, file.tensors)
+        self.config = configs.from_file(self.family, self.metadata, tensors)
         self.parts = self.family.parts(self.config)
-        self.tensors, self.origin = FileTensors(file.tensors, self.parts), Origin.of(file, self.config)
+        self.tensors = FileTensors(tensors, shapes, self.parts)
+        self.spare: dict[str, Any] = {}
+        self.unrounded: dict[str, Any] = {}
         for name in list(self.tensors.unused):
             if name in rope.TABLES or name.startswith(self.family.spare(self.config)):
-                self.origin.spare[name] = _detached(file.tensors[name])
+                self.spare[name] = _detached(tensors[name])
                 del self.tensors.unused[name]
 
     def build(self) -> Any:
@@ -84,7 +102,6 @@ class _Builder:
         for name, projections in experts.items():
             replace(model, name, self._experts(model.get_submodule(name), projections))
         self.tensors.check_all_used(self.family.model_type)
-        self.origin.attach(model)
         if self.family.is_embedder:
             if self.config["pooling"] != "none":
                 model.register_forward_hook(pool, with_kwargs=True)
@@ -136,7 +153,7 @@ class _Builder:
         stored = self.tensors.take(part.name, part.shape)
         is_plain = isinstance(stored, np.ndarray) and (stored.itemsize, stored.shape) == (4, part.shape)
         if part.transform or dtype is not torch.float32 or not is_plain:
-            self.origin.unrounded[part.name] = _detached(stored)
+            self.unrounded[part.name] = _detached(stored)
         values = part.from_file(floats(stored).reshape(part.shape), self.config)
         return torch.from_numpy(values).to(self.device, dtype)
 
@@ -146,7 +163,7 @@ class _Builder:
         is_wide = isinstance(tensor, np.ndarray) and tensor.itemsize == 4
         changes_type = self.dtype is not torch.float32 if is_wide else part.is_float32
         if changes_type or tensor.shape != part.shape:
-            self.origin.unrounded[part.name] = tensor
+            self.unrounded[part.name] = tensor
         tensor = tensor[None] if len(tensor.shape) == 1 else tensor
         if part.column_groups and not self._stays_regrouped(tensor, part):
             tensor = _regrouped(tensor, part.column_groups[::-1])
@@ -167,8 +184,8 @@ class _Builder:
     def _bias(self, part: Part) -> nn.Parameter:
         return nn.Parameter(self._small(part.bias, self.dtype))
 
-    def _scales(self, part: Part, weight: Any) -> list[float] | None:
-        if not isinstance(weight, QTensor) or (name := f"{part.stem}.scale") not in self.tensors.unused:
+    def _scales(self, part: Part) -> list[float] | None:
+        if (name := f"{part.stem}.scale") not in self.tensors.unused:
             return None
         return floats(self.tensors.take(name, part.shape[:-2] or (1,))).reshape(-1).tolist()
 
@@ -176,16 +193,16 @@ class _Builder:
         bias = self._bias(part) if part.bias.name in self.tensors.unused else None
         if self._stays_regrouped(weight, part):
             return linear_over(weight, bias, self.dtype, self.precision, groups=part.column_groups)
-        scales = self._scales(part, weight)
+        scales = self._scales(part) if isinstance(weight, QTensor) else None
         return linear_over(weight, bias, self.dtype, self.precision, scale=scales[0] if scales else None)
 
-    def _experts(self, empty: nn.Module, parts: list[Part]) -> nn.Module:
-        def projection(part: Part) -> nn.Module:
-            if isinstance(weight := self._matrix(part), QTensor):
-                return QExperts(weight, self._scales(part, weight), precision=self.precision)
-            return FloatExperts(weight.detach())
+    def _projection(self, part: Part) -> nn.Module:
+        if isinstance(weight := self._matrix(part), QTensor):
+            return QExperts(weight, self._scales(part), precision=self.precision)
+        return FloatExperts(weight.detach())
 
-        gate, up, down = map(projection, parts)
+    def _experts(self, empty: nn.Module, parts: list[Part]) -> nn.Module:
+        gate, up, down = map(self._projection, parts)
         return experts_like(
             empty, gate, up, down, [self._bias(part) for part in parts if part.has_bias] or None
         )

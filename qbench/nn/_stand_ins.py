@@ -52,9 +52,14 @@ def linear_over(
     return layer
 
 
+def embedding_scale(original: Any) -> Any:
+    """What one of transformers' embeddings multiplies its rows by."""
+    return getattr(original, "scalar_embed_scale", getattr(original, "embed_scale", 1.0))
+
+
 def embedding_like(original: Any, weight: QTensor | torch.Tensor, dtype: torch.dtype) -> nn.Module:
     """`weight` is packed, 16-bit, or a Parameter, which `original` itself then takes."""
-    scale = getattr(original, "scalar_embed_scale", getattr(original, "embed_scale", 1.0))
+    scale = embedding_scale(original)
     if isinstance(weight, nn.Parameter):
         original.weight = weight
         if isinstance(getattr(original, "embed_scale", None), torch.Tensor):
