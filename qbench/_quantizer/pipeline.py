@@ -18,7 +18,7 @@ from qbench._quantizer.source import Source, from_gguf
 from qbench.formats import _fitting
 from qbench.gguf import _spec
 from qbench.gguf._lazy import LazyTensor
-from qbench.gguf._writer import Entry, row_chunks, write
+from qbench.gguf._writer import Entry, file_size, row_chunks, write
 
 _FLOAT32 = _spec.PLAIN["f32"]
 
@@ -147,6 +147,11 @@ def output_metadata(source: Source, mix: mixes.Mix, imatrix: Path | None) -> dic
     if imatrix:
         metadata["quantize.imatrix.file"] = imatrix.name
     return metadata
+
+
+def output_size(steps: Sequence[Step], metadata: dict[str, Any]) -> int:
+    """Of the whole file, with its header and padding."""
+    return file_size([Entry(step.source.name, step.type, step.source.shape, ()) for step in steps], metadata)
 
 
 def carry_out(

@@ -70,6 +70,7 @@ def quantize(
     steps = pipeline.plan(
         model, mix, overrides=overrides, imatrix=importance, pure=pure, requantize=allow_requantize
     )
+    metadata = pipeline.output_metadata(model, mix, imatrix)
     if not dry_run:
         done = [0, *itertools.accumulate(math.prod(step.source.shape) for step in steps)]
         with _unwinding_on_signals(), output.progress() as show:
@@ -78,8 +79,10 @@ def quantize(
                 name, kind = printable(steps[index].source.name), steps[index].type.name
                 show(f"[{index + 1}/{len(steps)}] {done[index] / done[-1]:4.0%} {name} to {kind}")
 
-            pipeline.carry_out(out, steps, pipeline.output_metadata(model, mix, imatrix), announce)
+            pipeline.carry_out(out, steps, metadata, announce)
     _report(steps, measured=not dry_run, guided=bool(imatrix))
+    total = pipeline.output_size(steps, metadata)
+    print(f"With its header, the file takes {size_text(total)} ({total:,} bytes).")
     print("Nothing was written." if dry_run else f"Wrote {printable(str(out))} as {mix.name}.")
 
 

@@ -77,9 +77,20 @@ def write(path: Path, entries: Sequence[Entry], metadata: dict[str, Any]) -> Non
                 release(chunk)
             if file.tell() - start != entry.nbytes:
                 raise ValueError(f"tensor {entry.name!r} changed its size while the file was being written")
-        file.truncate(file.tell() + -file.tell() % alignment)
+        file.truncate(padded(file.tell(), alignment))
         with contextlib.suppress(OSError):  # there may be no file to take the permissions from
             shutil.copymode(target, file.name)
+
+
+def file_size(entries: Sequence[Entry], metadata: dict[str, Any]) -> int:
+    """The bytes that `write` would write. It takes no chunk."""
+    alignment = _spec.alignment_of(metadata)
+    sizes = len(_header(entries, metadata, alignment)), *(entry.nbytes for entry in entries)
+    return sum(padded(size, alignment) for size in sizes)
+
+
+def padded(size: int, alignment: int) -> int:
+    return size + -size % alignment
 
 
 def checked_target(path: Path) -> Path:
@@ -123,7 +134,7 @@ def _header(entries: Sequence[Entry], metadata: dict[str, Any], alignment: int) 
                 raise ValueError(f"{count} dimensions are past the limit of {_spec.MAX_DIMENSIONS}")
             description = struct.pack(f"<I{count}QIQ", count, *entry.shape[::-1], entry.type.type_id, offset)
             parts += _name(entry.name), description
-        offset += entry.nbytes + -entry.nbytes % alignment
+        offset += padded(entry.nbytes, alignment)
     return b"".join(parts)
 
 

@@ -100,6 +100,13 @@ def test_overrides_pure_and_dry_run(source, out):
     assert qbench.open_gguf(out).tensors[EXPERTS].to_bytes() == exact.tobytes()
 
 
+@pytest.mark.parametrize("alignment", [32, 4096])
+def test_a_dry_run_gives_the_exact_size(tmp_path, out, alignment):
+    qbench.save_gguf(source := tmp_path / "source.gguf", TENSORS, {"general.alignment": alignment})
+    reports = [run("quantize", source, out, "--format=q8_0", *dry)[1] for dry in (["--dry-run"], [])]
+    assert all(f"({out.stat().st_size:,} bytes)" in printed for printed in reports)
+
+
 def test_a_quantized_source_needs_consent_unless_it_is_expanded(source, out, tmp_path):
     packed = tmp_path / "packed.gguf"
     run("quantize", source, packed, "--format=q8_0")
