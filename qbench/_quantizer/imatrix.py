@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +14,41 @@ from qbench.gguf import _spec
 from qbench.gguf._mapped import FileMap
 from qbench.gguf._reader import open_gguf
 from qbench.gguf._sniff import guess_kind
+from qbench.gguf._writer import save_gguf
 
-_SUMS = ".in_sum2"
+_SUMS, _COUNTS = ".in_sum2", ".counts"
+
+
+@dataclass
+class InputSums:
+    """For each expert of a tensor, or for its one matrix: each column's sum of squares, and the tokens."""
+
+    squares: np.ndarray
+    counts: np.ndarray
+
+    @classmethod
+    def zeros(cls, shape: tuple[int, ...]) -> InputSums:
+        matrices = math.prod(shape[:-2])
+        return cls(np.zeros((matrices, shape[-1])), np.zeros(matrices, np.int64))
+
+
+def write_imatrix(
+    path: Path, sums: Mapping[str, InputSums], dataset: str, chunks: int, chunk_size: int
+) -> None:
+    tensors = {}
+    for name, each in sorted(sums.items()):
+        if not (each.squares <= np.finfo(np.float32).max).all():
+            raise ValueError(f"the inputs of {name!r} are not finite, so the model's weights may be damaged")
+        for suffix, values in ((_SUMS, each.squares), (_COUNTS, each.counts[:, None])):
+            # ggml leaves out a leading dimension of 1.
+            tensors[name + suffix] = (values[0] if len(values) == 1 else values).astype(np.float32)
+    metadata = {
+        "general.type": "imatrix",
+        "imatrix.datasets": [dataset],
+        "imatrix.chunk_count": chunks,
+        "imatrix.chunk_size": chunk_size,
+    }
+    save_gguf(path, tensors, metadata)
 
 
 def read_imatrix(path: Path) -> dict[str, np.ndarray]:

@@ -30,9 +30,17 @@ _LOOKUP_ELEMENTS = 1 << 18  # rows of a table that lie this close share a read, 
 def streamed_model(source: Source) -> nn.Module:
     """It is in eval mode, and no parameter needs a gradient. One thread may use it at a time."""
     try:
-        return _StreamedBuilder(source).build().requires_grad_(False)
+        model = (builder := _StreamedBuilder(source)).build()
     except ValueError as error:
         raise ValueError(f"cannot run the model: {error}") from None
+    model.file_parts = builder.parts
+    return model.requires_grad_(False)
+
+
+def routers(model: Any) -> dict[str, nn.Module]:
+    """The float layers of a streamed model that weigh its experts, by their tensors' names."""
+    parts = (part for part in model.file_parts if "ffn_gate_inp" in part.stem and part.attribute == "weight")
+    return {part.name: model.get_submodule(part.module) for part in parts}
 
 
 class _LastUsed:
