@@ -11,7 +11,9 @@ import torch
 import transformers
 
 import qbench
+from qbench import _families
 
+WITH_MADE_UP = [*_families.__path__, str(Path(__file__).parent / "families" / "more")]
 VOCABULARY = 288
 IDS = torch.from_numpy(np.random.RandomState(0).randint(0, 256, (1, 24)))
 PROMPT = 19  # past every window and original context; the other tokens come one by one

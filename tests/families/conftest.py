@@ -1,8 +1,12 @@
 import functools
 
 import pytest
-from family_models import family_model, save_checkpoint
+from family_models import WITH_MADE_UP, family_model, save_checkpoint
 from gguf_samples import run
+from tiny_models import float_model, write
+
+from qbench import _families
+from qbench.nn import load_tokenizer
 
 
 @pytest.fixture
@@ -28,3 +32,14 @@ def family(tmp_path_factory):
         return model, folder / "model.gguf"
 
     return made
+
+
+@pytest.fixture
+def made_up(tmp_path, monkeypatch):
+    """A float model of the family in more/made_up.py, which is now known, and its checkpoint."""
+    monkeypatch.setattr(_families, "__path__", WITH_MADE_UP)
+    monkeypatch.setattr(_families, "known", _families.known.__wrapped__)
+    exact, folder = float_model("arcee"), tmp_path / "checkpoint"
+    exact.save_pretrained(folder)
+    load_tokenizer(write(tmp_path / "vocabulary.gguf", float_model("llama"))).save_pretrained(folder)
+    return exact, folder

@@ -1,15 +1,11 @@
-"""Loaded models of every family on the native step, and over two ranks. As a script, this is one rank."""
-
-import sys
-from pathlib import Path
+"""Loaded models of every family on the native step."""
 
 import pytest
 import torch
-from family_models import DECODERS, IDS, MODELS, family_model, outputs, save_checkpoint
+from family_models import DECODERS, IDS, family_model, outputs, save_checkpoint
 from oracle import nmse
-from tiny_models import two_ranks
 
-from qbench.nn import load_gguf, shard
+from qbench.nn import load_gguf
 from qbench.nn._step import Step
 
 
@@ -46,15 +42,3 @@ def test_gemma_4_takes_new_tokens(family):
     model.resize_token_embeddings(300, mean_resizing=False)
     assert nmse(outputs(model)[:, : before.shape[1]].numpy(), before.numpy()) < 1e-10
     assert model(torch.tensor([[299]])).logits.shape == (1, 1, 300)
-
-
-def test_every_family_shards(family, tmp_path):
-    for name in MODELS:
-        (tmp_path / f"{name}.gguf").symlink_to(family(name, "q8_0")[1])
-    two_ranks(__file__, tmp_path)
-
-
-if __name__ == "__main__":
-    for path in sorted(Path(sys.argv[1]).glob("*.gguf")):
-        whole, model = (load_gguf(path, precision="float", fuse=False) for _ in range(2))
-        assert nmse(outputs(shard(model)).numpy(), outputs(whole).numpy()) < 1e-10, path

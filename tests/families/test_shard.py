@@ -1,4 +1,4 @@
-"""Run as a script, this is one rank's part of the test."""
+"""Run as a script, this is one rank's part of the test. Ranks are slow to start, so one pair checks all."""
 
 import contextlib
 import copy
@@ -10,9 +10,11 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from family_models import MODELS, WITH_MADE_UP, outputs
 from tiny_models import IDS, float_model, nmse, two_ranks, write
 from torch import nn
 
+from qbench import _families
 from qbench.cli import main
 from qbench.nn import QLinear, load_gguf, quantize_module, shard
 
@@ -58,20 +60,41 @@ def check_plain_layers():
         shard(whole[dist.get_rank()])
 
 
+def check_every_family(folder):
+    for name in MODELS:
+        whole, model = (load_gguf(folder / f"{name}.gguf", precision="float", fuse=False) for _ in range(2))
+        assert nmse(outputs(shard(model)), outputs(whole)) < 1e-10, name
+
+
+def check_made_up_family(path):
+    whole, model = load_gguf(path, precision="float"), shard(load_gguf(path, precision="float"))
+    block = model.model.layers[0]
+    assert not (block.self_attn.v_proj.gathers or block.mlp.up_proj.gathers or block.mlp.down_proj.selects)
+    assert nmse(model(IDS).logits, whole(IDS).logits.detach()) < 1e-10
+
+
 def run_rank(folder):
+    _families.__path__ = WITH_MADE_UP
     block = check_model(folder / "qwen3.gguf", "auto").model.layers[0]
     assert not block.self_attn.q_proj.gathers and not block.mlp.down_proj.selects
     check_model(folder / "qwen2.gguf", "columns")
     check_model(folder / "mixtral.gguf", "auto")
     check_plain_layers()
+    check_every_family(folder / "families")
+    check_made_up_family(folder / "made-up.gguf")
     with (folder / f"{dist.get_rank()}.txt").open("w") as file, contextlib.redirect_stdout(file):
         main(["generate", str(folder / "qwen3.gguf"), *GENERATE])
 
 
-def test_two_ranks_match_one_process(tmp_path, capsys):
+def test_two_ranks_match_one_process(family, made_up, convert, tmp_path, capsys):
+    (tmp_path / "families").mkdir()
+    for name in MODELS:
+        (tmp_path / "families" / f"{name}.gguf").symlink_to(family(name, "q8_0")[1])
+    convert(made_up[1], "--format=q8_0").rename(tmp_path / "made-up.gguf")
     write(tmp_path / "qwen3.gguf", float_model("qwen3"), scaled=True)
     write(tmp_path / "qwen2.gguf", float_model("qwen2", tie_word_embeddings=True))
     write(tmp_path / "mixtral.gguf", float_model("mixtral"), scaled=True)
+    capsys.readouterr()
     with pytest.raises(SystemExit):
         main(["generate", str(tmp_path / "qwen3.gguf"), *GENERATE])
     two_ranks(__file__, tmp_path)
