@@ -11,35 +11,26 @@ import pytest
 from devices import needs_triton
 
 BENCH = Path(__file__).parents[2] / "bench"
-KINDS = ("matvec", "matmul", "experts", "grouped", "decode", "gather")
 
 
-def compiled(options):
-    """The kinds of kernel and the architectures that these options cover, none of which may have a fault."""
-    command = [sys.executable, BENCH / "gpu_assembly.py", "--json", *options]
+@needs_triton
+@pytest.mark.parametrize(
+    ("arch", "variants"),
+    [
+        (75, ["matvec 4x1", "decode"]),
+        (80, ["matmul 8x64x2", "matmul 1x8x2", "gather"]),
+        (90, ["matmul 4x16x3", "grouped experts 64", "experts"]),
+    ],
+)
+def test_each_kind_of_kernel_compiles_and_fits(arch, variants):
+    """Formats and types take turns. `make cuda-checks` has every variant and architecture, on two Tritons."""
+    options = f"--json --format all --dtype all --rotate format,dtype --arch {arch} --first-turn {arch}"
+    command = [sys.executable, BENCH / "gpu_assembly.py", *options.split(), "--variant", ",".join(variants)]
     done = subprocess.run(command, capture_output=True, text=True)
     reports = list(map(json.loads, done.stdout.splitlines()))
-    assert not [
-        (r["variant"], r["format"], r["dtype"], r["arch"], r["faults"]) for r in reports if r["faults"]
-    ]
+    assert not [report for report in reports if report["faults"]]
     assert done.returncode == 0, done.stderr
-    return {(report["variant"].split()[0], report["arch"]) for report in reports}
-
-
-@needs_triton
-@pytest.mark.parametrize("arch", [80, 90])
-def test_each_variant_compiles_and_fits(arch):
-    """Formats and types take turns. `make cuda-checks` covers more architectures, and another Triton."""
-    options = (
-        f"--variant all --format all --dtype all --arch {arch} --rotate format,dtype --first-turn {arch}"
-    )
-    assert compiled(options.split()) == {(kind, arch) for kind in KINDS}
-
-
-@needs_triton
-def test_a_t4s_kernels_compile():
-    options = ["--variant", "matvec 4x1,decode,matmul 4x16x3", "--format", "q4_k", "--arch", "75"]
-    assert compiled(options) == {("matvec", 75), ("decode", 75)}
+    assert [report["variant"] for report in reports] == variants
 
 
 @needs_triton
