@@ -94,6 +94,16 @@ def test_tf32_is_left_to_cublas_where_it_is_allowed(path, monkeypatch):
     assert oracle.nmse(doubles(y), doubles(x) @ oracle.weights_of(W).T) <= 1e-5
 
 
+@needs_kernels
+def test_allowing_tf32_chooses_a_weights_kernel_again(monkeypatch):
+    asked, w, x, matmul = [], place(W, "fused"), inputs(1, 64), torch.backends.cuda.matmul
+    monkeypatch.setattr(tuning.client, "config_for", lambda job, **_: asked.append(job.is_tf32) or Decode())
+    for is_allowed in (False, True, True, False):
+        matmul.allow_tf32 = is_allowed
+        qbench.qmatmul(x, w)
+    assert asked == [False, True]
+
+
 @each_path
 def test_indexing_and_the_way_back(path):
     on_cpu = stacked(random_weights("q5_k", 15, 256), 3)

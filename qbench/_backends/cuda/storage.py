@@ -97,7 +97,8 @@ class CudaStorage:
         y = out if out is not None and in_place else inputs.new_empty((*batch, self.rows))
         if self.rows and (tokens := batch.numel()):
             bias = None if bias is None else bias.resolve_neg().contiguous()
-            key = (tokens, inputs.dtype, None if bias is None else bias.dtype, _cache.generation)
+            is_tf32 = inputs.dtype is torch.float32 and allows_tf32()
+            key = (tokens, inputs.dtype, None if bias is None else bias.dtype, is_tf32, _cache.generation)
             with torch.cuda.device_of(x):  # also for the choice, which asks about this device's stream
                 (self._products.get(key) or self._choose(*key))(inputs, bias, y)
         if out is None:
@@ -155,11 +156,11 @@ class CudaStorage:
         return (x.resolve_neg() if x.is_neg() else x).contiguous()
 
     def _choose(
-        self, tokens: int, dtype: torch.dtype, bias: torch.dtype | None, generation: int
+        self, tokens: int, dtype: torch.dtype, bias: torch.dtype | None, is_tf32: bool, generation: int
     ) -> plain.Product:
         if not self.gpu:
             return self._kernels.plain_product()
-        device, is_tf32 = self.matrix.data.device, dtype is torch.float32 and allows_tf32()
+        device = self.matrix.data.device
         job = Job(self.gpu, self.format, dtype, device, self.rows, self.cols, tokens, is_tf32)
         # A race would wait for the device, which ends a capture.
         is_captured = is_capturing(device)
@@ -168,7 +169,7 @@ class CudaStorage:
         if len(self._products) >= _PRODUCTS_PER_WEIGHT:
             self._products.clear()
         if not is_captured:
-            self._products[tokens, dtype, bias, generation] = product
+            self._products[tokens, dtype, bias, is_tf32, generation] = product
         return product
 
 
