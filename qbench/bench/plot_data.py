@@ -11,11 +11,11 @@ import numpy as np
 from qbench.bench import export, grid
 from qbench.bench.fields import is_number
 from qbench.bench.record import Entry
+from qbench.bench.roofline import LIMITS
 
 Point = tuple[float, float]
 Panels = dict[str, dict[str, list[Point]]]  # by the panel's title, then by the line's label
 
-ROOFS = ("memory", "int8", "float32")
 # Parameters that say which implementation ran and how it went, rather than on which problem.
 _NOT_THE_PROBLEM = ("benchmark", "case", "implementation", "backward", "roofline_doubt")
 _NOR_IN_QMATMUL = ("kernel", "kind", "layout", "cold", "dropped", "roofline_limit", "measuring_fault")
@@ -61,7 +61,7 @@ def rooflines(entries: Sequence[Entry]) -> dict[str, Roofline]:
     panels: dict[str, Roofline] = defaultdict(lambda: Roofline(defaultdict(list), defaultdict(list), {}))
     for entry, seconds in sorted(timed(entries), key=lambda each: bool(export.roofline_doubt(each[0]))):
         operations, nbytes = entry.work.get("operations", 0), entry.work.get("bytes", 0)
-        limits = {name: entry.counters.get(f"roofline_{name}", 0) / 1e9 for name in ROOFS}
+        limits = {name: entry.counters.get(f"roofline_{name}", 0) / 1e9 for name in LIMITS}
         if min(operations, nbytes, *limits.values()) > 0:
             sound, doubtful, roofs = panels[thread_count(entry)]
             points = doubtful if export.roofline_doubt(entry) else sound

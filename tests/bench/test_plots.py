@@ -1,13 +1,13 @@
 import pytest
 
 from qbench._measure.timing import Timing
-from qbench.bench import plot_data
+from qbench.bench import plot_data, roofline
 from qbench.bench.record import Entry, Record
 
 
 def entry(batch, limit, doubt="", threads=2):
     parameters = {"benchmark": "f", "batch": batch} | ({"roofline_doubt": doubt} if doubt else {})
-    counters = {f"roofline_{name}": limit * 1e9 for name in plot_data.ROOFS}
+    counters = {f"roofline_{name}": limit * 1e9 for name in roofline.LIMITS}
     return Entry(
         f"f{batch}", threads, Timing([1.0]), parameters, {"bytes": 1e9, "operations": batch * 1e9}, counters
     )
@@ -16,8 +16,8 @@ def entry(batch, limit, doubt="", threads=2):
 def test_doubtful_limits_make_a_roof_only_for_want_of_others():
     entries = [entry(1, 90, "it moved"), entry(2, 50), entry(3, 40), entry(4, 30, "it moved", threads=1)]
     assert plot_data.rooflines(entries) == {
-        "2 threads": ({"f": [(2, 2), (3, 3)]}, {"f": [(1, 1)]}, dict.fromkeys(plot_data.ROOFS, 50)),
-        "1 thread": ({}, {"f": [(4, 4)]}, dict.fromkeys(plot_data.ROOFS, 30)),
+        "2 threads": ({"f": [(2, 2), (3, 3)]}, {"f": [(1, 1)]}, dict.fromkeys(roofline.LIMITS, 50)),
+        "1 thread": ({}, {"f": [(4, 4)]}, dict.fromkeys(roofline.LIMITS, 30)),
     }
     assert list(plot_data.time_by_batch(entries)) == ["f"]
 

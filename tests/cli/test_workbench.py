@@ -8,7 +8,7 @@ import pytest
 
 import qbench
 from qbench._measure.timing import Timing
-from qbench.bench import plot_data, reading, record, store
+from qbench.bench import plot_data, reading, record, roofline, store
 from qbench.bench.record import Entry
 
 MINE = """
@@ -140,7 +140,7 @@ def test_the_report_has_every_plot_and_keeps_names_as_text(run, folder):
     pytest.importorskip("matplotlib")
     nasty = '<script>alert("$\\x$")</script>'
     counters = {"bits_per_weight": 4.5, "weight_nmse": 0.007} | {
-        f"roofline_{n}": 1e10 for n in plot_data.ROOFS
+        f"roofline_{n}": 1e10 for n in roofline.LIMITS
     }
     entries = [Entry(nasty, 1, Timing([1.0])), Entry("bad", 1, message=nasty, failed=True)]
     for batch, (kind, seconds) in ((batch, pair) for batch in (1, 8) for pair in (("ours", 1), ("peer", 3))):
