@@ -12,7 +12,8 @@ settings.load_profile("quick")
 
 # Tests never touch the user's caches or results. Their own cache stays, so that a second run is quick.
 os.environ["QBENCH_CACHE_DIR"] = str(Path(__file__).parents[1] / ".test_cache")
-os.environ["QBENCH_RESULTS_DIR"] = tempfile.mkdtemp(prefix="qbench-results-")
+_RESULTS = tempfile.TemporaryDirectory(prefix="qbench-results-", ignore_cleanup_errors=True)
+os.environ["QBENCH_RESULTS_DIR"] = _RESULTS.name
 for name in ("QBENCH_ISA", "QBENCH_TUNE"):
     os.environ.pop(name, None)
 # Test processes share the cores, where threads that spin would starve each other.
@@ -23,3 +24,7 @@ os.environ["TRITON_CACHE_DIR"] = str(Path(os.environ["QBENCH_CACHE_DIR"]) / "tri
 
 # A shell starts background jobs with Ctrl-C ignored, and some tests interrupt a command.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_unconfigure():
+    _RESULTS.cleanup()
