@@ -16,6 +16,7 @@ from instruction_sets import EXPECTED
 from oracle import assert_product, assert_qmatmul, gaussian, random_tensor
 
 import qbench
+from qbench._measure import machine
 from qbench_kernels import host
 from qbench_kernels.codegen import memory, parallel, tables, threads
 from qbench_kernels.cpu.trust import trusted_isa
@@ -59,6 +60,18 @@ def test_as_many_threads_run_as_were_asked_for(count, shares_openmp, monkeypatch
     if not shares_openmp:
         monkeypatch.setattr(threads.team(), "openmp", None)
     assert threads_that_meet(count) == count
+
+
+def test_the_count_and_a_benchmark_keep_to_openmps_limit(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "5")
+    monkeypatch.setenv("OMP_THREAD_LIMIT", "3")
+    monkeypatch.setattr(threads, "_count", 0)
+    assert qbench.get_num_threads() == 3
+    for asked, used in ((2, 2), (4, 3)):
+        qbench.set_num_threads(asked)
+        assert qbench.get_num_threads() == used
+    with pytest.raises(ValueError, match="OMP_THREAD_LIMIT is 3"), machine.thread_counts(4, with_torch=False):
+        pass
 
 
 @on_windows

@@ -141,6 +141,8 @@ def thread_counts(threads: int, *, with_torch: bool, with_numba: bool = False) -
         restore.enter_context(threadpoolctl.threadpool_limits(threads, user_api="blas"))
         restore.callback(set_num_threads, get_num_threads())
         set_num_threads(threads)
+        if get_num_threads() < threads:
+            raise ValueError(f"cannot measure on {threads} threads: OMP_THREAD_LIMIT is {get_num_threads()}")
         yield
 
 

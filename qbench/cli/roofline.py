@@ -28,12 +28,12 @@ def roofline(
     heading, rows, doubts = output.machine_line(counts), [], []
     with output.progress() as show:
         for count in counts:
-            qbench.set_num_threads(count)
             show(f"measuring with --threads {count}")
-            survey = Survey(Probes())
-            for _ in range(_PROBES):
-                survey.probe()
-            survey.finish()
+            with machine.thread_counts(count, with_torch=False):
+                survey = Survey(Probes())
+                for _ in range(_PROBES):
+                    survey.probe()
+                survey.finish()
             rates = (output.figure(rate / 1e9) for rate in dataclasses.astuple(survey.limits))
             rows.append((str(count), *rates))
             if doubt := survey.doubt():

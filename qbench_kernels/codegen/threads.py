@@ -29,25 +29,39 @@ _count = 0
 def get_num_threads() -> int:
     """The number of threads that qbench's CPU kernels use."""
     global _count
-    _count = _count or _default_count()
+    _count = _count or min(_default_count(), _limit())
     return _count
 
 
 def set_num_threads(n: int) -> None:
-    """Set the number of threads for the whole process. torch's and NumPy's counts are not touched."""
+    """Set the number of threads for the whole process, up to OMP_THREAD_LIMIT.
+
+    torch's and NumPy's counts are not touched.
+    """
     global _count
     if isinstance(n, bool) or not hasattr(n, "__index__"):
         raise TypeError(f"the thread count must be an integer, not {type(n).__name__}")
     if not 1 <= operator.index(n) <= MAX_THREADS:
         raise ValueError(f"the thread count must be from 1 to {MAX_THREADS}, not {n}")
-    _count = operator.index(n)
+    _count = min(operator.index(n), _limit())
+
+
+def _limit() -> int:
+    """Asked for more, OpenMP starts this many in silence."""
+    return min(_openmp_setting("OMP_THREAD_LIMIT") or MAX_THREADS, MAX_THREADS)
+
+
+def _openmp_setting(name: str) -> int:
+    """For the outermost region; zero if it is unset or is no positive number."""
+    with contextlib.suppress(ValueError):
+        return max(0, int(os.environ.get(name, "").split(",")[0]))
+    return 0
 
 
 def _default_count() -> int:
     """OMP_NUM_THREADS, or else the physical cores that this process may use, as in torch."""
-    with contextlib.suppress(ValueError):
-        if (asked := int(os.environ.get("OMP_NUM_THREADS", "").split(",")[0])) > 0:
-            return min(asked, MAX_THREADS)
+    if asked := _openmp_setting("OMP_NUM_THREADS"):
+        return asked
     import psutil
 
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
