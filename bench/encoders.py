@@ -1,6 +1,6 @@
 """Compare qbench's encoders with ggml's on one thread, interleaved, and print Markdown tables.
 
-python bench/encoders.py                                  13 formats, without and with importance
+python bench/encoders.py                                  every format, without and with importance
 python bench/encoders.py --format q4_k --rows 4096        a subset, timed on a larger matrix
 python bench/encoders.py --model model.safetensors        real weights too (needs safetensors)
 """
@@ -50,10 +50,16 @@ def samples(model: Path | None) -> dict[str, np.ndarray]:
     return {label: weights.astype(np.float32) for label, weights in found.items()}
 
 
+def by_ggml(name: str, weights: np.ndarray, importance: np.ndarray | None) -> np.ndarray:
+    if importance is None and name in ("iq1_s", "iq2_xxs", "iq2_xs"):  # ggml insists on some
+        importance = np.ones(weights.shape[1], np.float32)
+    return ggml.quantize(weights, name, importance)
+
+
 def error_ratio(name: str, weights: np.ndarray, importance: np.ndarray | None) -> float:
     ours, theirs = (
         np.sum(np.square(ggml.dequantize(raw, name) - weights, dtype=np.float64), axis=0)
-        for raw in (encode(BY_NAME[name], weights, importance), ggml.quantize(weights, name, importance))
+        for raw in (encode(BY_NAME[name], weights, importance), by_ggml(name, weights, importance))
     )
     return float(np.average(ours, weights=importance) / np.average(theirs, weights=importance))
 
@@ -61,7 +67,7 @@ def error_ratio(name: str, weights: np.ndarray, importance: np.ndarray | None) -
 def speed_cells(name: str, weights: np.ndarray, importance: np.ndarray | None) -> list[str]:
     candidates = {
         "qbench": functools.partial(encode, BY_NAME[name], weights, importance),
-        "ggml": functools.partial(ggml.quantize, weights, name, importance),
+        "ggml": functools.partial(by_ggml, name, weights, importance),
     }
     timings = timing.measure(candidates, calls=1, seconds=0.1)
     ours, theirs = (timings[label].median / weights.size * 1e9 for label in candidates)
@@ -74,8 +80,7 @@ def print_row(cells: list[str]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    encodable = [name for name, fmt in BY_NAME.items() if fmt.encoder]
-    parser.add_argument("--format", nargs="+", choices=encodable, default=encodable, metavar="NAME")
+    parser.add_argument("--format", nargs="+", choices=BY_NAME, default=list(BY_NAME), metavar="NAME")
     parser.add_argument("--rows", type=int, default=SHAPE[0], help=f"of {SHAPE[1]} columns, to time")
     parser.add_argument("--model", type=Path, help="a safetensors file")
     arguments = parser.parse_args()

@@ -22,12 +22,12 @@ from qbench.bench import record
 from qbench.bench.record import Entry
 from qbench.bench.settings import Settings
 from qbench.cli import options, output
-from qbench.suites import qmatmul
+from qbench.suites import qmatmul, workload
 from qbench.suites.qmatmul import fastest, seconds
 from qbench.suites.qmatmul_plan import DENSE, PEERS, Plan
 
 RESULTS = Path(__file__).parent / "results"
-FORMATS = "q4_0,q4_1,q5_0,q5_1,q8_0,q2_k,q3_k,q4_k,q5_k,q6_k,iq4_nl,iq4_xs,mxfp4"
+FORMATS = ",".join(workload.COMMON_FORMATS)
 # Each mode's default shape, formats and batches, and how it sets up the suite.
 MODES: dict[str, tuple[str, str, str, dict[str, Any]]] = {
     "peers": ("4096x11008", FORMATS, "1,8,128,512", {"peers": PEERS[:2], "dense": ()}),

@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 
-from qbench.suites.workload import encodable
+from qbench.suites.workload import COMMON_FORMATS
 
 REPEATS = 5
 
@@ -58,7 +58,7 @@ def run(cache: str, *arguments: str) -> tuple[float, list[str]]:
 
 def main() -> None:
     print("| Format | First call, empty cache (s) | Memory ÷ GGUF bytes |\n|---|---:|---:|")
-    for name in encodable():
+    for name in COMMON_FORMATS:
         with tempfile.TemporaryDirectory() as cache:
             first, memory = map(float, run(cache, "-c", MEMORY.format(name=name))[1])
         print(f"| {name} | {first:.1f} | {memory:.2f} |", flush=True)

@@ -10,12 +10,12 @@ from qbench_kernels.formats import BY_NAME
 from qbench_kernels.formats.format import Format
 
 _SHORTER_BLOCKS = {
-    "q2_k": "q4_0",
-    "q3_k": "q4_0",
+    **dict.fromkeys(("q2_k", "q3_k", "tq1_0", "tq2_0", "q2_0"), "q4_0"),
+    **dict.fromkeys(("q1_0", "nvfp4"), "q4_0"),  # for which llama.cpp has no fallback
     "q4_k": "q5_0",
     "q5_k": "q5_1",
     "q6_k": "q8_0",
-    "iq4_xs": "iq4_nl",
+    **dict.fromkeys(("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s", "iq4_xs"), "iq4_nl"),
 }
 
 
@@ -79,7 +79,7 @@ def _resolve(name: str | FormatInfo, cols: int) -> Format:
     if cols % found.block_size == 0:
         return found
     bits = FORMATS[found.name].bits_per_weight
-    fitting = [other for other in BY_NAME.values() if other.encoder and cols % other.block_size == 0]
+    fitting = [other for other in BY_NAME.values() if cols % other.block_size == 0]
     if fitting:
         advice = (
             f"{min(fitting, key=lambda other: abs(FORMATS[other.name].bits_per_weight - bits)).name} fits"

@@ -6,7 +6,7 @@ import numpy as np
 
 from qbench_kernels.codegen.threads import for_each_chunk
 from qbench_kernels.formats.format import Format
-from qbench_kernels.planes import Planes, scale_values
+from qbench_kernels.planes import UE4M3_NAN, Planes, ScaleType, scale_values
 
 
 def encode(fmt: Format, weights: np.ndarray, importance: np.ndarray | None) -> np.ndarray:
@@ -14,9 +14,6 @@ def encode(fmt: Format, weights: np.ndarray, importance: np.ndarray | None) -> n
 
     `cols` is a whole number of blocks. `importance` is finite, non-negative float32 (cols,).
     """
-    encoder = fmt.encoder
-    if encoder is None:
-        raise ValueError(f"{fmt.name} has no encoder: its weights can only be loaded from bytes")
     rows, cols = weights.shape
     raw = np.empty((rows, fmt.row_bytes(cols)), np.uint8)
 
@@ -25,7 +22,7 @@ def encode(fmt: Format, weights: np.ndarray, importance: np.ndarray | None) -> n
             values = np.require(weights[chunk], np.float32, ["C", "A", "E"])
             _check_finite(values, weights, chunk.start)
             planes = Planes.zeros(fmt.scheme, len(values), cols)
-            encoder(values, importance, planes)
+            fmt.encoder(values, importance, planes)
         _check_scales(fmt, planes, values, chunk.start)
         raw[chunk] = fmt.from_planes(planes)
 
@@ -45,12 +42,14 @@ def _check_finite(values: np.ndarray, weights: np.ndarray, first_row: int) -> No
 
 
 def _check_scales(fmt: Format, planes: Planes, values: np.ndarray, first_row: int) -> None:
-    scale_type = fmt.scheme.scale_type
+    scale_type, size = fmt.scheme.scale_type, fmt.scheme.block_size
     for name in ("block_scales", "block_mins") if fmt.scheme.min_sign else ("block_scales",):
         finite = np.isfinite(scale_values(scale_type, fmt.scheme.exponent).take(planes[name]))
+        if scale_type is ScaleType.UE4M3:
+            finite &= planes[name] != UE4M3_NAN
         if not finite.all():
-            row, start = divmod(int(finite.argmin()) * fmt.block_size, values.shape[1])
-            col = start + int(np.abs(values[row, start : start + fmt.block_size]).argmax())
+            row, start = divmod(int(finite.argmin()) * size, values.shape[1])
+            col = start + int(np.abs(values[row, start : start + size]).argmax())
             raise ValueError(
                 f"the weight {values[row, col]:g} at row {first_row + row}, column {col} is too large "
                 f"for {fmt.name}'s {scale_type.name.lower()} scales"

@@ -54,6 +54,7 @@ def kernel(function: Function) -> Function:
 
 
 def device_function(function: Function) -> Function:
-    """Compile a function that only kernels call, into each of its callers."""
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True}
+    """Compile a function that only kernels call, into each of its callers. It allocates no arrays."""
+    # Without Numba's runtime, passing an array costs no atomic count of its references.
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True, "_nrt": False}
     return cast(Function, numba.njit(error_model="numpy", **options)(function))

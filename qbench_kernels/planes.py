@@ -13,6 +13,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+UE4M3_NAN = 0x7F  # the bit pattern after the greatest number
+
 
 @dataclass(frozen=True)
 class Levels:
@@ -55,7 +57,7 @@ def scale_values(scale_type: ScaleType, exponent: int = 0) -> np.ndarray:
         else:
             power, fraction = stored >> 3 & 15, stored & 7
             values = np.where(power, np.ldexp(8.0 + fraction, power - 10), fraction / 512)
-            values[0x7F] = 0  # the encoding's NaN, which GGML reads as zero
+            values[UE4M3_NAN] = 0  # as GGML reads it
         return np.ldexp(values, exponent).astype(np.float32)
 
 

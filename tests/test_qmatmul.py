@@ -10,10 +10,9 @@ from oracle import assert_product, assert_qmatmul, gaussian, nmse, random_tensor
 
 import qbench
 from qbench import testing
-from qbench_kernels.formats import BY_NAME
+from qbench.suites.workload import COMMON_FORMATS
 
 PRECISIONS = ("int8", "float")
-ENCODABLE = [name for name, fmt in BY_NAME.items() if fmt.encoder]
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +20,7 @@ def w():
     return random_tensor("q4_0", 33, 544)
 
 
-@pytest.mark.parametrize("name", ENCODABLE)
+@pytest.mark.parametrize("name", COMMON_FORMATS)
 def test_encoded_weights_meet_the_contract(name):
     w, x = qbench.quantize(gaussian(256, 1024, seed=0), name), gaussian(24, 1024)
     exact = x.astype(np.float64) @ weights_of(w).T

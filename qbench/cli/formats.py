@@ -21,10 +21,8 @@ def formats() -> None:
     rows = []
     with output.progress() as show:
         for index, (name, info) in enumerate(qbench.FORMATS.items(), 1):
-            error = "no encoder"
-            if BY_NAME[name].encoder:
-                show(f"[{index}/{len(qbench.FORMATS)}] encoding {name}")
-                error = f"{nmse(qbench.quantize(weights, name).dequantize(), weights):.2e}"
+            show(f"[{index}/{len(qbench.FORMATS)}] encoding {name}")
+            error = f"{nmse(qbench.quantize(weights, name).dequantize(), weights):.2e}"
             layout = layout_for(BY_NAME[name].scheme, trusted_isa().lanes)
             in_memory = 8 * layout.record_bytes / layout.lanes / layout.scheme.block_size
             sizes = (info.bits_per_weight, in_memory, info.block_size, info.block_bytes)

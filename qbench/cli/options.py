@@ -64,12 +64,11 @@ def parse_choices(texts: Texts, option: str, choices: Collection[str]) -> list[s
 
 
 def parse_formats(texts: Texts) -> list[str]:
-    """Format names, or `all` for every format that has an encoder."""
-    from qbench.suites.workload import encodable
+    """Format names, or `all` for every format."""
     from qbench_kernels.formats import BY_NAME
 
     names = parse_choices(texts, "--format", [*BY_NAME, "all"])
-    return list(dict.fromkeys(each for name in names for each in (encodable() if name == "all" else [name])))
+    return list(dict.fromkeys(each for name in names for each in (BY_NAME if name == "all" else [name])))
 
 
 def parse_list(texts: Texts | None) -> list[str]:

@@ -24,11 +24,11 @@ _SHAPE = (4096, 11008)
 _ENCODERS_DIFFER_BY = 3
 
 
-@bench.benchmark(bench.product(shape=_SHAPE, format=workload.encodable()), tags="long")
+# ggml would take minutes for each of the IQ1 to IQ3 formats.
+@bench.benchmark(bench.product(shape=_SHAPE, format=list(workload.COMMON_FORMATS)), tags="long")
 def quantize(shape: Shape, format: str) -> dict[str, Any]:
     import gguf
 
-    workload.check_encodable(format)
     _check(shape, format)
     weights = bench.random(shape, np.float32)
 
@@ -80,8 +80,7 @@ def dequantize(shape: Shape, format: str) -> dict[str, Any]:
 
 
 def _check(shape: Shape, format_name: str) -> None:
-    if format_name not in BY_NAME:
-        raise ValueError(f"unknown format {format_name!r}; choose from {', '.join(BY_NAME)}")
+    workload.check_format(format_name)
     if len(shape) != 2 or min(shape) < 1:
         raise ValueError(f"a shape is rows by columns, not {shape}")
     check_columns(shape[1], format_name)
@@ -93,7 +92,7 @@ def _peer(
 ) -> bench.Case | bench.Skip:
     try:
         convert(source[:1])
-    except Unavailable as reason:
+    except (Unavailable, ValueError) as reason:  # ggml encodes some formats only with importance
         return bench.Skip(str(reason))
     except NotImplementedError:
         return bench.Skip("lacks this format")

@@ -11,7 +11,7 @@ import numpy as np
 from qbench import bench
 from qbench._measure import machine
 from qbench.suites.qmatmul_plan import CONTRACT
-from qbench.suites.workload import MIN_CHECKED_OUTPUTS, check_encodable
+from qbench.suites.workload import MIN_CHECKED_OUTPUTS, check_format
 
 Sizes = tuple[int, ...]
 Cases = dict[str, bench.Case]
@@ -54,7 +54,7 @@ def check_convolution(input: Sizes, weight: Sizes, stride: int, padding: int, fo
     from qbench.suites.quantized_convolution import check_shapes
 
     check_shapes(input, weight, stride, padding)
-    check_encodable(format)
+    check_format(format)
     positions = input[0] * math.prod((size + 2 * padding) // stride + 1 for size in input[2:])
     gathered = (input[-1] + 2 * padding + stride) * math.prod(weight[1:-1])
     machine.check_memory(

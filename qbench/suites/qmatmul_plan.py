@@ -116,7 +116,7 @@ class Plan:
 def check_columns(cols: int, format_name: str) -> None:
     block = BY_NAME[format_name].block_size
     if cols % block:
-        fitting = [name for name, entry in BY_NAME.items() if entry.encoder and cols % entry.block_size == 0]
+        fitting = [name for name, entry in BY_NAME.items() if cols % entry.block_size == 0]
         advice = (
             f"{', '.join(fitting)} would fit" if fitting else f"no format fits; try {cols + -cols % block}"
         )

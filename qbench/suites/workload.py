@@ -14,8 +14,13 @@ from qbench.peers.interface import Weights
 from qbench.suites.models import Shape
 from qbench_kernels.encode import encode
 from qbench_kernels.formats import BY_NAME
-from qbench_kernels.formats.sample import random_blocks
 
+# Those that most files are made of.
+COMMON_FORMATS = (
+    *("q4_0", "q4_1", "q5_0", "q5_1", "q8_0"),
+    *("q2_k", "q3_k", "q4_k", "q5_k", "q6_k"),
+    *("iq4_nl", "iq4_xs", "mxfp4"),
+)
 MIN_CHECKED_OUTPUTS = 4096  # the numerical contract's NMSE is too noisy over fewer
 _SMALLEST_COLD_MATRIX = 1 << 20  # weights; it would take thousands of copies to keep a smaller one cold
 _ENCODED_WEIGHTS = 1 << 19
@@ -24,17 +29,13 @@ _CHECKED_TOKENS = 8
 _CHUNK_WEIGHTS = 1 << 21
 
 
-def encodable() -> list[str]:
-    return [name for name, fmt in BY_NAME.items() if fmt.encoder]
-
-
-def check_encodable(format_name: str) -> None:
-    if format_name not in encodable():
-        raise ValueError(f"qbench has no encoder for {format_name!r}; choose from {', '.join(encodable())}")
+def check_format(format_name: str) -> None:
+    if format_name not in BY_NAME:
+        raise ValueError(f"unknown format {format_name!r}; choose from {', '.join(BY_NAME)}")
 
 
 def random_weights(format_name: str, shape: Shape) -> Weights:
-    """Gaussian weights, or without an encoder random codes, drawn from a pool so that no shape is slow."""
+    """Gaussian weights, drawn from a pool so that no shape is slow."""
     fmt, random = BY_NAME[format_name], np.random.default_rng(0)
     pool = _pool(format_name)[0]
     picks = random.integers(len(pool), size=math.prod(shape) // fmt.block_size)
@@ -42,7 +43,7 @@ def random_weights(format_name: str, shape: Shape) -> Weights:
 
 
 def encoding_error(format_name: str) -> float:
-    """The format's NMSE on Gaussian weights; NaN without an encoder."""
+    """The format's NMSE on Gaussian weights."""
     return _pool(format_name)[1]
 
 
@@ -50,8 +51,6 @@ def encoding_error(format_name: str) -> float:
 def _pool(format_name: str) -> tuple[np.ndarray, float]:
     fmt, random = BY_NAME[format_name], np.random.default_rng(2)
     floats = random.standard_normal((_ENCODED_WEIGHTS // fmt.block_size, fmt.block_size), np.float32)
-    if not fmt.encoder:
-        return random_blocks(fmt, len(floats), random), math.nan
     blocks = encode(fmt, floats, None)
     return blocks, nmse(qbench.QTensor.from_bytes(blocks, format_name, floats.shape).dequantize(), floats)
 

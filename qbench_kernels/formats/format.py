@@ -15,7 +15,7 @@ from qbench_kernels.formats.search.grids import Grid, code_grid
 from qbench_kernels.planes import Planes, Scheme
 
 # Fills zeroed Planes from finite, contiguous float32 (rows, cols) weights and, if given, the finite,
-# non-negative float32 importance of each column. A scale that overflows is stored as infinity.
+# non-negative float32 importance of each column. A scale that overflows is stored as infinity or NaN.
 # The `search` package has one for each kind of Scheme.
 Encoder = Callable[[np.ndarray, np.ndarray | None, Planes], None]
 
@@ -43,7 +43,7 @@ class Format:
     scheme: Scheme
     # Where each field's bits lie in a block. A field is a plane, or else something for the codec.
     fields: dict[str, list[Move]]
-    encoder: Encoder | None = None
+    encoder: Encoder
     codec: Codec | None = None
     # Whether different bytes can have the same Planes, of which `from_planes` gives the canonical ones.
     redundant: bool = False

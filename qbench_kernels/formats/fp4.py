@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from qbench_kernels.formats.format import Format, interleaved, whole_bytes
-from qbench_kernels.formats.search import power_of_two
+from qbench_kernels.formats.search import power_of_two, small_float
 from qbench_kernels.planes import Levels, ScaleType, Scheme
 
 # E2M1's values are doubled to make them integers; the scheme's exponent halves them again.
@@ -27,5 +27,6 @@ FORMATS = (
         # No factor is shared by the 64, so Planes sees four blocks.
         scheme=Scheme(16, _E2M1, 16, scale_type=ScaleType.UE4M3, exponent=-1),
         fields={"block_scales": whole_bytes(0, 4), "codes": interleaved(4, 64, bits=4, run=8)},
+        encoder=small_float.encode,
     ),
 )

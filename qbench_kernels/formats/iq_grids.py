@@ -7,10 +7,13 @@ from __future__ import annotations
 
 import functools
 
+import numpy as np
+
 from qbench_kernels.bitfields import Move
 from qbench_kernels.formats.codebook import Grid, Mirrored, Signed
 from qbench_kernels.formats.format import Format, at_bits, half, interleaved, whole_bytes
-from qbench_kernels.planes import Levels, Scheme
+from qbench_kernels.formats.search import vector
+from qbench_kernels.planes import Levels, Planes, Scheme
 
 
 def _odd(count: int) -> tuple[int, ...]:
@@ -46,7 +49,11 @@ def _format(
     codec: Signed | Mirrored,
 ) -> Format:
     book = functools.cache(lambda: codec.codebook(scheme.codes))
-    return Format(name, type_id, 256, block_bytes, scheme, fields, codec=codec, limited_grid=book)
+
+    def encode(weights: np.ndarray, importance: np.ndarray | None, planes: Planes) -> None:
+        vector.encode(weights, importance, planes, book=book())
+
+    return Format(name, type_id, 256, block_bytes, scheme, fields, encode, codec, limited_grid=book)
 
 
 _ODD_SCALES = Levels(4, table=_odd(16))

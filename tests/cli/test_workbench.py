@@ -188,7 +188,7 @@ def test_the_report_has_every_plot_and_keeps_names_as_text(run, folder):
         ("run mine.py --csv missing/a.csv", "cannot write"),
         ("conv1d --weight 8x3x3", "has 384 channels"),
         ("conv2d --input 1x320x2x2", "larger than the padded input"),
-        ("conv2d --format iq2_xs", "no encoder"),
+        ("conv2d --format iq2_xl", "unknown"),
         ("matmul --shape 1000000x1000000x1000000", "won't fit in memory"),
         ("softmax --shape 3x0", "positive sizes"),
         ("compare latest a.json", "there is no latest"),

@@ -1,7 +1,5 @@
 """What `encode` promises for every format: GGML's bytes where it must, and no wrong number."""
 
-import dataclasses
-
 import gguf
 import ml_dtypes
 import numpy as np
@@ -13,11 +11,14 @@ from hypothesis.extra.numpy import arrays
 from qbench_kernels.codegen import threads
 from qbench_kernels.encode import encode
 from qbench_kernels.formats import BY_NAME
+from qbench_kernels.formats.sample import random_blocks
 
 LEGACY = ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0"]
+CODEBOOKS = ["iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"]
+TERNARY = ["tq1_0", "tq2_0", "q2_0"]
 FLOAT32_MAX = np.finfo(np.float32).max
-every_format = pytest.mark.parametrize("name", [name for name, fmt in BY_NAME.items() if fmt.encoder])
-fp16_formats = pytest.mark.parametrize("name", [name for name in every_format.args[1] if name != "mxfp4"])
+every_format = pytest.mark.parametrize("name", BY_NAME)
+fp16_formats = pytest.mark.parametrize("name", [name for name in BY_NAME if not name.endswith("fp4")])
 any_importance = pytest.mark.parametrize(
     "importance", [None, np.linspace(0.5, 2, 512, dtype=np.float32)], ids=["plain", "weighted"]
 )
@@ -29,6 +30,8 @@ def gaussian(rows=8, cols=512):
 
 def round_trip(name, weights, importance=None):
     raw = encode(BY_NAME[name], weights, importance)
+    if name in ("q1_0", "q2_0"):  # which the gguf package lacks
+        return sum(BY_NAME[name].to_planes(raw).terms())
     return gguf.dequantize(raw, gguf.GGMLQuantizationType[name.upper()]).astype(np.float64)
 
 
@@ -102,14 +105,52 @@ def test_zero_and_tiny_blocks(name, importance):
             assert nmse(decoded, weights) < 1.1, size
 
 
-@every_format
+@pytest.mark.parametrize("name", [name for name in BY_NAME if name not in (*CODEBOOKS, "q1_0")])
 @any_importance
 def test_constant_and_lone_weights(name, importance):
-    bound = {"mxfp4": 0.15, "iq4_nl": 0.01, "iq4_xs": 0.01}.get(name, 0.004)  # IQ4 has no code for zero
+    # IQ4 has no code for zero.
+    bound = {"mxfp4": 0.15, "nvfp4": 0.04, "iq4_nl": 0.01, "iq4_xs": 0.01}.get(name, 0.004)
     for value in (0.37, -0.37, 900.0):
         lone = np.eye(512, dtype=np.float32)[::37] * np.float32(value)
         for weights in (np.full((1, 512), value, np.float32), lone):
             assert np.abs(round_trip(name, weights, importance) - weights).max() <= bound * abs(value)
+
+
+@pytest.mark.parametrize("name", [*CODEBOOKS, "q1_0"])
+@any_importance
+def test_constant_and_lone_weights_where_no_code_is_near_zero(name, importance):
+    for value in (0.37, -0.37, 900.0):
+        constant = np.full((1, 512), value, np.float32)
+        assert np.abs(round_trip(name, constant, importance) - constant).max() <= 0.001 * abs(value)
+        lone = np.eye(512, dtype=np.float32)[::37] * np.float32(value)
+        decoded = round_trip(name, lone, importance)
+        assert nmse(decoded, lone) < 1.05  # as good as zeros, or nearly
+        assert (decoded[lone != 0] / value > 0).all()
+
+
+@pytest.mark.parametrize("name", [*CODEBOOKS, *TERNARY, "q1_0", "nvfp4"])
+@any_importance
+def test_weights_on_the_grid_come_back_exactly(name, importance):
+    fmt = BY_NAME[name]
+    drawn = random_blocks(fmt, 8 * 512 // fmt.block_size, np.random.default_rng(0)).reshape(8, -1)
+    if name == "tq2_0":
+        drawn = gguf.quantize(gaussian(), gguf.GGMLQuantizationType.TQ2_0)  # without the fourth code
+    for raw in (drawn, encode(fmt, gaussian() * np.float32(0.05), None)):
+        weights = sum(fmt.to_planes(raw).terms()).astype(np.float32)
+        np.testing.assert_array_equal(round_trip(name, weights, importance), weights)
+
+
+@pytest.mark.parametrize("name", TERNARY[:2])
+@any_importance
+def test_a_ternary_model_gets_ggufs_bytes(name, importance):
+    weights = np.sign(gaussian()) * (np.abs(gaussian()) > np.linspace(0, 4, 8)[:, None]) * np.float32(0.0371)
+    expected = gguf.quantize(weights, gguf.GGMLQuantizationType[name.upper()])
+    np.testing.assert_array_equal(encode(BY_NAME[name], weights, importance), expected)
+
+
+def test_tq2_0_leaves_out_the_fourth_code():
+    fmt = BY_NAME["tq2_0"]
+    assert fmt.to_planes(encode(fmt, gaussian(), None))["codes"].max() == 2
 
 
 @every_format
@@ -124,11 +165,12 @@ def test_importance_has_no_scale(name):
 def test_unimportant_columns_stay_sensible(name):
     weights, columns = gaussian(64), np.arange(512)
     plain = round_trip(name, weights)
+    loss = 6 if name in CODEBOOKS else 4  # in a codebook, one weight's fit costs its neighbours theirs
     for kept in (columns >= 96, columns % 2 == 0, columns % 64 == 3):
         for low, high in ((0, 1), (1e-30, 1e30)):
             decoded = round_trip(name, weights, np.where(kept, high, low).astype(np.float32))
             assert nmse(decoded[:, kept], weights[:, kept]) <= 1.01 * nmse(plain[:, kept], weights[:, kept])
-            assert nmse(decoded, weights) < 0.01 + 4 * nmse(plain, weights)
+            assert nmse(decoded, weights) < 0.01 + loss * nmse(plain, weights)
 
 
 @pytest.mark.parametrize(
@@ -166,6 +208,12 @@ def test_mxfp4_covers_all_of_float32(importance):
         assert nmse(round_trip("mxfp4", weights, importance), weights) < 0.04
 
 
-def test_format_without_encoder():
-    with pytest.raises(ValueError, match="q4_0 has no encoder"):
-        encode(dataclasses.replace(BY_NAME["q4_0"], encoder=None), gaussian(), None)
+@any_importance
+def test_nvfp4_refuses_what_its_greatest_scale_does_not_reach(importance):
+    weights = gaussian()
+    weights[5, 300] = -6 * 448
+    assert round_trip("nvfp4", weights, importance)[5, 300] == -6 * 448
+    for value in (2700, -1e10, FLOAT32_MAX):
+        weights[5, 300] = value
+        with pytest.raises(ValueError, match="row 5, column 300 is too large for nvfp4's ue4m3 scales"):
+            encode(BY_NAME["nvfp4"], weights, importance)

@@ -10,7 +10,6 @@ import pytest
 
 import qbench
 from qbench.peers import ggml
-from qbench.suites import workload
 from qbench_kernels.bitfields import spread, squeeze
 from qbench_kernels.cpu.layout import Layout
 from qbench_kernels.formats import BY_NAME
@@ -29,7 +28,6 @@ WIDENED = {
     "iq3_s": 4.1875,
     "tq1_0": 2.0625,
 }
-WITHOUT_ENCODER = [*WIDENED, "tq2_0", "nvfp4", *STORED]
 every_format = pytest.mark.parametrize("name", BY_NAME)
 
 
@@ -118,14 +116,6 @@ def test_size_in_memory(name):
     bits = Layout(scheme, 8).record_bytes / scheme.block_size
     padded = {"iq4_xs": 4.3125}  # its six bytes of group scales are padded to eight
     assert bits == (WIDENED | padded).get(name, qbench.FORMATS[name].bits_per_weight)
-
-
-@pytest.mark.parametrize("name", WITHOUT_ENCODER)
-def test_without_an_encoder_quantize_says_so_and_benchmarks_get_blocks(name):
-    for shape in ((2, 256), (0, 256)):
-        with pytest.raises(ValueError, match=f"{name} has no encoder"):
-            qbench.quantize(np.ones(shape, np.float32), name)
-    assert 0.3 < workload.decode(workload.random_weights(name, (8, 512))).std() < 3
 
 
 @every_format

@@ -118,6 +118,13 @@ def _half_spacing(x: Lanes, unit: Lanes) -> Lanes:
 
 
 @device_function
+def nearest_half(x: Lanes, unit: Lanes) -> Lanes:
+    """The fp16 number nearest to x * unit, in units."""
+    spacing = _half_spacing(x, unit)
+    return rint(x / spacing) * spacing
+
+
+@device_function
 def choose_step(wanted: Tile, stiffness: Tile, groups: int, span: Span, unit: Lanes) -> Lanes:
     """The step whose multiples in `span` best meet the groups' `wanted` factors.
 

@@ -15,6 +15,7 @@ from qbench_kernels.formats.search.lanes import (
     advance,
     floor,
     fma,
+    magnitude,
     minimum,
     new_tile,
     splat,
@@ -24,16 +25,44 @@ from qbench_kernels.formats.search.tiles import MAX_BLOCK, MAX_GROUPS, ratio
 from qbench_kernels.jit import device_function, kernel
 from qbench_kernels.planes import Levels, Planes
 
+# With so few codes, the best scale clips the peak, and with heavy tails to a small part of itself.
+_COARSE_PLACES = np.geomspace(1, 32, 20, dtype=np.float32)
+
 
 def encode(weights: np.ndarray, importance: np.ndarray | None, planes: Planes) -> None:
+    levels = planes.scheme.codes
+    places = _peak_places(levels, importance is not None)
+    _search(weights, importance, planes, grids.code_grid(levels), places, tiles.EMPHASIS)
+
+
+def encode_coarse(weights: np.ndarray, importance: np.ndarray | None, planes: Planes, *, grid: Span) -> None:
+    """For three or four codes, of which one is zero."""
+    places = _COARSE_PLACES if grid.lowest == -grid.highest else np.append(_COARSE_PLACES, -_COARSE_PLACES)
+    _search(weights, importance, planes, grid, places, tiles.EMPHASIS)
+
+
+def encode_signs(weights: np.ndarray, importance: np.ndarray | None, planes: Planes) -> None:
+    """For the codes -1 and 1. Any scale gives the same codes, and the mean magnitude has the least error."""
+    _search(weights, importance, planes, grids.code_grid(planes.scheme.codes), _COARSE_PLACES[:1], 0.0)
+
+
+def _search(
+    weights: np.ndarray,
+    importance: np.ndarray | None,
+    planes: Planes,
+    grid: Grid,
+    places: np.ndarray,
+    emphasis: float,
+) -> None:
     scheme, scales = planes.scheme, tiles.new_factors(planes)
     _encode(
         tiles.as_blocks(weights, planes),
         tiles.importance_blocks(importance, planes),
-        scheme.groups,
-        grids.code_grid(scheme.codes),
+        scheme.groups if scheme.group_scales else 1,
+        grid,
         grids.factor_span(scheme.group_scales),
-        _peak_places(scheme.codes, importance is not None),
+        places,
+        emphasis,
         planes["codes"],
         scales,
     )
@@ -61,6 +90,8 @@ def _peak_places(levels: Levels, weighted: bool) -> np.ndarray:
 def _fit_scale(x: Tile, w: Tile, size: int, grid: Grid, places: np.ndarray) -> tuple[Lanes, Lanes]:
     """The best of the least-squares scales for each trial's codes, and the stiffness of its error."""
     inverse_peak = ratio(splat(1.0), tiles.signed_peak(x, size))
+    if grid.lowest == -grid.highest:  # a negative scale would gain nothing
+        inverse_peak = magnitude(inverse_peak)
     best, stiffness, most = splat(0.0), splat(0.0), splat(0.0)
     for trial in range(len(places)):
         inverse = inverse_peak * places[trial]
@@ -101,6 +132,7 @@ def _encode(
     grid: Grid,
     span: Span,
     places: np.ndarray,
+    emphasis: float,
     codes: np.ndarray,
     scales: np.ndarray,
 ) -> None:
@@ -111,7 +143,7 @@ def _encode(
     for first in range(0, count, LANES):
         tiles.load_blocks(blocks, first, x)
         unit = tiles.normalize(x, block_size, LEAST_HALF_UNIT)
-        tiles.weigh(x, importance, first, tiles.EMPHASIS, w)
+        tiles.weigh(x, importance, first, emphasis, w)
         for group in range(groups):
             values, costs = advance(x, group * size), advance(w, group * size)
             wanted[group], stiffness[group] = _fit_scale(values, costs, size, grid, places)

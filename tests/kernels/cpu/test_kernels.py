@@ -14,6 +14,7 @@ from oracle import assert_product, gaussian, multiply, random_payload, random_te
 
 import qbench
 from qbench import testing
+from qbench.suites.workload import COMMON_FORMATS
 from qbench_kernels.codegen import isa, native
 from qbench_kernels.codegen.isa.base import Isa
 from qbench_kernels.codegen.isa.x86 import Vnni
@@ -176,7 +177,7 @@ def test_vnni_plans_compile_with_nothing_left_to_link(isa_name, name, precision,
 
 
 @pytest.mark.parametrize("lanes", [4, 8, 16])
-@pytest.mark.parametrize("name", [name for name, fmt in BY_NAME.items() if fmt.encoder])
+@pytest.mark.parametrize("name", COMMON_FORMATS)
 def test_panels_are_no_larger_than_the_gguf_bytes_allow(name, lanes):
     fmt = BY_NAME[name]
     assert Layout(fmt.scheme, lanes).record_bytes <= 1.02 * lanes * fmt.row_bytes(fmt.scheme.block_size)
