@@ -145,7 +145,7 @@ def _in_q4_k_m(model: Model, layers: list[Shapes], keys: dict[str, Any]) -> dict
 
     def tensor(name: str, shape: tuple[int, ...]) -> Any:
         if mixes.is_quantizable(name, shape):
-            return _matrix(_fitting(chooser.type_for(name), shape[1]), *shape)
+            return _matrix(_fitting(chooser.type_for(name, shape[1]), shape[1]), *shape)
         return (
             np.ones(shape, np.float32) if len(shape) == 1 else _RANDOM.standard_normal(shape, np.float32) / 2
         )

@@ -13,6 +13,7 @@ SKELETONS = {
     "qwen3": ("qwen3", 28, 2, 256, 0, True, False),
     "70b": ("llama", 80, 8, 256, 0, False, False),
     "mixtral": ("llama", 16, 4, 256, 8, False, False),
+    "shared_expert": ("llama", 24, 1, 256, 4, False, False),
     "phi3": ("phi3", 16, 1, 256, 0, False, True),
 }
 
@@ -28,6 +29,8 @@ def skeleton(build):
             if experts
             else {name: matrix}
         )
+    if build == "shared_expert":
+        parts |= dict.fromkeys(("ffn_gate_shexp", "ffn_up_shexp", "ffn_down_shexp"), matrix)
     tensors = dict.fromkeys(["token_embd.weight"] + ["output.weight"] * (not tied), matrix)
     tensors |= {f"blk.{layer}.{name}.weight": part for layer in range(layers) for name, part in parts.items()}
     settings = {

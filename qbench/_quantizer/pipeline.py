@@ -36,7 +36,7 @@ class Override:
         writable = [
             name
             for name, kind in _spec.TYPES_BY_NAME.items()
-            if (name in ("f32", "f16", "bf16") if isinstance(kind, _spec.Plain) else kind.encoder)
+            if name in ("f32", "f16", "bf16") or not isinstance(kind, _spec.Plain)
         ]
         if (name := name.strip().lower()) not in writable:
             raise ValueError(f"--tensor-type cannot write {name!r}; choose from {', '.join(writable)}")
@@ -105,7 +105,7 @@ def plan(
     for tensor in source.tensors:
         step = Step(tensor, tensor.type, tensor.type.name)
         if tensor.name in matrices:
-            usual = mix.base if pure else chooser.type_for(tensor.name)
+            usual = mix.base if pure else chooser.type_for(tensor.name, tensor.shape[-1])
             step.wanted = next((one.type for one in overrides if one.pattern.search(tensor.name)), usual)
             fitting = step.wanted if step.wanted in _spec.PLAIN else _fitting(step.wanted, tensor.shape[-1])
             step.type = _spec.TYPES_BY_NAME[fitting or "f16"]

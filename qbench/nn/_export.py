@@ -199,7 +199,7 @@ def _types(
         wanted = tensor.type.name
         is_kept = wanted not in _spec.FLOATS and wanted == before.get(name)
         if chooser and not is_kept and mixes.is_quantizable(name, tensor.shape):
-            wanted = chooser.type_for(name)
+            wanted = chooser.type_for(name, tensor.shape[-1])
             wanted = wanted if wanted in _spec.PLAIN else _fitting(wanted, tensor.shape[-1]) or "f16"
         types[name] = _spec.TYPES_BY_NAME["f32" if wanted == "f64" else wanted]
     return types

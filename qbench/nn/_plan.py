@@ -9,21 +9,21 @@ from collections import defaultdict
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
 from qbench._families.mixes import MIXES, Chooser
 from qbench._torch import private
 from qbench.formats import FORMATS, _fitting
 from qbench.nn import _kinds
-from qbench.tensor import quantize
 
-# The roles that a mix favours, by the names that torch models give them.
+# The roles that a mix tells apart, by the names that torch models give them.
 _ROLES = {
     "attn_v": r"v|v_proj|value|to_v|v_lin|(\w+_)?qkv(_proj)?|query_key_value|c_attn|kv_b_proj",
+    "attn_q": r"q|q_proj|query|to_q|q_lin",
     "attn_k": r"k|k_proj|key|to_k|k_lin",
     "attn_output": r"o|o_proj|to_out\.0|out_lin|(self_)?att(n|ention)\.(out_proj|c_proj|(output\.)?dense)",
     "ffn_down": r"down|down_proj|wo|w2|fc2|lin2|fc_out|dense_4h_to_h|mlp\.c_proj|output\.dense|net\.2",
+    "ffn_up": r"(gate|up|gate_up)_proj|wi(_\d)?|w[13]|fc1|lin1|fc_in|dense_h_to_4h|c_fc|intermediate\.dense",
 }
 _SENSITIVE = re.compile(r"(^|\.)(gate|router(\.\w+)?|shared_expert_gate|per_layer_model_projection)$")
 _SMALL_TABLE = re.compile(r"pos|wpe|type|relative")
@@ -52,11 +52,11 @@ class Place(NamedTuple):
 
 
 def checked_format(name: str) -> str:
-    """A format that can be written, or a mix. A name that could be either, such as q4_k, is the format."""
+    """A format or a mix. A name that could be either, such as q4_k, is the format."""
     mix = MIXES.get(str(name).lower())
     if mix and mix.base in FORMATS and mix.name not in FORMATS:
         return mix.name
-    return quantize(torch.zeros(1, FORMATS[name].block_size, device="cpu"), name).format
+    return FORMATS[name].name
 
 
 class Plan:
@@ -72,7 +72,7 @@ class Plan:
         packable = [group for group in groups if self._admit(group, skipped)]
         wanted = [self._format] * len(packable) if self._format in FORMATS else self._mixed(model, packable)
         for group, format in zip(packable, wanted, strict=True):
-            cols = _kinds.matrices(group[0].module, group[0].name)[0].shape[-1]
+            cols = _columns(group)
             if (fitting := _fitting(format, cols)) != format:
                 self._note(
                     f"{fitting or 'left in float'}, as {cols} columns are no multiple of its block", group
@@ -125,7 +125,11 @@ class Plan:
         family = settings.get("model_type", "")
         metadata = {f"{family}.{key}": count for key, count in counts.items() if isinstance(count, int)}
         chooser = Chooser(MIXES[self._format], metadata | {"general.architecture": family}, names, False)
-        return list(map(chooser.type_for, names))
+        return list(map(chooser.type_for, names, map(_columns, groups)))
+
+
+def _columns(group: list[Place]) -> int:
+    return _kinds.matrices(group[0].module, group[0].name)[0].shape[-1]
 
 
 def holders(modules: dict[str, nn.Module]) -> list[list[Place]]:

@@ -167,7 +167,6 @@ def test_a_wrong_importance_matrix_is_named(source, out, tmp_path, save):
     ("option", "message"),
     [
         ("--format=q4", "unknown --format 'q4'; choose from"),
-        ("--format=IQ2_M", "no encoder for iq2_m"),
         ("--tensor-type=q8_0", "PATTERN=TYPE"),
         ("--tensor-type=ffn=i32", "cannot write 'i32'"),
         ("--tensor-type=(=q8_0", "no regular expression"),

@@ -140,7 +140,9 @@ def test_experts_are_packed_and_what_stays_float_is_named(gate, hidden, monkeypa
 
 
 @pytest.mark.filterwarnings("ignore:some layers are not")
-@pytest.mark.parametrize(("model_type", "mix"), [("llama", "q4_k_m"), ("mixtral", "Q3_K_M")])
+@pytest.mark.parametrize(
+    ("model_type", "mix"), [("llama", "q4_k_m"), ("mixtral", "Q3_K_M"), ("llama", "iq3_xs")]
+)
 def test_a_mix_gives_each_layer_the_format_that_it_has_in_a_file(model_type, mix):
     sizes = {"hidden_size": 256, "head_dim": 64, "intermediate_size": 256, "num_hidden_layers": 8}
     config = float_model(model_type, num_hidden_layers=1).config
@@ -150,5 +152,5 @@ def test_a_mix_gives_each_layer_the_format_that_it_has_in_a_file(model_type, mix
     names = [name for name, values in tensors_of(model) if is_quantizable(name, values.shape)]
     chooser = Chooser(find_mix(mix), {}, names, False)
     layers = [each for each in quantize_module(model, mix).modules() if hasattr(each, "_handle")]
-    assert [layer.weight.format for layer in layers] == list(map(chooser.type_for, names))
+    assert [layer.weight.format for layer in layers] == [chooser.type_for(name, 256) for name in names]
     assert len({layer.weight.format for layer in layers}) > 1
