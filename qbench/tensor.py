@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -139,19 +140,23 @@ class QTensor(TensorLike):
         self._storage, self._shape, self._dtype = loaded._storage, loaded._shape, None
 
 
-def quantize(weights: Any, format: str, *, importance: Any = None) -> QTensor:
+def quantize(weights: Any, format: str, *, importance: Any = None, hessian: Any = None) -> QTensor:
     """Encode float weights of shape (..., rows, cols), from NumPy or torch, and leave them on their device.
 
     `importance` gives each column's share of the error to minimize, as llama.cpp's importance matrix does.
+    `hessian` is xᵀx for typical inputs x, (cols, cols). It does better, by minimizing the error in x @ W.T.
     """
     _arrays.check_floats(weights, "weights")
     shape = tuple(weights.shape)
     if len(shape) < 2:
         raise ValueError(f"weights must have the shape (..., rows, cols), not {shape}")
     fmt, rows, cols = formats._resolve(format, shape[-1]), math.prod(shape[:-1]), shape[-1]
+    if importance is not None and hessian is not None:
+        raise ValueError("give either importance or hessian: the Hessian's diagonal is the importance")
     if importance is not None:
         importance = _checked_importance(importance, cols)
-    raw = encode(fmt, _arrays.as_numpy(weights, "weights").reshape(rows, cols), importance)
+    matrix = _arrays.as_numpy(weights, "weights").reshape(rows, cols)
+    raw = encode(fmt, matrix, importance) if hessian is None else _encode_under(fmt, matrix, hessian)
     packed = QTensor._adopt(raw, fmt, shape)
     return packed.to(weights.device) if getattr(weights, "is_cuda", False) else packed
 
@@ -160,6 +165,34 @@ def placeholder(format: str, *shape: int) -> QTensor:
     """Weights on the meta device."""
     rows, cols = math.prod(shape[:-1]), shape[-1]
     return QTensor._wrap(MetaStorage(formats._resolve(format, cols), rows, cols), shape)
+
+
+def _encode_under(fmt: Format, matrix: np.ndarray, hessian: Any) -> np.ndarray:
+    from qbench_kernels.feedback import encode_with_feedback  # SciPy is slow to import
+    from qbench_kernels.hessian import Hessian
+
+    raw, shortfall = encode_with_feedback(fmt, matrix, Hessian(_checked_hessian(hessian, matrix.shape[1])))
+    if shortfall:
+        warnings.warn(f"the weights are {shortfall}", stacklevel=3)
+    return raw
+
+
+def _checked_hessian(hessian: Any, cols: int) -> np.ndarray:
+    try:
+        values = _arrays.as_numpy(hessian, "hessian")
+        values = values.astype(np.promote_types(values.dtype, np.float32), casting="same_kind", copy=False)
+    except TypeError as error:
+        raise TypeError("hessian must be an array of real numbers") from error
+    if values.dtype.kind != "f":
+        raise TypeError("hessian must be an array of real numbers")
+    if values.shape != (cols, cols):
+        raise ValueError(f"hessian must be xᵀx, of shape ({cols}, {cols}), not {values.shape}")
+    if not np.isfinite(values).all() or (values.diagonal() < 0).any():
+        raise ValueError("hessian must be finite, with no negative entry on its diagonal")
+    roots = np.sqrt(values.diagonal())
+    if (np.abs(values - values.T) > 0.01 * np.outer(roots, roots)).any():
+        raise ValueError("hessian must be xᵀx, which is symmetric")
+    return values
 
 
 def _checked_importance(importance: Any, cols: int) -> np.ndarray:
