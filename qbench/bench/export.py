@@ -8,12 +8,19 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from qbench._terminal import printable
+from qbench._terminal import printable, without_controls
 from qbench.bench.record import Entry, Record
 
 _TIME_UNITS = ((1.0, "s"), (1e-3, "ms"), (1e-6, "us"), (1e-9, "ns"))
 _SIZE_UNITS = ((1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (1.0, "B"))
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\n")
+# A heading, a counter and its format. The counter's standard error has the suffix `_error`.
+_SCORES = (
+    ("perplexity", "perplexity", ".4f"),
+    ("mean KL", "kl", ".6f"),
+    ("99% KL", "kl_p99", ".4f"),
+    ("same top", "same_top_token", ".2%"),
+)
 
 
 def duration(seconds: float) -> str:
@@ -45,6 +52,23 @@ def is_throughput(entry: Entry) -> bool:
     )
 
 
+def is_perplexity(entry: Entry) -> bool:
+    """Whether it is that command's, and not a user's own benchmark of that name."""
+    is_ours = entry.parameters.get("benchmark") == "perplexity" and "implementation" not in entry.parameters
+    # A ruined model's perplexity is too large to be stored.
+    return is_ours and ("perplexity" in entry.counters or "scored_tokens" in entry.counters)
+
+
+def are_scores(entries: Sequence[Entry]) -> bool:
+    """Whether they are models to choose among, whose table has no times."""
+    return bool(entries) and all(map(is_perplexity, entries))
+
+
+def subject(entries: Sequence[Entry]) -> str:
+    """The heading of the names."""
+    return "model" if are_scores(entries) else "benchmark"
+
+
 def model_test(parameters: Mapping[str, Any]) -> str:
     """Of a throughput entry, as in `model.gguf: generating 32`."""
     test = "a prompt of" if parameters["test"] == "prompt" else "generating"
@@ -67,6 +91,8 @@ def by_case(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
 
 def summary(entries: Sequence[Entry]) -> tuple[list[str], dict[str, list[str]]]:
     """The headings of the figures that these entries have, and each timed entry's figures by its name."""
+    if are_scores(entries):
+        return _scores(entries)
     rows = {}
     for group in by_case(entries).values():
         timed = [(entry, entry.timing) for entry in group if entry.timing]
@@ -92,6 +118,19 @@ def summary(entries: Sequence[Entry]) -> tuple[list[str], dict[str, list[str]]]:
     return headings, {name: [row[key] for key in headings] for name, row in rows.items()}
 
 
+def _scores(entries: Sequence[Entry]) -> tuple[list[str], dict[str, list[str]]]:
+    shown = [column for column in _SCORES if any(column[1] in entry.counters for entry in entries)]
+    rows = {}
+    for entry in entries:
+        size = entry.counters.get("file_bytes")
+        rows[entry.name] = ["" if size is None else _in_units(size, _SIZE_UNITS)] + [
+            format(entry.counters[key], spec) if key in entry.counters else ""
+            for _, name, spec in shown
+            for key in (name, f"{name}_error")
+        ]
+    return ["size", *(each for heading, *_ in shown for each in (heading, "+/-"))], rows
+
+
 def roofline_share(entry: Entry) -> str:
     """With ! above the limit, which is a measuring fault, and with ~ if the limit is doubtful."""
     if (share := entry.counters.get("roofline_share")) is None:
@@ -111,7 +150,7 @@ def notes(entry: Entry) -> str:
 def flat_table(entries: Sequence[Entry]) -> tuple[list[str], list[list[str]]]:
     headings, figures = summary(entries)
     rows = [[e.name, *figures.get(e.name, [""] * len(headings)), notes(e)] for e in entries]
-    return ["benchmark", *headings, "notes"], rows
+    return [subject(entries), *headings, "notes"], rows
 
 
 def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -161,5 +200,8 @@ def _csv_row(entry: Entry) -> dict[str, object]:
 
 
 def _spreadsheet_text(cell: object) -> object:
-    """A spreadsheet would run a name that starts like a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip(" ").startswith(_FORMULA_STARTS) else cell
+    """A spreadsheet would run a name that starts like a formula, and a terminal its control characters."""
+    if not isinstance(cell, str):
+        return cell
+    text = without_controls(cell)
+    return f"'{text}" if text.lstrip(" ").startswith(_FORMULA_STARTS) else text

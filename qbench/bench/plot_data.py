@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,9 @@ from qbench.bench.roofline import LIMITS
 
 Point = tuple[float, float]
 Panels = dict[str, dict[str, list[Point]]]  # by the panel's title, then by the line's label
+
+# Below it a file is the base but for rounding, and would take most of a logarithmic axis.
+LEAST_DIVERGENCE = 1e-6
 
 # Parameters that say which implementation ran and how it went, rather than on which problem.
 _NOT_THE_PROBLEM = ("benchmark", "case", "implementation", "backward", "roofline_doubt")
@@ -35,8 +39,14 @@ class Rate(NamedTuple):
     high: float
 
 
+class Divergence(NamedTuple):
+    nbytes: float
+    mean: float
+    error: float
+
+
 def has_own_plots(entry: Entry) -> bool:
-    return export.is_qmatmul(entry) or export.is_throughput(entry)
+    return export.is_qmatmul(entry) or export.is_throughput(entry) or export.is_perplexity(entry)
 
 
 def timed(entries: Iterable[Entry]) -> list[tuple[Entry, float]]:
@@ -113,6 +123,20 @@ def errors(entries: Sequence[Entry]) -> dict[str, dict[str, Point]]:
             encoder = "qbench" if entry.parameters.get("kind") == "ours" else label(entry)
             found[encoder][export.printable(entry.parameters.get("format", ""))] = point
     return found
+
+
+def divergences(entries: Sequence[Entry]) -> dict[str, Divergence]:
+    """By file, the smallest first. A name is without its folder, unless that tells files apart."""
+    points = {
+        entry.name: Divergence(*(entry.counters.get(key, 0) for key in ("file_bytes", "kl", "kl_error")))
+        for entry in entries
+        if export.is_perplexity(entry)
+    }
+    drawn = (name for name, point in points.items() if point.nbytes > 0 and point.mean >= LEAST_DIVERGENCE)
+    kept = sorted(drawn, key=points.__getitem__)
+    short = [PurePath(name).name.removesuffix(".gguf") for name in kept]
+    labels = short if len(set(short)) == len(kept) else kept
+    return {export.printable(label): points[name] for label, name in zip(labels, kept, strict=True)}
 
 
 def _problem(entry: Entry, *without: str) -> str:

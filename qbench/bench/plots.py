@@ -14,7 +14,7 @@ import numpy as np
 from matplotlib import ticker
 from matplotlib.figure import Figure
 
-from qbench.bench import export, figures, plot_data, throughput_plot
+from qbench.bench import divergence_plot, export, figures, plot_data, throughput_plot
 from qbench.bench.record import Entry, Record
 
 _MOST_BARS = 60
@@ -80,6 +80,14 @@ def _figures(record: Record) -> Iterator[tuple[str, str, Figure]]:
         yield "roofline", caption, _roofline(rooflines, styles)
     if errors := plot_data.errors(entries):
         yield "error", "Error on Gaussian weights against bits per weight.", _errors(errors)
+    if files := plot_data.divergences(entries):
+        caption = (
+            "Mean KL divergence from the base model against size, with standard errors. "
+            "The line follows the best file within each size, and a grey file is beaten by one no larger."
+        )
+        if any(entry.counters.get("kl", math.inf) < plot_data.LEAST_DIVERGENCE for entry in entries):
+            caption += f" Files within {plot_data.LEAST_DIVERGENCE:f} nats of the base are left out."
+        yield "divergence", caption, divergence_plot.figure(files)
     if others := [entry for entry, _ in plot_data.timed(entries) if not plot_data.has_own_plots(entry)]:
         caption = f"Every sample, with a bar at the median.{_cut(len(others), _MOST_BARS)}"
         yield "samples", caption, _samples(others[:_MOST_BARS], styles)

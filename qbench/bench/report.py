@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from qbench.bench import compare, export
-from qbench.bench.record import Record
+from qbench.bench.record import Entry, Record
 
 if TYPE_CHECKING:
     from qbench.bench.plots import Plot
@@ -44,6 +44,10 @@ tbody th { background: #f1f4f8; }
 <h1>qbench report</h1>
 """
 _LEGEND = "+-: half the interquartile range. vs best: time over that of the case's fastest implementation."
+_SCORES_LEGEND = (
+    "+/-: the standard error. KL: a token's divergence from the base model, in nats. "
+    "same top: how often both put the same token first."
+)
 _LIMIT_LEGEND = " limit: share of the roofline, with ~ if that is doubtful and ! if the result is above it."
 
 
@@ -74,6 +78,7 @@ def _facts(record: Record) -> str:
         return ", ".join(map(str, items)) if isinstance(items, list) else str(items)
 
     facts = {
+        "Text": _scored_text(record.entries[0]) if export.are_scores(record.entries) else "",
         "Date": listed("date") + " (interrupted)" * (context.get("complete") is False),
         "CPU": ", ".join(filter(None, map(listed, ("cpu", "microarchitecture", "instruction_set")))),
         "Threads": ", ".join(map(str, sorted({entry.threads for entry in record.entries if entry.timing}))),
@@ -84,6 +89,11 @@ def _facts(record: Record) -> str:
     }
     items = (_element("dt", name) + _element("dd", text) for name, text in facts.items() if text)
     return f"<dl>{''.join(items)}</dl>"
+
+
+def _scored_text(entry: Entry) -> str:
+    text, chunks, context = map(entry.parameters.get, ("text", "chunks", "context"))
+    return f"{text}, in {chunks} x {context} tokens"
 
 
 def _figure(plot: Plot) -> str:
@@ -111,8 +121,9 @@ def _results(record: Record) -> Iterator[str]:
             else:
                 note = _element("td", export.notes(entry), f" colspan={len(headings) + 1}")
                 rows.append(f'<tr class="{kind}">{_element("td", label)}{note}</tr>')
-    yield _table(["benchmark", *headings, "notes"], rows)
-    yield _element("p", _LEGEND + _LIMIT_LEGEND * ("limit" in headings), ' class="note"')
+    yield _table([export.subject(record.entries), *headings, "notes"], rows)
+    legend = _SCORES_LEGEND if export.are_scores(record.entries) else _LEGEND
+    yield _element("p", legend + _LIMIT_LEGEND * ("limit" in headings), ' class="note"')
 
 
 def _comparison(before: Record, after: Record) -> Iterator[str]:

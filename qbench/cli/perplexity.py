@@ -4,16 +4,37 @@ from __future__ import annotations
 
 import math
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from qbench.cli import options, output
-from qbench.cli.generate import Device, Model, Precision, Threads
+from qbench._terminal import printable
+from qbench.cli import options, output, recording, run
+from qbench.cli.generate import Device, Precision, Threads
+
+if TYPE_CHECKING:
+    from qbench.bench.record import Entry
+    from qbench.nn._lineup import Contender
+
+# The lines for a single model: a label, the estimate's name, and its format.
+_LINES = (
+    ("perplexity", "perplexity", ".4f"),
+    ("base perplexity", "base_perplexity", ".4f"),
+    ("ratio to base", "perplexity_ratio", ".4f"),
+    ("KL divergence", "kl", ".6f"),
+    ("same top token", "same_top_token", ".2%"),
+)
 
 
+@options.with_groups
 def perplexity(
-    source: Model,
+    sources: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="MODEL...", help="GGUF files, as in org/repo:Q4_K_M, or checkpoints to run in floats."
+        ),
+    ],
+    *,
     text: Annotated[Path, typer.Option(metavar="FILE", help="The text to score, in UTF-8.")],
     base: Annotated[
         str | None, typer.Option(metavar="MODEL", help="A model to report the KL divergence from.")
@@ -25,54 +46,63 @@ def perplexity(
     precision: Precision = "int8",
     device: Device = "cpu",
     threads: Threads = None,
+    no_save: recording.NoSave = False,
+    outputs: recording.Outputs,
 ) -> None:
-    """Report a model's perplexity on a text, as llama.cpp does, and its KL divergence from a base model."""
+    """Report models' perplexity on a text, as llama.cpp does, and their KL divergence from a base model."""
+    from qbench._hub import expanded
+    from qbench.bench.record import Record
+    from qbench.nn import _text
+    from qbench.nn._lineup import Lineup
+
     precision = options.parse_choices(precision, "--precision", ("int8", "float"))[0]
-    from qbench.nn import _scoring, _text
-
-    content = _text.read_text(text)
+    content, sources = _text.read_text(text), list(dict.fromkeys(sources))
+    inputs = [text, *(expanded(each) for each in (*sources, base) if each)]
+    outputs.check(*(Record({}, [], str(path)) for path in inputs))
     _text.use_threads(threads)
-    model, tokenizer = _text.open_model(source, precision, device)
-    base_model, base_tokenizer = _text.open_model(base, "float", device) if base else (None, None)
-    models = [each for each in (model, base_model) if each is not None]
-    longest = min(map(_text.context_length, models))
-    if (length := context or int(min(512, longest))) > longest:
-        raise ValueError(f"--context {length} is longer than the model's context of {longest}")
-    if length < _scoring.SHORTEST_CHUNK:
-        raise ValueError(
-            f"the model's context of {length} is too short to score; it takes {_scoring.SHORTEST_CHUNK}"
-        )
-    rows = _scoring.chunks_of(tokenizer, content, length, chunks)
-    if rows.max() >= min(each.config.vocab_size for each in models):
-        raise ValueError(f"the text has the token {int(rows.max())}, which a model's embedding lacks")
-    if base_tokenizer is not None:
-        used = rows.unique().tolist()
-        if tokenizer.convert_ids_to_tokens(used) != base_tokenizer.convert_ids_to_tokens(used):
-            raise ValueError(f"{base} has another vocabulary than {source}, so they cannot be compared")
-    with output.progress() as show:
-        scores = _scoring.score(
-            model, base_model, rows, lambda done: show(f"chunk {done + 1} of {len(rows)}")
-        )
+    lineup = Lineup(sources, base, precision, device)
+    rows = lineup.chunks(content, context, chunks)
+    setting = {
+        "text": text.name,
+        "chunks": len(rows),
+        "context": rows.shape[1],
+        "base": base,
+        "device": device,
+    }
 
-    lines = [_exponential("perplexity", scores.losses)]
-    if scores.base_losses is not None:
-        lines += [
-            _exponential("base perplexity", scores.base_losses),
-            _exponential("ratio to base", scores.losses - scores.base_losses),
-            ("KL divergence", *(f"{value:.6f}" for value in _mean_and_error(scores.divergences))),
-            ("same top token", *(f"{value:.2%}" for value in _mean_and_error(scores.agreements))),
-        ]
-    print(f"{len(scores.losses)} tokens scored, in {len(rows)} x {rows.shape[1]}\n")
-    print(output.table(("", "mean", "+/-"), lines))
+    with recording.recorded(f"perplexity {' '.join(sources)}", outputs, save=not no_save) as saved:
+        with output.progress() as show:
+            lineup.score(rows, lambda step: show(printable(step)))
+        entries = [_entry(each.source, each, setting) for each in lineup.models]
+        if lineup.base:
+            entries.append(_entry(f"{base} (base)", lineup.base, setting))
+        saved.add(entries)
+        scores = lineup.models[0].scores
+        print(f"{len(scores.losses)} tokens scored, in {len(rows)} x {rows.shape[1]}\n")
+        if len(sources) > 1:
+            print(run.render(entries), flush=True)
+        else:
+            found = scores.estimates()
+            lines = [
+                (label, *(format(figure, spec) for figure in found[name]))
+                for label, name, spec in _LINES
+                if name in found
+            ]
+            print(output.table(("", "mean", "+/-"), lines), flush=True)
 
 
-def _mean_and_error(values: Any) -> tuple[Any, Any]:
-    return values.mean(), values.std() / math.sqrt(len(values)) if len(values) > 1 else math.nan
+def _entry(name: str, model: Contender, setting: dict[str, object]) -> Entry:
+    import qbench
+    from qbench._measure.timing import Timing
+    from qbench.bench.record import Entry
 
-
-def _exponential(label: str, logarithms: Any) -> tuple[str, ...]:
-    mean, error = _mean_and_error(logarithms)
-    return label, f"{mean.exp():.4f}", f"{mean.exp() * error:.4f}"
+    scores = model.scores
+    counters: dict[str, float] = {"file_bytes": model.file_bytes} if model.file_bytes else {}
+    counters["scored_tokens"] = len(scores.losses)
+    for key, (value, error) in scores.estimates().items():
+        counters |= {key: value} | ({f"{key}_error": error} if math.isfinite(error) else {})
+    parameters = {"benchmark": "perplexity", "model": model.source, "precision": model.precision, **setting}
+    return Entry(name, qbench.get_num_threads(), Timing(model.seconds), parameters, counters=counters)
 
 
 COMMANDS = (perplexity,)

@@ -150,7 +150,8 @@ def render(entries: Sequence[Entry]) -> str:
             if entry.timing and note:
                 warnings.append(f"! {export.printable(entry.name)}: {note}")
             rows.append([label + " !" * bool(note), *figures[entry.name]] if entry.timing else [label, note])
-    return "\n\n".join(filter(None, [output.table(["benchmark", *headings], rows), "\n".join(warnings)]))
+    table = output.table([export.subject(entries), *headings], rows)
+    return "\n\n".join(filter(None, [table, "\n".join(warnings)]))
 
 
 def _load(names: Sequence[str]) -> list[Benchmark]:

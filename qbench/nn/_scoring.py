@@ -1,12 +1,14 @@
-"""What `qbench perplexity` does with a model."""
+"""A text's chunks, and how well a model predicts them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from qbench.nn._text import check_finite
@@ -14,6 +16,11 @@ from qbench.nn._text import check_finite
 SHORTEST_CHUNK = 4  # whose second half has a token to predict
 _SCORED_AT_ONCE = 32  # tokens, since each has a whole vocabulary of float64
 _WINDOW = 1 << 16  # characters that are tokenized at a time, since each takes the tokenizer some 250 bytes
+
+
+class Estimate(NamedTuple):
+    value: float
+    error: float  # the standard error, or NaN if there are too few tokens for one
 
 
 @dataclass
@@ -24,6 +31,19 @@ class Scores:
     base_losses: torch.Tensor | None = None
     divergences: torch.Tensor | None = None
     agreements: torch.Tensor | None = None
+
+    def estimates(self) -> dict[str, Estimate]:
+        """By their names in a record."""
+        found = {"perplexity": _geometric_mean(self.losses)}
+        if self.base_losses is None or self.divergences is None or self.agreements is None:
+            return found
+        return found | {
+            "base_perplexity": _geometric_mean(self.base_losses),
+            "perplexity_ratio": _geometric_mean(self.losses - self.base_losses),
+            "kl": _mean(self.divergences),
+            "kl_p99": _quantile(self.divergences, 0.99),
+            "same_top_token": _mean(self.agreements),
+        }
 
 
 def chunks_of(tokenizer: Any, text: str, context: int, most: int | None) -> torch.Tensor:
@@ -44,6 +64,9 @@ def _tokens(tokenizer: Any, text: str) -> Iterator[list[int]]:
     A window's ends are tokenized as if the text ended there. So one hands over to the next in the middle of
     their overlap, if they agree on all the tokens around that place, and otherwise it grows.
     """
+    if not getattr(tokenizer, "is_fast", False):  # one in Python does not say where its tokens lie
+        yield tokenizer.encode(text, split_special_tokens=True, verbose=False)
+        return
 
     def window(start: int, size: int) -> list[tuple[int, int]]:
         """Each token's place in the text, and its id."""
@@ -75,32 +98,52 @@ def _tokens(tokenizer: Any, text: str) -> Iterator[list[int]]:
 
 
 @torch.inference_mode()
-def score(model: Any, base: Any, chunks: torch.Tensor, progress: Callable[[int], object]) -> Scores:
-    """Score the second half of each chunk, so that every token has half a chunk of context or more."""
-    first = chunks.shape[1] // 2
-    results: list[torch.Tensor] = []
-    for index, chunk in enumerate(chunks):
-        progress(index)
-        targets = chunk[first + 1 :, None].to(model.device)
-        logits = [
-            each(chunk[None, :-1].to(each.device), logits_to_keep=len(targets), use_cache=False)
-            .logits[0, -len(targets) :]
-            .split(_SCORED_AT_ONCE)
-            for each in (model, base)
-            if each is not None
-        ]
-        results += map(_compare, targets.split(_SCORED_AT_ONCE), *logits)
-    return Scores(*torch.cat(results, 1))
+def predict(model: Any, chunk: torch.Tensor) -> torch.Tensor:
+    """The logits for the second half of a chunk, so that every token has half a chunk of context or more."""
+    count = len(targets_in(chunk))
+    logits = model(chunk[None, :-1].to(model.device), logits_to_keep=count, use_cache=False).logits
+    return check_finite(logits[0, -count:])
+
+
+def targets_in(chunk: torch.Tensor) -> torch.Tensor:
+    return chunk[len(chunk) // 2 + 1 :]
+
+
+@torch.inference_mode()
+def score(chunk: torch.Tensor, logits: torch.Tensor, base: torch.Tensor | None = None) -> torch.Tensor:
+    """A row for each field of `Scores` that there is, and a column for each token."""
+    tensors = [targets_in(chunk)[:, None], logits, *([] if base is None else [base])]
+    parts = zip(*(each.split(_SCORED_AT_ONCE) for each in tensors), strict=True)
+    return torch.cat([_compare(*(each.to(logits.device) for each in part)) for part in parts], 1)
 
 
 def _compare(targets: torch.Tensor, logits: torch.Tensor, base: torch.Tensor | None = None) -> torch.Tensor:
     if base is not None:  # a converter may pad the vocabulary
         shared = min(logits.shape[1], base.shape[1])
         logits, base = logits[:, :shared], base[:, :shared]
-    ours = check_finite(logits).double().log_softmax(-1)
+    ours = logits.double().log_softmax(-1)
     values = [-ours.gather(1, targets)[:, 0]]
     if base is not None:
-        theirs = check_finite(base).double().log_softmax(-1)
+        theirs = base.double().log_softmax(-1)
         divergences = (theirs.exp() * (theirs - ours)).sum(-1)
         values += [-theirs.gather(1, targets)[:, 0], divergences, ours.argmax(-1) == theirs.argmax(-1)]
     return torch.stack(values).cpu()
+
+
+def _mean(values: torch.Tensor) -> Estimate:
+    error = float(values.std()) / math.sqrt(len(values)) if len(values) > 1 else math.nan
+    return Estimate(float(values.mean()), error)
+
+
+def _geometric_mean(logarithms: torch.Tensor) -> Estimate:
+    value = float(logarithms.mean().exp())
+    return Estimate(value, value * _mean(logarithms).error)
+
+
+def _quantile(values: torch.Tensor, share: float) -> Estimate:
+    """The count below it is binomial, so its error is half the span of one deviation to either side."""
+    step = math.sqrt(share * (1 - share) / len(values))
+    low, middle, high = np.quantile(
+        values.numpy(), np.clip([share - step, share, share + step], 0, 1)
+    ).tolist()
+    return Estimate(middle, (high - low) / 2 if share + step <= 1 else math.nan)

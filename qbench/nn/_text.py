@@ -25,6 +25,12 @@ def use_threads(count: int | None) -> None:
         torch.set_num_threads(count)
 
 
+def gguf_behind(source: str) -> Path | None:
+    """None for what can only be a checkpoint."""
+    path = expanded(fetch_if_gguf(source))
+    return path if path.is_file() or path.suffix.lower() == ".gguf" else None
+
+
 def open_model(source: str, precision: str, device: str, *, stay_on_cpu: bool = False) -> tuple[Any, Any]:
     """A model and its tokenizer: packed from a GGUF file, or in floats from a Hugging Face name or folder.
 
@@ -32,8 +38,8 @@ def open_model(source: str, precision: str, device: str, *, stay_on_cpu: bool = 
     """
     transformers, target = import_for_models("transformers"), torch.device(checked_device(device))
     dtype = torch.float32 if target.type == "cpu" else torch.float16
-    path, target = expanded(fetch_if_gguf(source)), torch.device("cpu") if stay_on_cpu else target
-    if path.is_file() or path.suffix.lower() == ".gguf":
+    target = torch.device("cpu") if stay_on_cpu else target
+    if path := gguf_behind(source):
         model = load_gguf(path, precision=precision, device=target, dtype=dtype)
         if not model.can_generate():
             raise ValueError(f"{source} is an embedding model, which predicts no tokens")

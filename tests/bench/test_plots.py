@@ -35,3 +35,37 @@ def test_a_doubtful_point_is_hollow_and_a_doubtful_roof_dashed(doubts, hollow, d
     )
     assert sum(line.get_linestyle() == "--" for line in axes.lines) == dashed
     assert ("hollow" in caption, "Dashed" in caption) == (bool(hollow), bool(dashed))
+
+
+def scored(name, megabytes, divergence):
+    counters = {"perplexity": 9.0, "file_bytes": megabytes * 1e6} | ({"kl": divergence} if divergence else {})
+    return Entry(name, 1, Timing([1.0]), {"benchmark": "perplexity"}, counters=counters)
+
+
+def test_files_are_plotted_by_size_under_the_best_so_far():
+    plots = pytest.importorskip("qbench.bench.plots")
+    files = [("m/c.gguf", 90, 0.01), ("m/a.gguf", 50, 0.2), ("m/b.gguf", 50.1, 0.201), ("base", 200, None)]
+    ((name, _, figure),) = plots._figures(Record({}, [scored(*each) for each in files]))
+    (axes,) = figure.axes
+    assert name == "divergence" and [text.get_text() for text in axes.texts] == ["a", "b", "c"]
+    assert axes.lines[0].get_xydata().tolist() == [[50, 0.2], [50.1, 0.2], [90, 0.01]]
+    assert not axes.texts[0].get_window_extent().overlaps(axes.texts[1].get_window_extent())
+
+
+def test_a_copy_of_the_base_is_left_out_and_the_caption_says_so():
+    plots = pytest.importorskip("qbench.bench.plots")
+    ((_, caption, figure),) = plots._figures(Record({}, [scored("q4", 50, 0.1), scored("f16", 200, 1e-12)]))
+    assert [text.get_text() for text in figure.axes[0].texts] == ["q4"] and "left out" in caption
+
+
+@pytest.mark.parametrize("least", [0.0003, 0.004, 0.022, 0.039])
+def test_the_divergence_can_be_read_off_its_axis(least):
+    plots = pytest.importorskip("qbench.bench.plots")
+    ((_, _, figure),) = plots._figures(Record({}, [scored("ours", 50, least), scored("theirs", 50, 0.041)]))
+    low, high = figure.axes[0].get_ylim()
+    assert sum(low <= tick <= high for tick in figure.axes[0].get_yticks()) >= 2
+
+
+def test_folders_stay_in_the_names_that_they_tell_apart():
+    entries = [scored("ours/m.gguf", 1, 0.1), scored("theirs/m.gguf", 1, 0.2)]
+    assert list(plot_data.divergences(entries)) == ["ours/m.gguf", "theirs/m.gguf"]

@@ -67,6 +67,18 @@ def test_a_broken_record_names_the_file_and_the_field(tmp_path, text, cause):
         reading.read(tmp_path / "run.json")
 
 
+def test_control_characters_reach_a_csv_as_escapes():
+    found = Record({}, [Entry("\x1b[2J\0", 1, message="\r=1\x9b", counters={"a\x07": 1})])
+    (row,) = csv.DictReader(io.StringIO(export.csv_text(found)))
+    assert (row["name"], row["notes"], row["a\\x07"]) == ("\\x1b[2J\\x00", "skipped: \\r=1\\x9b", "1")
+
+
+def test_a_users_benchmark_named_perplexity_keeps_its_times():
+    parameters = {"benchmark": "perplexity", "implementation": ""}
+    entry = Entry("perplexity", 1, Timing([0.5]), parameters, counters={"perplexity": 9.0})
+    assert "500 ms" in export.markdown(Record({}, [entry]))
+
+
 def test_names_stay_text_in_csv_and_markdown():
     names = ["=1+1", "@a", 'a,"b"\nc', "_a_b|<i>*"]
     found = Record({}, [Entry(name, 1, Timing([0.5]), counters={"-x": -1}) for name in names])

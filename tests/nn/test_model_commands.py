@@ -1,6 +1,10 @@
+import copy
+import csv
 import json
 import re
 import shutil
+import types
+import weakref
 
 import numpy as np
 import pytest
@@ -10,7 +14,7 @@ from tiny_models import float_model, rewritten, write
 
 import qbench
 from qbench.cli import main
-from qbench.nn import _scoring, _text, load_tokenizer
+from qbench.nn import _lineup, _scoring, _text, load_tokenizer
 
 TEXT = "a quick brown fox\njumps über lazy dogs\n"  # no merges: its tokens are its bytes
 
@@ -82,6 +86,100 @@ def test_perplexity_and_divergence_match_their_definitions(run, files, text, bas
         )
 
 
+SEVERAL = "perplexity q4.gguf f16.gguf q4.gguf --text text --base base --context 9 --precision float"
+
+
+def table_of(run, tmp_path, command):
+    status, report, error = run(command, "--csv", str(tmp_path / "a.csv"))
+    assert status == 0, error
+    return report, {row["name"]: row for row in csv.DictReader((tmp_path / "a.csv").read_text().splitlines())}
+
+
+def test_several_files_share_one_table(run, files, tmp_path):
+    report, rows = table_of(run, tmp_path, SEVERAL)
+    chunks = torch.tensor(list(TEXT.encode())[:36]).view(4, 9)
+    ours, theirs = (each(chunks).logits[:, 4:8].flatten(0, 1).log_softmax(1) for each in files[1:])
+    divergences = F.kl_div(ours, theirs, reduction="none", log_target=True).sum(1)
+    expected = {
+        "file_bytes": (files[0] / "q4.gguf").stat().st_size,
+        "perplexity": F.nll_loss(ours, chunks[:, 5:].flatten()).exp(),
+        "kl": divergences.mean(),
+        "kl_error": divergences.std() / 4,
+        "kl_p99": divergences.quantile(0.99),
+        "same_top_token": (ours.argmax(1) == theirs.argmax(1)).float().mean(),
+    }
+    assert list(rows) == ["q4.gguf", "f16.gguf", "base (base)"]
+    for name, value in expected.items():
+        assert float(rows["q4.gguf"][name]) == pytest.approx(float(value), rel=1e-3), name
+    assert float(rows["f16.gguf"]["kl"]) < 1e-8 and rows["base (base)"]["kl"] == ""
+    assert re.search(rf"(?m)^q4.gguf +\d+ kB .* {float(rows['q4.gguf']['kl']):.6f} ", report)
+    assert report.endswith(run("show latest")[1])
+
+
+@pytest.mark.parametrize(("free", "most_loaded", "loads"), [(1 << 40, 3, 3), (40_000, 1, 9)])
+def test_the_base_runs_once_whether_or_not_all_fit(run, tmp_path, monkeypatch, free, most_loaded, loads):
+    """40 kB leave room for the logits of two of the four chunks."""
+    expected = table_of(run, tmp_path, SEVERAL)[0]
+    open_model, predict, alive, counts, passes = _text.open_model, _scoring.predict, weakref.WeakSet(), [], []
+
+    def opened(*arguments):
+        model, tokenizer = open_model(*arguments)
+        alive.add(model)
+        counts.append(len(alive))
+        return model, tokenizer
+
+    monkeypatch.setattr(_lineup, "machine", types.SimpleNamespace(available_memory=lambda: free))
+    monkeypatch.setattr(_text, "open_model", opened)
+    monkeypatch.setattr(_scoring, "predict", lambda *given: passes.append(1) or predict(*given))
+    assert table_of(run, tmp_path, SEVERAL)[0] == expected
+    assert (max(counts), len(counts), len(passes)) == (most_loaded, loads, 3 * 4)
+
+
+def test_the_error_of_a_percentile_is_its_spread_over_samples():
+    samples = torch.from_numpy(np.random.default_rng(0).exponential(size=(200, 4000)))
+    values, errors = np.transpose([_scoring._quantile(sample, 0.99) for sample in samples])
+    assert errors.mean() == pytest.approx(values.std(), rel=0.15)
+
+
+def test_a_tokenizer_in_python_cuts_the_text_too():
+    tokenizer = pytest.importorskip("transformers").ByT5Tokenizer(extra_ids=0)
+    assert _scoring.chunks_of(tokenizer, TEXT, 8, 2).flatten().tolist() == tokenizer.encode(TEXT)[:16]
+
+
+def test_a_base_may_have_a_padded_vocabulary(run, files, tmp_path):
+    model, tokenizer = copy.deepcopy(files[2]), load_tokenizer("f16.gguf")
+    tokenizer.add_tokens([f"[PAD{index}]" for index in range(58)])
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    command = "perplexity q4.gguf --text text --base"
+    assert run(command, str(tmp_path))[:2] == (0, run(command, "base")[1])
+
+
+@pytest.mark.parametrize("role", ["", "--base"])
+def test_an_export_never_replaces_a_model(run, files, tmp_path, role):
+    blob = str(shutil.copy("q4.gguf", tmp_path / "sha256-0"))
+    status, _, error = run(f"perplexity f16.gguf --text text {role}", blob, "--csv", blob)
+    assert status == 2 and "cannot write" in error
+    assert (tmp_path / "sha256-0").read_bytes() == (files[0] / "q4.gguf").read_bytes()
+
+
+def test_a_ruined_model_leaves_a_stored_run_its_table(run, tmp_path):
+    changes = {"output_norm.weight": np.full(128, 1e5, np.float32)}
+    ruined = rewritten("q4.gguf", tmp_path / "ruined.gguf", changes)
+    assert " inf " in run("perplexity q4.gguf --text text --base f16.gguf", str(ruined))[1]
+    assert re.match(r"model +size +perplexity .* mean KL", run("show latest")[1])
+
+
+@pytest.mark.parametrize("swapped", [slice(97, 99), slice(200, 240)], ids=["in the text", "many"])
+def test_another_vocabulary_is_refused(run, tmp_path, swapped):
+    tokens = list(qbench.open_gguf("q4.gguf").metadata["tokenizer.ggml.tokens"])
+    tokens[swapped] = tokens[swapped][::-1]
+    other = rewritten("q4.gguf", tmp_path / "other.gguf", {"tokenizer.ggml.tokens": tokens})
+    status, text, error = run("perplexity q4.gguf --text text", str(other))
+    assert (status, text) == (2, "") and "other.gguf has another vocabulary than q4.gguf" in error
+
+
 @pytest.mark.parametrize(
     ("command", "message"),
     [
@@ -94,6 +192,8 @@ def test_perplexity_and_divergence_match_their_definitions(run, files, text, bas
         ("generate q4.gguf --prompt a --top-p 0", "--top-p"),
         ("generate q4.gguf --prompt a --device abacus", "abacus"),
         ("perplexity q4.gguf --text absent", "cannot read absent"),
+        ("perplexity q4.gguf absent.gguf --text text", "no file absent.gguf"),
+        ("perplexity q4.gguf --text text --csv text", "cannot write"),
         ("perplexity q4.gguf --text latin", "not UTF-8"),
         ("perplexity q4.gguf --text short", "has 1 tokens"),
         ("perplexity q4.gguf --text text --context 65", "longer than"),
