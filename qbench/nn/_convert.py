@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from typing import Any
 
 from torch import nn
 
@@ -13,7 +14,12 @@ from qbench.nn._pretrained import mark_packed
 
 
 def quantize_module(
-    model: nn.Module, format: str, *, precision: str = "int8", skip: str | Collection[str] = ()
+    model: nn.Module,
+    format: str,
+    *,
+    precision: str = "int8",
+    skip: str | Collection[str] = (),
+    calibration: Iterable[Any] | None = None,
 ) -> nn.Module:
     """Swap each Linear, Embedding, GPT-2 Conv1D and set of experts for a packed one, and return the model.
 
@@ -21,14 +27,20 @@ def quantize_module(
     as "lm_head" or "*.gate". One warning names every other matrix that got another format or none. Layers on
     the meta device become empty packed ones, for `load_state_dict` to fill. After an error the model is as
     it was.
+
+    `calibration` has batches of typical inputs: each a tensor, a tuple of arguments or a dict of keywords.
+    The weights are then rounded for the least error in the model's outputs on them.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     check_precision(precision)
     plan = Plan(model, format, skip)
-    packed = {
-        id(getattr(place.module, place.name)): encode(place, chosen) for (place, *_), chosen in plan.chosen
-    }
+    if calibration is None:
+        packed = {id(getattr(at.module, at.name)): encode(at, chosen) for (at, *_), chosen in plan.chosen}
+    else:
+        from qbench.nn._calibrated import calibrated  # it imports SciPy
+
+        packed = calibrated(model, plan, calibration, precision)
     plan.warn()
     mark_packed(model := install(model, packed, precision))
     return model

@@ -65,6 +65,7 @@ class Plan:
     def __init__(self, model: nn.Module, format: str, skip: str | Collection[str]) -> None:
         self._format = checked_format(format)
         self.notes: dict[str, list[str]] = defaultdict(list)
+        self.shortfalls: dict[str, list[str]] = defaultdict(list)  # of a calibration
         self.chosen: list[tuple[list[Place], str]] = []
         modules = dict(model.named_modules(remove_duplicate=False))
         skipped = _matching(modules, [skip] if isinstance(skip, str) else skip)
@@ -81,9 +82,10 @@ class Plan:
                 self.chosen.append((group, fitting))
 
     def warn(self) -> None:
-        if self.notes:
-            lines = [f"  {note}: {', '.join(names)}" for note, names in self.notes.items()]
-            warnings.warn("\n".join([f"some layers are not in {self._format}:", *lines]), stacklevel=3)
+        for lack, notes in ((f"in {self._format}", self.notes), ("fully calibrated", self.shortfalls)):
+            if notes:
+                lines = [f"  {note}: {', '.join(names)}" for note, names in notes.items()]
+                warnings.warn("\n".join([f"some layers are not {lack}:", *lines]), stacklevel=3)
 
     def _note(self, note: str, group: list[Place]) -> None:
         self.notes[note] += [place.label for place in group]
