@@ -54,6 +54,7 @@ class Step:
     type: _spec.TensorType
     wanted: str  # unlike the type's name if the rows needed a fallback
     importance: np.ndarray | None = None  # (matrices, cols)
+    fitted: LazyTensor | None = None  # in `type`, by a calibration
     squared_error: float = 0.0
     squared_weights: float = 0.0
 
@@ -64,6 +65,19 @@ class Step:
     @property
     def converts(self) -> bool:
         return self.type is not self.source.type
+
+    @property
+    def packs(self) -> bool:
+        return self.converts and self.type.block_size > 1
+
+    def encoded(self, weights: np.ndarray, importance: np.ndarray | None) -> np.ndarray:
+        return replace(self.source, type=_FLOAT32).converted(weights, self.type, importance)
+
+    def decoded(self, stored: np.ndarray) -> np.ndarray:
+        return replace(self.source, type=self.type).floats(stored)
+
+    def rounded(self, weights: np.ndarray, importance: np.ndarray | None) -> np.ndarray:
+        return self.decoded(self.encoded(weights, importance))
 
 
 def open_source(source: str, pre_tokenizer: str | None = None) -> Source:
@@ -87,8 +101,10 @@ def plan(
     imatrix: Mapping[str, np.ndarray] | None = None,
     pure: bool = False,
     requantize: bool = False,
+    calibrated: bool = False,
 ) -> list[Step]:
-    chooser = mixes.Chooser(mix, source.metadata, [tensor.name for tensor in source.tensors], bool(imatrix))
+    names = [tensor.name for tensor in source.tensors]
+    chooser = mixes.Chooser(mix, source.metadata, names, bool(imatrix) or calibrated)
     matrices = dict.fromkeys(tensor.name for tensor in source.tensors if _is_weight(tensor))
     if not matrices:
         raise ValueError("there is nothing to quantize: no matrix of floats has a name that ends in 'weight'")
@@ -180,20 +196,23 @@ def _chunks(step: Step) -> Iterator[np.ndarray]:
             importance = None
         for chunk in row_chunks(height, cols):
             first = matrix * height + chunk.start
-            stored = tensor.read(slice(first, matrix * height + chunk.stop))
+            some = slice(first, matrix * height + chunk.stop)
+            stored, fitted = tensor.read(some), step.fitted.read(some) if step.fitted else None
             with blaming(f"tensor {tensor.name!r}" + f", counting from its row {first}" * bool(first)):
-                converted = _convert(step, stored, importance)
+                converted = _convert(step, stored, importance, fitted)
             yield converted
 
 
-def _convert(step: Step, stored: np.ndarray, importance: np.ndarray | None) -> np.ndarray:
+def _convert(
+    step: Step, stored: np.ndarray, importance: np.ndarray | None, fitted: np.ndarray | None
+) -> np.ndarray:
     source = step.source
     if not step.converts:
         return source.converted(stored, step.type)
     with np.errstate(over="ignore", invalid="ignore"):  # `converted` reports these
         weights = source.floats(stored)
-    converted = replace(source, type=_FLOAT32).converted(weights, step.type, importance)
-    error = replace(source, type=step.type).floats(converted) - weights
+    converted = step.encoded(weights, importance) if fitted is None else fitted
+    error = step.decoded(converted) - weights
     step.squared_error += _sum_of_squares(error)
     step.squared_weights += _sum_of_squares(weights)
     return converted

@@ -112,10 +112,13 @@ class StoredTable(nn.Module):
     def __init__(self, tensor: LazyTensor, embed_scale: float) -> None:
         super().__init__()
         self.tensor, self.name, self.shape, self.embed_scale = tensor, tensor.name, tensor.shape, embed_scale
+        self.rows = slice(0, tensor.shape[0])
 
-    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+    def forward(
+        self, ids: torch.Tensor, change: Callable[[np.ndarray], np.ndarray] = np.asarray
+    ) -> torch.Tensor:
         wanted, places = ids.unique(return_inverse=True)
-        rows = F.embedding(places, torch.from_numpy(read_rows(self.tensor, wanted.numpy())))
+        rows = F.embedding(places, torch.from_numpy(change(read_rows(self.tensor, wanted.numpy()))))
         return rows if self.embed_scale == 1 else rows * self.embed_scale
 
     def extra_repr(self) -> str:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import math
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -37,7 +37,7 @@ def calibration_windows(
     folder: Path,
     progress: Callable[[str], object],
 ) -> torch.Tensor:
-    """At most `tokens` ids, as (windows, length). Without a text, `folder` holds a file for a while."""
+    """At most `tokens` ids, as (windows, length). Without a text, the run's own `folder` holds a file."""
     length = _length(source, min(context, tokens))
     count = tokens // length
     if text is None:
@@ -82,9 +82,11 @@ def _sampled(
     tokenizer, weights = _tokenizer(source), sum(math.prod(tensor.shape) for tensor in source.tensors)
     mix = MIXES["q8_0" if weights <= _MOST_WEIGHTS_AT_8_BITS else "q4_0"]
     progress(f"writing a {mix.name} copy to sample text from")
-    with tempfile.TemporaryDirectory(prefix=".sampling-", dir=folder, ignore_cleanup_errors=True) as scratch:
-        path, steps = Path(scratch, "copy.gguf"), pipeline.plan(source, mix, requantize=True)
-        pipeline.carry_out(path, steps, pipeline.output_metadata(source, mix, None), lambda _: None)
-        windows = sample_windows(load_gguf(path, fuse=False), tokenizer, shape, seed, progress)
+    path, steps = folder / "copy.gguf", pipeline.plan(source, mix, requantize=True)
+    pipeline.carry_out(path, steps, pipeline.output_metadata(source, mix, None), lambda _: None)
+    try:
+        return sample_windows(load_gguf(path, fuse=False), tokenizer, shape, seed, progress)
+    finally:
         gc.collect()  # a captured model has cycles, which hold its weights and the file's map
-    return windows
+        with contextlib.suppress(PermissionError):  # on Windows, while a traceback holds the model
+            path.unlink()

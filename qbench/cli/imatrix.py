@@ -44,6 +44,7 @@ def imatrix(
     from qbench._quantizer.imatrix import write_imatrix
     from qbench._quantizer.importance import measure_importance
     from qbench._quantizer.pipeline import open_source
+    from qbench._quantizer.resuming import folder_beside
     from qbench._quantizer.text import calibration_windows, consecutive_chunks
     from qbench.nn._text import use_threads
 
@@ -58,15 +59,16 @@ def imatrix(
             ids = consecutive_chunks(source, text, context=context, most=chunks)
         else:
             count = chunks or _SAMPLED_CHUNKS
-            ids = calibration_windows(
-                source,
-                None,
-                tokens=count * context,
-                context=context,
-                seed=seed,
-                folder=target.parent,
-                progress=show,
-            )[:count]
+            with folder_beside(target, resumes=False) as folder:
+                ids = calibration_windows(
+                    source,
+                    None,
+                    tokens=count * context,
+                    context=context,
+                    seed=seed,
+                    folder=folder,
+                    progress=show,
+                )[:count]
         sums = measure_importance(source, ids, show)
     write_imatrix(out, sums, str(text or f"sampled with seed {seed}"), *ids.shape)
     print(f"Measured {len(sums)} tensors on {ids.numel():,} tokens, in chunks of {ids.shape[1]}.")

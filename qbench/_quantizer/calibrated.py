@@ -1,0 +1,123 @@
+"""Calibrating a file's tensors: a streamed model's layers as matrices to fit, and the results as tensors."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import json
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from qbench._quantizer.pipeline import Step
+from qbench._quantizer.resuming import Shelf
+from qbench._quantizer.source import Source
+from qbench._quantizer.streamed import StoredMatrix, StoredTable, streamed_model
+from qbench.gguf._lazy import LazyTensor, joined
+from qbench.nn._calibration import Batch, Calibration, Fitted, Matrix
+from qbench.tensor import QTensor
+
+_BATCH_TOKENS = 2048
+_MOST_BATCHES = 64  # each takes two threads
+_UNUSED = "rounded plainly, as the model does not run it"
+
+
+class _ShelvedFits:
+    """Only the last few are in memory: as many as a fused tensor has parts."""
+
+    def __init__(self, shelf: Shelf) -> None:
+        self._shelf, self._read = shelf, functools.lru_cache(3)(self._load)
+        self.shortfalls: dict[str, dict[str, list[str]]] = {}
+
+    def __contains__(self, name: str) -> bool:
+        if stored := self._shelf.load(name):
+            self.shortfalls[name] = json.loads(str(stored["shortfalls"]))
+        return bool(stored)
+
+    def __getitem__(self, name: str) -> Fitted:
+        return Fitted(self._read(name), self.shortfalls[name])
+
+    def __setitem__(self, name: str, fitted: Fitted) -> None:
+        packed, self.shortfalls[name] = fitted
+        raw = np.frombuffer(packed.to_bytes(), np.uint8)
+        about = {"format": packed.format, "shape": packed.shape, "shortfalls": json.dumps(fitted.shortfalls)}
+        self._shelf.save(name, {"raw": raw} | {key: np.array(value) for key, value in about.items()})
+
+    def _load(self, name: str) -> QTensor:
+        if not (stored := self._shelf.load(name)):
+            raise ValueError(f"{self._shelf.folder} has lost the fitted {name}; run the command again")
+        return QTensor.from_bytes(stored["raw"], str(stored["format"]), stored["shape"].tolist())
+
+    def rows(self, name: str, first: int, some: slice) -> np.ndarray:
+        return self._read(name)._storage.raw(slice(first + some.start, first + some.stop))
+
+
+def calibrate(
+    source: Source, steps: Sequence[Step], windows: torch.Tensor, shelf: Shelf, show: Callable[[str], object]
+) -> dict[str, list[str]]:
+    """Give the steps their fitted tensors. Returns what fell short, each with the names of where it did."""
+    model, fits = streamed_model(source), _ShelvedFits(shelf)
+    packed = {step.source.name: step for step in steps if step.packs}
+    layers: dict[str, list[StoredMatrix]] = defaultdict(list)
+    tables = [each for each in model.modules() if isinstance(each, StoredTable) and each.name in packed]
+    for layer in model.modules():
+        if isinstance(layer, StoredMatrix) and layer.name in packed:
+            layers[layer.name].append(layer)
+    looked_up = {table.name for table in tables}
+    matrices = [
+        _matrix(layer, packed[name], name in looked_up) for name, parts in layers.items() for layer in parts
+    ]
+    lookups = {
+        table: functools.partial(table.forward, change=functools.partial(_rounded, packed[table.name]))
+        for table in tables
+        if table.name not in layers
+    }
+
+    def announce(done: int, matrix: Matrix) -> None:
+        show(f"[{done + 1}/{len(matrices)}] calibrating {matrix.name} to {matrix.format}")
+
+    def batch(ids: torch.Tensor) -> Batch:
+        return Batch(functools.partial(model, ids, use_cache=False))
+
+    size = max(_BATCH_TOKENS // windows.shape[1], math.ceil(len(windows) / _MOST_BATCHES))
+    calibration = Calibration(model, matrices, fits, "int8", lookups, announce)
+    calibration.run(list(map(batch, windows.split(size))), batch(windows[:1, :2]))
+
+    shortfalls: dict[str, list[str]] = defaultdict(list)
+    for matrix in matrices:
+        for shortfall, names in fits.shortfalls[matrix.name].items():
+            shortfalls[shortfall] += names
+    for name, step in packed.items():
+        if name in layers:
+            step.fitted = _assembled(step, layers[name], fits)
+        elif name not in looked_up:
+            shortfalls[_UNUSED].append(name)
+    return shortfalls
+
+
+def _label(layer: StoredMatrix) -> str:
+    is_whole = layer.shape == layer.tensor.shape
+    return layer.name if is_whole else f"{layer.name} (rows {layer.rows.start} to {layer.rows.stop - 1})"
+
+
+def _matrix(layer: StoredMatrix, step: Step, is_table: bool) -> Matrix:
+    experts = layer.shape[0] if len(layer.shape) == 3 else 0
+    return Matrix(_label(layer), step.type.name, [layer], layer.weights, experts, is_table)
+
+
+def _rounded(step: Step, weights: np.ndarray) -> np.ndarray:
+    return step.rounded(weights, None if step.importance is None else step.importance[0])
+
+
+def _assembled(step: Step, layers: list[StoredMatrix], fits: _ShelvedFits) -> LazyTensor:
+    """In a fused stack, each expert has the rows of every part in turn."""
+    pieces, whole = [], replace(step.source, type=step.type)
+    parts = sorted(layers, key=lambda layer: layer.rows.start)
+    for expert, layer in itertools.product(range(math.prod(whole.shape[:-2])), parts):
+        read = functools.partial(fits.rows, _label(layer), expert * layer.shape[-2])
+        pieces.append(replace(whole, shape=layer.shape[-2:], read=read))
+    return joined(pieces, whole.shape)

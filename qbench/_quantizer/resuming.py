@@ -1,0 +1,84 @@
+"""Where a long run keeps what it has computed, so that the same command can go on from there."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import shutil
+import sys
+import zipfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+import numpy as np
+
+from qbench._terminal import printable
+from qbench_kernels.files import atomic_write
+
+VERSION = 1  # of the files, and of the method that fills them
+_LONGEST_NAME = 58  # characters, which at four bytes each leave room for the suffix
+
+Arrays = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Shelf:
+    """Arrays by name, for one set of inputs. Those of other inputs, and damaged ones, count as missing."""
+
+    folder: Path
+    inputs: str = f"version {VERSION}"
+
+    def given(self, *inputs: object) -> Shelf:
+        """For what depends on these too, which are told apart by their reprs."""
+        return Shelf(self.folder, _digest(repr((self.inputs, inputs))))
+
+    def load(self, name: str) -> Arrays | None:
+        try:
+            with self._path(name).open("rb") as file, np.lib.npyio.NpzFile(file) as stored:
+                return {key: stored[key] for key in stored if key != "inputs"} if self._owns(stored) else None
+        except (FileNotFoundError, zipfile.BadZipFile, KeyError, ValueError, EOFError):
+            return None
+
+    def save(self, name: str, arrays: Arrays) -> None:
+        with atomic_write(self._path(name)) as file:
+            np.savez(file, inputs=self.inputs, **arrays)  # type: ignore[arg-type]
+
+    def kept(self, name: str, compute: Callable[[], Arrays]) -> Arrays:
+        if (arrays := self.load(name)) is None:
+            self.save(name, arrays := compute())
+        return arrays
+
+    def _owns(self, stored: np.lib.npyio.NpzFile) -> bool:
+        return str(stored["inputs"]) == self.inputs
+
+    def _path(self, name: str) -> Path:
+        return self.folder / f"{_digest(name)[:16]}.npz"
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
+
+
+@contextlib.contextmanager
+def folder_beside(target: Path, resumes: bool) -> Iterator[Path]:
+    """It is removed at the end, unless a run that `resumes` was cut short with something on a shelf.
+
+    The system's temporary folder may be too small for a model. The next run removes what a killed one leaves.
+    """
+    folder = target.with_name(f"{target.name[-_LONGEST_NAME:]}.qbench-{'resume' if resumes else 'scratch'}")
+    folder.mkdir(exist_ok=True)
+    try:
+        held = filelock.FileLock(folder / "lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise ValueError(f"another run is working in {folder}") from None
+    try:
+        with held:
+            yield folder
+        resumes = False
+    finally:
+        if resumes and any(folder.glob("*.npz")):
+            print(printable(f"The same command goes on from what is in {folder}."), file=sys.stderr)
+        else:
+            shutil.rmtree(folder, ignore_errors=True)
