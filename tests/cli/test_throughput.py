@@ -1,5 +1,6 @@
 import csv
 import importlib.util
+import os
 import re
 import signal
 
@@ -141,6 +142,7 @@ def test_our_own_failure_fails_the_run(run, here, folder):
     assert (status, "NaN" in err) == (1, True)
 
 
+@pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="Windows has no SIGKILL")
 def test_a_worker_reports_a_refusal_an_error_and_a_crash(models):
     process, path = worker.Worker(), models / "mixtral.gguf"
     with pytest.raises(Unavailable, match=r"needs its libllama\.so"):
@@ -155,6 +157,7 @@ def test_a_worker_reports_a_refusal_an_error_and_a_crash(models):
     process.close()
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs a POSIX shell")
 def test_iks_library_is_found_from_its_program(folder, monkeypatch):
     (ldd := folder / "ldd").write_text("#!/bin/sh\necho '\tlibllama.so => /my build/libllama.so (0x7f00)'")
     ldd.chmod(0o755)
