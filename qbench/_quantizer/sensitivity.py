@@ -51,7 +51,7 @@ class Sensitivity:
         self.columns += sums.square().sum(0)
 
     def sample_rows(self, count: int, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Rows of the layer's flattened matrix, drawn by their factors, and the share that each stands for."""
+        """Rows of the layer's flattened matrix, drawn by their factors, and the share of each."""
         ends = self.rows.flatten().double().cumsum(0).numpy()
         drawn = ends.searchsorted((np.arange(count) + random.random()) / count * ends[-1])
         rows, times = np.unique(drawn, return_counts=True)
