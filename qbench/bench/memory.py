@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
 import gc
 import re
 import tracemalloc
 from collections.abc import Callable
 from pathlib import Path
+
+from qbench_kernels.codegen.memory import trim_heap
 
 _PROCESS = Path("/proc/self")
 
@@ -41,8 +41,7 @@ def _traced_growth(run: Callable[[], object]) -> int:
 
 def resident_growth(run: Callable[[], object]) -> int:
     """Zero where the system cannot say."""
-    with contextlib.suppress(AttributeError, OSError, TypeError):
-        ctypes.CDLL(None).malloc_trim(0)  # or the call would reuse freed pages unseen
+    trim_heap()  # or the call would reuse freed pages unseen
     try:
         (_PROCESS / "clear_refs").write_text("5")  # resets the high-water mark
         before = _high_water_mark()

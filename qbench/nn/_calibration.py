@@ -11,7 +11,7 @@ import contextlib
 import functools
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -24,6 +24,9 @@ from qbench.nn._lockstep import Runner, meetings
 from qbench.nn._wiring import wiring
 from qbench.ops import qmatmul, qmatmul_experts
 from qbench.tensor import QTensor
+from qbench_kernels.codegen.memory import trim_heap
+
+_LARGE_INPUTS = 256 << 20  # bytes
 
 
 @dataclass
@@ -82,7 +85,7 @@ class Calibration:
     matrices: Sequence[Matrix]
     store: Store
     precision: str
-    tables: dict[Any, Callable[..., torch.Tensor]] = field(default_factory=dict)
+    tables: Mapping[Any, Callable[..., torch.Tensor]] = field(default_factory=dict)
     announce: Callable[[int, Matrix], object] = lambda done, matrix: None
 
     def run(self, batches: Sequence[Batch], example: Batch) -> None:
@@ -165,7 +168,7 @@ class Calibration:
         if point in self._waiting:
             arrivals = [runner.brings if runner.waits_at == point else None for runner in runners]
             pairs = zip(arrivals[::2], arrivals[1::2], (runner.masks for runner in runners[::2]), strict=True)
-            with blaming(f"cannot quantize {matrix.name}"):
+            with blaming(f"cannot quantize {matrix.name}"), _trimming(arrivals):
                 self.store[matrix.name] = self._fit(matrix, [pair for pair in pairs if pair[0]])
         self._waiting.discard(point)
         self._passed.add(point)
@@ -197,6 +200,17 @@ class Calibration:
         inputs = Inputs(samples, is_table)
         self._last = (marks, tensors, inputs) if is_plain else None
         return inputs
+
+
+@contextlib.contextmanager
+def _trimming(arrivals: list[_Arrival | None]) -> Iterator[None]:
+    """What one thread frees serves no other, and so a large model's idle pages add up to gigabytes."""
+    is_large = sum(each.x.nbytes for each in arrivals if each) >= _LARGE_INPUTS
+    if is_large:
+        trim_heap()
+    yield
+    if is_large:
+        trim_heap()
 
 
 def _generators() -> list[torch.Generator]:

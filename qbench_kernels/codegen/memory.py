@@ -23,6 +23,12 @@ def address(array: np.ndarray) -> int:
     return _pointer_at(id(array) + _DATA_POINTER_AT).value
 
 
+def trim_heap() -> None:
+    """Give freed pages back to the system. Only glibc has such a call."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def zeros(nbytes: int) -> np.ndarray:
     """Zeroed bytes that start at a cache line, on huge pages where there are enough to fill one."""
     if nbytes < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
