@@ -14,7 +14,8 @@ from qbench_kernels.cpu.plan import Config, Problem, arithmetic_of
 _UNPACKED_BYTES = 20 << 10  # of a tile's span: leaves a 32 KB first-level cache room for the activations
 # Ahead, summed over a tile's panels. Half as far leaves the arithmetic of several tokens waiting for memory.
 _PREFETCH_VECTORS = 128
-_NEAR_PREFETCH_BYTES = 256
+_NEAR_PREFETCH_BYTES, _FAR_PREFETCH_BYTES = 256, 4096
+_SHORT_BLOCK = 32
 _CACHED_WEIGHTS = 1 << 19  # fewer may well be in the second-level cache already
 _FEW_TOKENS = 8
 _ITEM_TOKENS, _ITEM_ROWS, _ITEM_PRODUCTS = 128, 128, 1 << 22
@@ -66,9 +67,9 @@ def _pays_to_unpack(problem: Problem) -> bool:
         return problem.tokens > _gemm_tile(problem)[1]
     if not _is_wide(problem):
         return problem.tokens > 2 * _FEW_TOKENS
-    # Zen 4 masks and shifts on pipes that the dot products leave idle. Only more work is worth saving.
+    # Zen masks and shifts on pipes that the dot products leave idle. Only more work is soon worth saving.
     is_costly = arithmetic_of(problem, True, 0).folds or problem.layout.scheme.codes.bits == 6
-    return is_costly and problem.tokens > 4 * _FEW_TOKENS
+    return problem.tokens > 4 * _FEW_TOKENS if is_costly else problem.tokens >= 8 * _FEW_TOKENS
 
 
 def _gemm_tile(problem: Problem) -> tuple[int, int]:
@@ -95,12 +96,22 @@ def _gemv_tile(problem: Problem) -> tuple[int, int]:
 def _packed(problem: Problem, panels: int, tokens: int) -> Config:
     prefetch = _PREFETCH_VECTORS * problem.isa.vector_bytes // panels
     if problem.tokens == 1 and problem.precision == "int8":
-        # With so little arithmetic, the core's own prefetcher keeps ahead, and far hints get in its way.
-        is_small = problem.rows * problem.cols < _CACHED_WEIGHTS
-        prefetch = 0 if _is_wide(problem) or is_small else _NEAR_PREFETCH_BYTES
+        prefetch = _prefetch_for_one_token(problem)
     # Each item starts its streams cold, which calls for long ones. Shorter ones even out the threads.
     long_item = _ITEM_PRODUCTS // (problem.cols * problem.tokens)
     return Config(panels, tokens, False, 0, max(_ITEM_ROWS, long_item), _ITEM_TOKENS, prefetch)
+
+
+def _prefetch_for_one_token(problem: Problem) -> int:
+    """With so little arithmetic, the core's own prefetcher mostly keeps ahead, and far hints get in its way.
+
+    In a single stream of long blocks it falls behind: on Zen 5, hints make Q4_K 1.4 times as fast.
+    """
+    if problem.rows * problem.cols < _CACHED_WEIGHTS:
+        return 0
+    if not _is_wide(problem):
+        return _NEAR_PREFETCH_BYTES
+    return _FAR_PREFETCH_BYTES if problem.layout.scheme.block_size > _SHORT_BLOCK else 0
 
 
 def _unpacked(problem: Problem, panels: int, tokens: int) -> Config:

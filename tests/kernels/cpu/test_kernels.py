@@ -9,7 +9,7 @@ import pytest
 from elftools.elf.elffile import ELFFile
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from instruction_sets import NATIVE
+from instruction_sets import NATIVE, WIDE
 from oracle import assert_product, gaussian, multiply, random_payload, random_tensor
 
 import qbench
@@ -125,6 +125,16 @@ def test_every_candidate_gives_the_same_bits(tokens):
     first, *others = (multiply(BEST, w, x, "int8", config) for config in candidates)
     assert_product(first, x, w)
     assert all(np.array_equal(first, other) for other in others)
+
+
+def test_wide_vectors_prefetch_long_blocks_and_unpack_for_many_tokens():
+    def default(name, tokens, rows=2048):
+        layout = Layout(BY_NAME[name].scheme, WIDE.lanes)
+        return configs.default(Problem(WIDE, layout, "int8", rows, 2048, tokens, 2))
+
+    assert default("q4_k", 1).prefetch >= 2048
+    assert default("q4_k", 1, rows=64).prefetch == default("q8_0", 1).prefetch == 0
+    assert default("q4_0", 64).unpack and default("q6_k", 40).unpack and not default("q4_0", 40).unpack
 
 
 @pytest.mark.parametrize("target", [target for target in NATIVE if target is not BEST], ids=lambda t: t.name)
