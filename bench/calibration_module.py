@@ -29,12 +29,32 @@ from qbench.peers import ggml
 from qbench_kernels.files import atomic_write
 
 BATCH = 4  # windows
+DOCUMENTS, DOCUMENT_TOKENS = 72, 255
 
 
 def log_probabilities(model: Any, windows: np.ndarray) -> Iterator[np.ndarray]:
     for window in torch.from_numpy(windows):
         logits = model(window[None, :-1], use_cache=False, logits_to_keep=len(window) - 1 - SKIPPED).logits
         yield logits[0].log_softmax(-1).numpy()
+
+
+def sampled_text(model: Any, tokenizer: Any, path: Path) -> Path:
+    """Documents that the model writes at temperature 1, each after an end token."""
+    if not path.exists():
+        torch.manual_seed(0)
+        starts = torch.full((DOCUMENTS, 1), tokenizer.eos_token_id)
+        ids = quantize_module(copy.deepcopy(model), "q8_0").generate(
+            starts,
+            attention_mask=torch.ones_like(starts),
+            do_sample=True,
+            top_k=0,
+            max_new_tokens=DOCUMENT_TOKENS,
+            min_new_tokens=DOCUMENT_TOKENS,
+            pad_token_id=tokenizer.eos_token_id,
+        )
+        with atomic_write(path) as file:
+            file.write("\n".join(tokenizer.batch_decode(ids, skip_special_tokens=True)).encode())
+    return path
 
 
 def importances(model: Any, batches: list[torch.Tensor], path: Path) -> dict[str, np.ndarray]:
@@ -73,6 +93,7 @@ def main() -> None:
     parser.add_argument("model", help="a Hugging Face name or folder")
     parser.add_argument("--formats", default="q2_k,q3_k,q4_k")
     parser.add_argument("--embeddings", action="store_true", help="also the token table and the output layer")
+    parser.add_argument("--sampled", action="store_true", help="calibrate on the model's own text")
     divergence.add_options(parser)
     arguments = parser.parse_args()
     _text.use_threads(arguments.threads)
@@ -80,9 +101,8 @@ def main() -> None:
     home = divergence.model_folder(arguments.work, arguments.model) / "module"
     home.mkdir(exist_ok=True)
 
-    ids = chunks_of(
-        tokenizer, divergence.calibration_text(tokenizer, arguments.text), CALIBRATION_CONTEXT, None
-    )
+    text = sampled_text(model, tokenizer, home / "sampled.txt") if arguments.sampled else arguments.text
+    ids = chunks_of(tokenizer, divergence.calibration_text(tokenizer, text), CALIBRATION_CONTEXT, None)
     batches, text_name = list(ids.split(BATCH)), divergence.digest(ids.numpy().tobytes())
     importance = importances(model, batches, home / f"importance-{text_name}.npz")
     windows = divergence.scored_windows(tokenizer, arguments.score_text, arguments.windows)

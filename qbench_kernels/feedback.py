@@ -116,7 +116,7 @@ def _trials(fmt: Format) -> np.ndarray:
     stride = max(min(0.4 / len(set(fmt.scheme.codes.values)), 0.06), float(ladder.relative_spacing) / 2)
     strides, signs, shifts = range(-7, 9), [1], [0.0]
     if fmt.scheme.min_sign:
-        stride, strides, shifts = stride * 1.5, range(-3, 4), [0, -0.2, 0.2, -0.4, 0.4]
+        stride, strides, shifts = stride * 0.75, range(-6, 7), sorted(np.arange(-4, 5) / 10, key=abs)
     elif isinstance(grid, Codebook) or stride > 0.1:
         strides = range(-1, 2)
     elif ladder.lowest < 0 and grid.lowest != -grid.highest:

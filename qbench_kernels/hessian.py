@@ -14,6 +14,17 @@ _LEAST_RANK = 1 / 16
 _UNSEEN_DAMPING = 0.1  # for each missing dimension to one that is there
 
 
+class Damping(NamedTuple):
+    """What is added to each entry of the diagonal, as shares of itself, and of the mean and the median."""
+
+    own: float = 0.0
+    mean: float = 0.0
+    median: float = 0.0
+
+
+_LIGHT = Damping(mean=0.01)
+
+
 class Factors(NamedTuple):
     """All in the order of rounding. A row's loss is the sum of pivot * miss² over its columns."""
 
@@ -27,10 +38,10 @@ class Hessian:
     """From a symmetric, finite (cols, cols) with no negative diagonal entry.
 
     Inputs that the calibration happened to lack must not become free to spoil. So the diagonal is raised by
-    `own_damping` times itself and `mean_damping` times its mean, and by more where the rank is low.
+    `damping`, and by more where the rank is low.
     """
 
-    def __init__(self, matrix: np.ndarray, own_damping: float = 0.0, mean_damping: float = 0.01) -> None:
+    def __init__(self, matrix: np.ndarray, damping: Damping = _LIGHT) -> None:
         self._unit = float(matrix.diagonal().mean(dtype=np.float64)) or 1.0
         self._matrix = (matrix / self._unit).astype(np.float32, copy=False)
         energy = self._matrix.diagonal()
@@ -48,7 +59,8 @@ class Hessian:
             self.shortfall = "partly rounded plainly, as some input channels are dead"
         unseen = _UNSEEN_DAMPING * (live / rank - 1) if rank else 0
         # A dead column has no share in the feedback, and is rounded like an ordinary one.
-        self._diagonal = np.where(energy > 0, energy, 1) * (1 + own_damping + unseen) + mean_damping + unseen
+        self._diagonal = np.where(energy > 0, energy, 1) * (1 + damping.own + unseen) + damping.mean + unseen
+        self._diagonal += damping.median * np.median(energy[energy > 0]) if live else 0
         self._factors: tuple[tuple[int, ...], Factors] | None = None
 
     def factors(self, nesting: tuple[int, ...]) -> Factors:

@@ -13,11 +13,12 @@ from qbench import formats
 from qbench.ops import qmatmul
 from qbench.tensor import QTensor, quantize
 from qbench_kernels.feedback import encode_with_feedback, nesting
-from qbench_kernels.hessian import Hessian
+from qbench_kernels.hessian import Damping, Hessian
 
 _CORRECTION = 0.4  # of the least-squares step towards the float model's outputs; the whole one overfits
-_OWN_DAMPING, _MEAN_DAMPING = 0.15, 0.25  # far above GPTQ's 0.01, which does worse on other texts
-_TABLE_DAMPING = 1.0  # its rows are looked up too, where every direction counts
+# Far above GPTQ's, which does worse on other texts. A few loud channels can make up most of the mean.
+_DAMPING = Damping(own=0.15, mean=0.05, median=0.35)
+_TABLE_DAMPING = Damping(own=0.15, mean=1.0)  # its rows are looked up too, where every direction counts
 _STRIP = 512  # columns. Only the strips on and above the diagonal are multiplied
 
 
@@ -70,9 +71,7 @@ class Inputs:
         if not matrix.diagonal().isfinite().all():
             raise ValueError("its inputs are not finite")
         matrix += matrix.triu(1).T
-        return Hessian(
-            matrix.cpu().numpy(), _OWN_DAMPING, _TABLE_DAMPING if self._is_table else _MEAN_DAMPING
-        )
+        return Hessian(matrix.cpu().numpy(), _TABLE_DAMPING if self._is_table else _DAMPING)
 
     @functools.cached_property
     def _cross(self) -> torch.Tensor:
