@@ -14,18 +14,20 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import divergence
 import llama_cpp
 import numpy as np
-import torch
 from divergence import CALIBRATION_CONTEXT, CALIBRATION_WINDOWS, mean_text, print_row, ratio_text
 from gguf_perplexity import load, log_probabilities
 
 from qbench._quantizer.pipeline import open_source
-from qbench._quantizer.text import consecutive_chunks
+from qbench._quantizer.text import calibration_windows, consecutive_chunks
 from qbench.cli.options import parse_list
 from qbench.nn import load_tokenizer
+from qbench.nn._text import use_threads
+from qbench_kernels.files import atomic_write
 
 QBENCH = (sys.executable, "-m", "qbench")
 OUT = object()  # stands for the file that a command writes
@@ -41,6 +43,17 @@ def made(path: Path, command: Sequence[object], *, again: bool = False) -> Path:
             if subprocess.run(words, stdout=file, stderr=file).returncode:
                 raise SystemExit(f"{' '.join(words)} failed; see {log}")
         partial.replace(path)
+    return path
+
+
+def sampled_text(source: Path, tokenizer: Any, path: Path) -> Path:
+    """What `--calibrate` samples, as a file that llama-imatrix can take too."""
+    if not path.exists():
+        tokens = (CALIBRATION_WINDOWS + 4) * CALIBRATION_CONTEXT  # special tokens are dropped
+        options = {"tokens": tokens, "context": CALIBRATION_CONTEXT, "seed": 0, "folder": path.parent}
+        ids = calibration_windows(open_source(str(source)), None, progress=lambda _: None, **options)
+        with atomic_write(path) as file:
+            file.write("\n".join(tokenizer.batch_decode(ids, skip_special_tokens=True)).encode())
     return path
 
 
@@ -63,7 +76,6 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--mixes", default="q4_0")
     parser.add_argument("--sizes", default="", help="mixes at whose size to run --size too")
     parser.add_argument("--files", type=Path, nargs="+", default=[], help="to compare with the first mix")
-    parser.add_argument("--sampled", action="store_true", help="also calibrate on the model's own text")
     parser.add_argument("--remake", action="store_true", help="calibrate again")
     divergence.add_options(parser)
     return parser.parse_args()
@@ -71,12 +83,13 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
-    torch.set_num_threads(threads := arguments.threads)
+    use_threads(threads := arguments.threads)
     home = divergence.model_folder(arguments.work, arguments.model)
     source = made(home / "f16.gguf", [*QBENCH, "quantize", arguments.model, OUT, "--format", "f16"])
     tokenizer = load_tokenizer(source)
 
-    content = divergence.calibration_text(tokenizer, arguments.text).encode()
+    whole = sampled_text(source, tokenizer, home / "sampled.txt") if arguments.sampled else arguments.text
+    content = divergence.calibration_text(tokenizer, whole).encode()
     (folder := home / f"text-{divergence.digest(content)}").mkdir(exist_ok=True)
     if not (text := folder / "calibration.txt").exists():
         text.write_bytes(content)
@@ -118,8 +131,6 @@ def main() -> None:
             continue
         ours = calibrated(mix, "--format", mix, "--text", text)
         found = report(f"{mix}, --calibrate", ours, baseline)
-        if arguments.sampled:
-            report(f"{mix}, on sampled text", calibrated(f"{mix}-sampled", "--format", mix), baseline, found)
         if mix in sizes:
             budget = min(path.stat().st_size for path in (ours, theirs))
             sized = calibrated(f"size-{budget}", "--size", budget, "--text", text)

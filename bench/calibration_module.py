@@ -93,7 +93,6 @@ def main() -> None:
     parser.add_argument("model", help="a Hugging Face name or folder")
     parser.add_argument("--formats", default="q2_k,q3_k,q4_k")
     parser.add_argument("--embeddings", action="store_true", help="also the token table and the output layer")
-    parser.add_argument("--sampled", action="store_true", help="calibrate on the model's own text")
     divergence.add_options(parser)
     arguments = parser.parse_args()
     _text.use_threads(arguments.threads)

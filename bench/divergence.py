@@ -28,7 +28,9 @@ Predictions = Callable[[], Iterable[np.ndarray]]
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--work", type=Path, required=True, help="a folder that keeps what is computed")
-    parser.add_argument("--text", type=Path, help="to calibrate on; default: Python's manual, from pydoc")
+    texts = parser.add_mutually_exclusive_group()
+    texts.add_argument("--text", type=Path, help="to calibrate on; default: Python's manual, from pydoc")
+    texts.add_argument("--sampled", action="store_true", help="calibrate on the model's own text")
     parser.add_argument("--score-text", type=Path, help="default: licences from /usr/share/common-licenses")
     parser.add_argument("--windows", type=int, default=40, help=f"to score, of {CONTEXT} tokens each")
     parser.add_argument("--threads", type=int, default=1)
