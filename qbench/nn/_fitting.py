@@ -15,7 +15,8 @@ from qbench.tensor import QTensor, quantize
 from qbench_kernels.feedback import encode_with_feedback, nesting
 from qbench_kernels.hessian import Damping, Hessian
 
-_CORRECTION = 0.4  # of the least-squares step towards the float model's outputs; the whole one overfits
+# The whole least-squares step towards the float model's outputs overfits, the less so the more tokens.
+_LEAST_CORRECTION, _TOKENS_FOR_HALF = 0.4, 24576
 # Far above GPTQ's, which does worse on other texts. A few loud channels can make up most of the mean.
 _DAMPING = Damping(own=0.15, mean=0.05, median=0.35)
 _TABLE_DAMPING = Damping(own=0.15, mean=1.0)  # its rows are looked up too, where every direction counts
@@ -98,6 +99,7 @@ class Inputs:
         target, hessian = weights.cpu().numpy(), self.hessian
         # A table's rows are looked up too, so they must keep their meaning.
         if self._paired and hessian.is_usable and not self._is_table and np.isfinite(target).all():
-            target = target + _CORRECTION * hessian.solve(self._missing(weights).cpu().numpy(), nesting(fmt))
+            correction = max(_LEAST_CORRECTION, self._tokens / (self._tokens + _TOKENS_FOR_HALF))
+            target = target + correction * hessian.solve(self._missing(weights).cpu().numpy(), nesting(fmt))
         raw, shortfall = encode_with_feedback(fmt, target, hessian)
         return QTensor._adopt(raw, fmt, target.shape).to(weights.device), shortfall
