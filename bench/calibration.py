@@ -14,11 +14,11 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import divergence
 import llama_cpp
 import numpy as np
+import torch
 from divergence import CALIBRATION_CONTEXT, CALIBRATION_WINDOWS, mean_text, print_row, ratio_text
 from gguf_perplexity import load, log_probabilities
 
@@ -27,7 +27,6 @@ from qbench._quantizer.text import calibration_windows, consecutive_chunks
 from qbench.cli.options import parse_list
 from qbench.nn import load_tokenizer
 from qbench.nn._text import use_threads
-from qbench_kernels.files import atomic_write
 
 QBENCH = (sys.executable, "-m", "qbench")
 OUT = object()  # stands for the file that a command writes
@@ -46,15 +45,11 @@ def made(path: Path, command: Sequence[object], *, again: bool = False) -> Path:
     return path
 
 
-def sampled_text(source: Path, tokenizer: Any, path: Path) -> Path:
-    """What `--calibrate` samples, as a file that llama-imatrix can take too."""
-    if not path.exists():
-        tokens = (CALIBRATION_WINDOWS + 4) * CALIBRATION_CONTEXT  # special tokens are dropped
-        options = {"tokens": tokens, "context": CALIBRATION_CONTEXT, "seed": 0, "folder": path.parent}
-        ids = calibration_windows(open_source(str(source)), None, progress=lambda _: None, **options)
-        with atomic_write(path) as file:
-            file.write("\n".join(tokenizer.batch_decode(ids, skip_special_tokens=True)).encode())
-    return path
+def sampled_ids(source: Path) -> torch.Tensor:
+    """What `--calibrate` samples, with windows to spare, as the text drops special tokens."""
+    tokens = (CALIBRATION_WINDOWS + 4) * CALIBRATION_CONTEXT
+    options = {"tokens": tokens, "context": CALIBRATION_CONTEXT, "seed": 0, "folder": source.parent}
+    return calibration_windows(open_source(str(source)), None, progress=lambda _: None, **options)
 
 
 def check_same_tokens(source: Path, text: Path) -> None:
@@ -88,7 +83,9 @@ def main() -> None:
     source = made(home / "f16.gguf", [*QBENCH, "quantize", arguments.model, OUT, "--format", "f16"])
     tokenizer = load_tokenizer(source)
 
-    whole = sampled_text(source, tokenizer, home / "sampled.txt") if arguments.sampled else arguments.text
+    whole = arguments.text
+    if arguments.sampled:
+        whole = divergence.sampled_text(tokenizer, home, lambda: sampled_ids(source))
     content = divergence.calibration_text(tokenizer, whole).encode()
     (folder := home / f"text-{divergence.digest(content)}").mkdir(exist_ok=True)
     if not (text := folder / "calibration.txt").exists():

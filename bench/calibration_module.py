@@ -38,23 +38,19 @@ def log_probabilities(model: Any, windows: np.ndarray) -> Iterator[np.ndarray]:
         yield logits[0].log_softmax(-1).numpy()
 
 
-def sampled_text(model: Any, tokenizer: Any, path: Path) -> Path:
+def sampled_ids(model: Any, end: int) -> torch.Tensor:
     """Documents that the model writes at temperature 1, each after an end token."""
-    if not path.exists():
-        torch.manual_seed(0)
-        starts = torch.full((DOCUMENTS, 1), tokenizer.eos_token_id)
-        ids = quantize_module(copy.deepcopy(model), "q8_0").generate(
-            starts,
-            attention_mask=torch.ones_like(starts),
-            do_sample=True,
-            top_k=0,
-            max_new_tokens=DOCUMENT_TOKENS,
-            min_new_tokens=DOCUMENT_TOKENS,
-            pad_token_id=tokenizer.eos_token_id,
-        )
-        with atomic_write(path) as file:
-            file.write("\n".join(tokenizer.batch_decode(ids, skip_special_tokens=True)).encode())
-    return path
+    torch.manual_seed(0)
+    starts = torch.full((DOCUMENTS, 1), end)
+    return quantize_module(copy.deepcopy(model), "q8_0").generate(
+        starts,
+        attention_mask=torch.ones_like(starts),
+        do_sample=True,
+        top_k=0,
+        max_new_tokens=DOCUMENT_TOKENS,
+        min_new_tokens=DOCUMENT_TOKENS,
+        pad_token_id=end,
+    )
 
 
 def importances(model: Any, batches: list[torch.Tensor], path: Path) -> dict[str, np.ndarray]:
@@ -100,7 +96,9 @@ def main() -> None:
     home = divergence.model_folder(arguments.work, arguments.model) / "module"
     home.mkdir(exist_ok=True)
 
-    text = sampled_text(model, tokenizer, home / "sampled.txt") if arguments.sampled else arguments.text
+    text = arguments.text
+    if arguments.sampled:
+        text = divergence.sampled_text(tokenizer, home, lambda: sampled_ids(model, tokenizer.eos_token_id))
     ids = chunks_of(tokenizer, divergence.calibration_text(tokenizer, text), CALIBRATION_CONTEXT, None)
     batches, text_name = list(ids.split(BATCH)), divergence.digest(ids.numpy().tobytes())
     importance = importances(model, batches, home / f"importance-{text_name}.npz")

@@ -53,6 +53,15 @@ def spread(tokenizer: Any, text: str, count: int, length: int) -> torch.Tensor:
     return chunks[torch.arange(count) * len(chunks) // count]
 
 
+def sampled_text(tokenizer: Any, folder: Path, sample: Callable[[], torch.Tensor]) -> Path:
+    """The sampled ids as a file, which every tool can take. It is kept, since sampling takes minutes."""
+    if not (path := folder / "sampled.txt").exists():
+        text = "\n".join(tokenizer.batch_decode(sample(), skip_special_tokens=True))
+        with atomic_write(path) as file:
+            file.write(text.encode())
+    return path
+
+
 def calibration_text(tokenizer: Any, path: Path | None) -> str:
     """Passages from all over the text. They fill the windows and no further one, so no tool has a choice."""
     text = read_text(path) if path else "\n".join(dict.fromkeys(topics.values()))
