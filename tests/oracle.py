@@ -51,12 +51,26 @@ def weights_of(w):
     return decode(np.frombuffer(w.to_bytes(), np.uint8).reshape(w.shape[0], -1), w.format)
 
 
-def rounded(x, block_size):
+def loud_values(block):
+    """Which values of (tokens, up to 256 columns) stay float, by the rule in docs/api.md."""
+    sizes = np.abs(block).view(np.int32).astype(np.int64)
+    halves = np.pad(sizes, ((0, 0), (0, 256 - block.shape[1]))).reshape(-1, 2, 16, 8)
+    peaks = halves.max(axis=2).reshape(-1, 16)
+    limit = ((peaks >> 8).sum(axis=1) // np.maximum(1, np.count_nonzero(peaks, axis=1)) << 8) + (1 << 23)
+    while (too_many := (sizes > limit[:, None]).sum(axis=1) > 32).any():
+        limit += too_many << 23
+    return sizes > limit[:, None]
+
+
+def rounded(x):
     """x as the int8 kernels see it, in float64."""
-    blocks = np.asarray(x, np.float32).reshape(-1, block_size)
-    peak = np.maximum(np.abs(blocks).max(axis=1, keepdims=True), np.float32(2.0**-119))
-    codes = np.rint(blocks * (np.float32(127) / peak))
-    return (codes.astype(np.float64) * (peak / np.float32(127))).reshape(np.shape(x))
+    tokens, parts = np.asarray(x, np.float32).reshape(-1, np.shape(x)[-1]), []
+    for block in np.split(tokens, range(256, tokens.shape[1], 256), axis=1):
+        quiet = np.where(is_loud := loud_values(block), np.float32(0), block)
+        peak = np.maximum(np.abs(quiet).max(axis=1, keepdims=True), np.float32(2.0**-119))
+        codes = np.rint(quiet * (np.float32(127) / peak))
+        parts.append(np.where(is_loud, block, codes.astype(np.float64) * (peak / np.float32(127))))
+    return np.hstack(parts).reshape(np.shape(x))
 
 
 def nmse(found, exact):
@@ -68,9 +82,8 @@ def assert_product(y, x, w, precision="int8", bias=None):
 
     We know how our int8 rounds x, so it is held to the bound for floats on what it has rounded.
     """
-    block_size = BY_NAME[w.format].scheme.block_size
     assert_decodes_as_gguf(w)
-    assert_matmul_close(y, rounded(x, block_size) if precision == "int8" else x, w, bias=bias)
+    assert_matmul_close(y, rounded(x) if precision == "int8" else x, w, bias=bias)
 
 
 def assert_decodes_as_gguf(w):

@@ -143,6 +143,17 @@ class Value:
         half = self.type.count // 2
         return combine(self.pick(range(half)), self.pick(range(half, 2 * half))).fold(combine, count)
 
+    def as_bits(self) -> Value:
+        """A vector of conditions as one integer, with the first in its lowest bit."""
+        return self._cast("bitcast", Type(self.type.count))
+
+    def count_ones(self) -> Value:
+        return self.f.intrinsic(f"llvm.ctpop.{self.type.suffix}", self.type, self)
+
+    def trailing_zeros(self) -> Value:
+        """Of an integer that is not zero."""
+        return self.f.intrinsic(f"llvm.cttz.{self.type.suffix}", self.type, self, self.f.constant(BOOL, 1))
+
     def pinned(self, register_class: str) -> Value:
         """This value, computed at this point and in this order: LLVM can neither move nor regroup it."""
         signature = ir.FunctionType(self.type.llvm, [self.type.llvm])

@@ -1,18 +1,32 @@
-"""Activations as the tiles read them: for each block, the records of a tile's tokens side by side."""
+"""Activations in int8: one scale for each block of 256, whose few loud values stay float.
+
+Trained models have channels that are tens or thousands of times as loud as the rest. Left in the block, one of
+them would set its scale, and round the others to nothing. `loud.py` multiplies the values that are set apart.
+
+For each block, the records of all tokens lie side by side. After them, each token has a list of its loud values.
+"""
 
 from __future__ import annotations
 
 import functools
 import operator
 from dataclasses import dataclass
+from typing import Any
 
 from qbench_kernels.codegen.isa.base import Isa
 from qbench_kernels.codegen.isa.step import Step
-from qbench_kernels.codegen.vector import F32, I8, I16, I32, Function, Value, Variable
+from qbench_kernels.codegen.vector import CACHE_LINE, F32, I8, I16, I32, I64, Function, Value, Variable
 from qbench_kernels.cpu import arithmetic
-from qbench_kernels.cpu.layout import Layout
 from qbench_kernels.planes import Scheme
 
+BLOCK = 256  # a multiple of every scheme's block. A row's last one may be shorter
+MOST_LOUD = 32  # in a block
+# A list is the address of its end, and then its entries: a float32 and its column, as an int32.
+ENTRY_BYTES = 8
+
+_AHEAD_BYTES = 2048  # each block's long chain of dependent steps would leave memory idle
+_SAMPLES = 8  # in each half of a block
+_DOUBLE, _LARGEST, _MAGNITUDE = 1 << 23, 0x7F7FFFFF, 0x7FFFFFFF  # in a float32's bits
 # Below this peak, 127 / peak would overflow and the scale would be subnormal.
 _SMALLEST_PEAK = 2.0**-119
 # Adding this rounds to the nearest integer, ties to even, and leaves that integer in the low bits.
@@ -20,161 +34,176 @@ _ROUNDER, _ROUNDER_BITS = 1.5 * 2.0**23, 0x4B400000
 
 
 @dataclass(frozen=True)
-class QuantizedBlock:
-    """A block of one token in int8: its codes, its float32 scale, then the sums that the tile needs."""
+class Record:
+    """A block of one token: its codes, its float32 scale, then the sums that the tile needs."""
 
-    size: int
+    strip_size: int
     run: int
     zero_point: int  # if not zero, each run has its accumulator's first value: -zero_point * sum(codes)
     accumulator_bits: int
-    group_size: int  # if not zero, each group has its sum as an int16, for the group mins
-    has_sum: bool  # the block's sum, scaled, as a float32, for a lone block min
+    sum_size: int  # if not zero, the codes of each group of this size have their sum, for the mins
+    sums_are_floats: bool  # or else int16, which group mins take in pairs
     step: Step  # which places the codes
 
-    @property
-    def scale_at(self) -> int:
-        return self.size
+    scale_at = BLOCK
+    sums_at = BLOCK + 4
 
     @property
-    def sums_at(self) -> int:
-        return self.scale_at + 4
+    def sum_bytes(self) -> int:
+        return 4 if self.sums_are_floats else 2
 
     @property
     def starts_at(self) -> int:
-        return self.sums_at + (2 * self.size // self.group_size if self.group_size else 4 * self.has_sum)
+        return self.sums_at + (self.sum_bytes * BLOCK // self.sum_size if self.sum_size else 0)
 
     @property
-    def record_bytes(self) -> int:
-        return self.starts_at + (4 * self.size // self.run if self.zero_point else 0)
+    def nbytes(self) -> int:
+        """Whole cache lines, so that threads which quantize different tokens share none."""
+        end = self.starts_at + (4 * BLOCK // self.run if self.zero_point else 0)
+        return end + -end % CACHE_LINE
 
 
 @functools.cache
-def quantized_block(scheme: Scheme, isa: Isa, plan: arithmetic.Arithmetic) -> QuantizedBlock:
-    group_size = scheme.group_size if scheme.group_mins else 0
-    has_sum = bool(scheme.min_sign) and not group_size
-    return QuantizedBlock(
-        scheme.block_size, plan.run, plan.zero_point, isa.accumulator_bits, group_size, has_sum, plan.step
+def record_for(scheme: Scheme, isa: Isa, plan: arithmetic.Arithmetic) -> Record:
+    sum_size = scheme.group_size if scheme.min_sign else 0
+    return Record(
+        min(32, scheme.block_size),
+        plan.run,
+        plan.zero_point,
+        isa.accumulator_bits,
+        sum_size,
+        bool(sum_size) and not scheme.group_mins,
+        plan.step,
     )
+
+
+def list_bytes(columns: Any) -> Any:
+    """The room for a token's loud values. The odd line keeps the lists' starts in different cache sets."""
+    return (columns + BLOCK - 1) // BLOCK * (MOST_LOUD * ENTRY_BYTES) + CACHE_LINE
 
 
 def quantize_token(
     f: Function,
     isa: Isa,
-    record: QuantizedBlock,
+    record: Record,
     *,
     row: Value,
     columns: Value,
-    target: Value,
+    records: Value,
     token: Value,
     tokens: Value,
 ) -> None:
-    """From a float32 `row` into place number `token` among the records of a tile of `tokens`."""
-    width = min(32, record.size)
-    strips = record.size // width
-    with f.range(columns // record.size) as block:
-        source = row + block * (4 * record.size)
-        out = target + (block * tokens + token) * record.record_bytes
-        # Magnitudes order as integers do, with infinity and NaN on top: those reach the scale.
-        magnitudes = [(source + 4 * width * s).load(I32 * width) & 0x7FFFFFFF for s in range(strips)]
-        top = functools.reduce(Value.max, magnitudes).fold(Value.max)
+    """From a float32 `row` into place number `token` among the `records` of so many `tokens`."""
+    stride = tokens * record.nbytes
+    listed = records + (columns + BLOCK - 1) // BLOCK * stride + token * list_bytes(columns)
+    end, codes_at = Variable(listed + ENTRY_BYTES), f.stack(BLOCK)
+    codes_at.store(f.constant(I8 * BLOCK, 0))
+    with f.range(columns, step=BLOCK) as first:
+        out, width = records + first // BLOCK * stride + token * record.nbytes, record.strip_size
+        block = _Block(row + 4 * first, (columns - first).min(BLOCK) // width, width)
+        quiet, top = block.set_apart(first, end)
         peak = top.max(f.constant(F32, _SMALLEST_PEAK).view(I32)).view(F32)
-        scale = (top > 0).select(peak / arithmetic.ACTIVATION_PEAK, 0)
+        (out + record.scale_at).store((top > 0).select(peak / arithmetic.ACTIVATION_PEAK, 0))
         inverse = (peak.like(arithmetic.ACTIVATION_PEAK) / peak).splat(width)
-        (out + record.scale_at).store(scale)
-        block_sum = Variable(f.constant(I32, 0))
-        with f.range(strips) as strip:
-            scaled = (source + strip * (4 * width)).load(F32 * width) * inverse
-            codes = (scaled + _ROUNDER).view(I32) - _ROUNDER_BITS
+        with f.range(block.strips * width, step=width) as column:
+            for line in range(0, 4 * width, CACHE_LINE):
+                (block.address + 4 * column + (_AHEAD_BYTES + line)).prefetch()
+            scaled = (quiet + 4 * column).load(F32 * width) * inverse
             # The clamp is for NaN alone, and lets x86 narrow with its saturating packs.
-            room, narrow = out + strip * width, codes.max(-128).min(127).to(I8)
-            record.step.pack_activations(narrow, room, token, tokens, record.record_bytes)
-            _store_sums(record, codes, out, strip)
-            block_sum.set(block_sum.get() + codes.fold(operator.add))
-        if record.zero_point and record.run > width:
-            (out + record.starts_at).store(block_sum.get() * -record.zero_point)
-        if record.has_sum:
-            (out + record.sums_at).store(block_sum.get().to(F32) * scale)
-
-
-def _store_sums(record: QuantizedBlock, codes: Value, out: Value, strip: Value) -> None:
-    width = codes.type.count
-    for first in range(0, width, record.run) if record.zero_point and record.run <= width else ():
-        quad = codes.pick(range(first, first + record.run)).fold(operator.add, 4)
-        if record.accumulator_bits == 16:
-            start = ((quad.pick([0, 2]) + quad.pick([1, 3])) * -record.zero_point).to(I16)
-        else:
-            start = quad.fold(operator.add) * -record.zero_point
-        (out + record.starts_at + (strip * width + first) // record.run * 4).store(start)
-    for first in range(0, width, record.group_size) if record.group_size else ():
-        total = codes.pick(range(first, first + record.group_size)).fold(operator.add)
-        (out + record.sums_at + (strip * width + first) // record.group_size * 2).store(total.to(I16))
-
-
-def copy_token(
-    f: Function,
-    isa: Isa,
-    strip_size: int,
-    *,
-    row: Value,
-    columns: Value,
-    target: Value,
-    token: Value,
-    tokens: Value,
-) -> None:
-    """`quantize_token` for the unpacked float tile, where a record is one strip's floats as they are."""
-    strip = F32 * strip_size
-    with f.range(columns // strip_size) as index:
-        (target + (index * tokens + token) * strip.nbytes).store((row + index * strip.nbytes).load(strip))
+            codes = ((scaled + _ROUNDER).view(I32) - _ROUNDER_BITS).max(-128).min(127).to(I8)
+            record.step.pack_activations(codes, out + column, token, tokens, record.nbytes)
+            (codes_at + column).store(codes)
+        _store_sums(record, codes_at.load(I16 * (BLOCK // 2)), out)
+    listed.store(end.get())
 
 
 @dataclass(frozen=True)
-class Normalizing:
-    """A strip of one token for the packed float tile, which takes each code as `code * 2**24`.
+class _Block:
+    """Some strips of float32. Their magnitudes order as integers do, with infinity and NaN on top."""
 
-    Its floats are divided by that and by a power of two near their peak, which is exact and keeps the
-    products in range. That power follows them, and then each group's sum, divided by the power alone.
-    """
+    address: Value
+    strips: Value
+    width: int
 
-    size: int
-    group_size: int
+    def set_apart(self, first_column: Value, end: Variable) -> tuple[Value, Value]:
+        """Add the loud values to a list. Give the address of the block with zeros for them, and its peak."""
+        f, (first_limit, top) = self.address.f, self._limit_and_peak()
+        limit, peak, quiet = Variable(first_limit), Variable(top), Variable(self.address)
+        copy, masks, start = f.stack(4 * BLOCK), f.stack(BLOCK // 8), end.get()
+        is_unsettled = Variable(top > first_limit)
+        with f.repeat_while(is_unsettled.get):
+            running, count = Variable(f.constant(I32 * self.width, 0)), Variable(start.like(0))
+            masks.store(f.constant(I8 * (BLOCK // 8), 0))
+            with f.range(self.strips) as strip:
+                values = self._bits(strip)
+                is_loud = (values & _MAGNITUDE) > limit.get().splat(self.width)
+                (copy + strip * (4 * self.width)).store(kept := is_loud.select(values.like(0), values))
+                running.set(running.get().max(kept & _MAGNITUDE))
+                (masks + strip * (self.width // 8)).store(mask := is_loud.as_bits())
+                count.set(count.get() + mask.to(I64, signed=False).count_ones())
+            peak.set(running.get().fold(Value.max))
+            quiet.set(copy)
+            is_unsettled.set(count.get() > MOST_LOUD)
+            limit.set(_doubled(limit.get()))
+        with f.when(top > first_limit):
+            self._list(masks, first_column, end)
+        return quiet.get(), peak.get()
 
-    @property
-    def power_at(self) -> int:
-        return 4 * self.size
+    def _bits(self, strip: Value) -> Value:
+        return (self.address + strip * (4 * self.width)).load(I32 * self.width)
 
-    @property
-    def sums_at(self) -> int:
-        return self.power_at + 4
+    def _limit_and_peak(self) -> tuple[Value, Value]:
+        """A value is loud above twice the block's typical peak, which for Gaussian values is at 4 deviations.
 
-    @property
-    def record_bytes(self) -> int:
-        return self.power_at + 16
+        Each eighth column of each half of the block is a sample, and the typical peak is the geometric mean of
+        the samples' peaks, of those that are not zero. Neither scattered loud values nor a run of them moves it
+        far. A float's bits serve as its logarithm, which makes the mean exact and the same on every CPU.
+        """
+        f, half = self.address.f, BLOCK // 2 // self.width
+        peaks = []
+        for first in (0, half):
+            running = Variable(f.constant(I32 * self.width, 0))
+            with f.range(self.strips.min(first + half), start=first) as strip:
+                running.set(running.get().max(self._bits(strip) & _MAGNITUDE))
+            peaks.append(running.get().fold(Value.max, _SAMPLES))
+        both = peaks[0].pick(range(2 * _SAMPLES), peaks[1])
+        count = (both > 0).as_bits().to(I32, signed=False).count_ones()
+        return _doubled((both >> 8).fold(operator.add) // count.max(1) << 8), both.fold(Value.max)
+
+    def _list(self, masks: Value, first_column: Value, end: Variable) -> None:
+        f = masks.f
+        with f.range(BLOCK, step=64) as first:
+            left = Variable((masks + first // 8).load(I64))
+            # An empty word writes an entry too, which the next one replaces. That spares a hard branch.
+            with f.range(left.get().count_ones().max(1)):
+                is_real = left.get().differs(0)
+                column = is_real.select(first + (left.get() | -1 << 63).trailing_zeros(), 0)
+                value = (self.address + 4 * column).load(I32).to(I64, signed=False)
+                end.get().store(value | first_column + column << 32)
+                end.set(end.get() + is_real.to(I64, signed=False) * ENTRY_BYTES)
+                left.set(left.get() & left.get() - 1)
 
 
-def normalizing(layout: Layout) -> Normalizing:
-    return Normalizing(layout.strip_size, layout.scheme.group_size)
+def _doubled(magnitude: Value) -> Value:
+    """Done often enough, it passes even NaN."""
+    return magnitude.min(_LARGEST) + _DOUBLE
 
 
-def normalize_token(
-    f: Function,
-    isa: Isa,
-    record: Normalizing,
-    *,
-    row: Value,
-    columns: Value,
-    target: Value,
-    token: Value,
-    tokens: Value,
-) -> None:
-    """`quantize_token` for `Normalizing`."""
-    with f.range(columns // record.size) as index:
-        values = (row + index * (4 * record.size)).load(F32 * record.size)
-        out = target + (index * tokens + token) * record.record_bytes
-        # Within these bounds both factors are normal numbers.
-        exponent = ((values.view(I32) & 0x7F800000).fold(Value.max) >> 23).max(1).min(229)
-        scaled = values * ((exponent.like(230) - exponent) << 23).view(F32).splat(record.size)
-        out.store(scaled)
-        (out + record.power_at).store((exponent << 23).view(F32))
-        for group, first in enumerate(range(0, record.size, record.group_size)):
-            total = scaled.pick(range(first, first + record.group_size)).fold(operator.add)
-            (out + record.sums_at + 4 * group).store(total * 2.0**24)
+def _store_sums(record: Record, codes: Value, out: Value) -> None:
+    """`codes` has a block's, two in each int16."""
+    # For each size, a lane has the sums of the first and of the last two codes of its quads, as int16.
+    halves = {4: ((codes << 8).shift_right_signed(8) + codes.shift_right_signed(8)).view(I32)}
+    for size in (8, 16, 32):
+        even, odd = (halves[size // 2].pick(range(first, 2 * BLOCK // size, 2)) for first in (0, 1))
+        halves[size] = (even.view(I16) + odd.view(I16)).view(I32)
+
+    def sums(size: int) -> Value:
+        if size == BLOCK:
+            return sums(32).fold(operator.add)
+        return (halves[size] << 16).shift_right_signed(16) + halves[size].shift_right_signed(16)
+
+    if record.zero_point:
+        starts = halves[record.run].view(I16) if record.accumulator_bits == 16 else sums(record.run)
+        (out + record.starts_at).store(starts * -record.zero_point)
+    if record.sum_size:
+        (out + record.sums_at).store(sums(record.sum_size).to(F32 if record.sums_are_floats else I16))

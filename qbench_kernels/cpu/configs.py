@@ -68,7 +68,9 @@ def _pays_to_unpack(problem: Problem) -> bool:
     if not _is_wide(problem):
         return problem.tokens > 2 * _FEW_TOKENS
     # Zen masks and shifts on pipes that the dot products leave idle. Only more work is soon worth saving.
-    is_costly = arithmetic_of(problem, True, 0).folds or problem.layout.scheme.codes.bits == 6
+    is_costly = (
+        arithmetic_of(problem, Config(1, 1, True, 0, 0, 0, 0)).folds or problem.layout.scheme.codes.bits == 6
+    )
     return problem.tokens > 4 * _FEW_TOKENS if is_costly else problem.tokens >= 8 * _FEW_TOKENS
 
 
@@ -118,6 +120,8 @@ def _unpacked(problem: Problem, panels: int, tokens: int) -> Config:
     isa, layout = problem.isa, problem.layout
     block_bytes = problem.block_size * isa.vector_bytes
     if problem.precision == "int8":
-        block_bytes = operands.unpacked_int_bytes(isa, layout, arithmetic_of(problem, True, tokens))
+        block_bytes = operands.unpacked_int_bytes(
+            isa, layout, arithmetic_of(problem, Config(1, tokens, True, 0, 0, 0, 0))
+        )
     span = max(1, _UNPACKED_BYTES // (panels * block_bytes)) * problem.block_size
     return Config(panels, tokens, True, span, _ITEM_ROWS, _ITEM_TOKENS, 0)

@@ -45,11 +45,11 @@ class Routing:
 
     @property
     def activations(self) -> tuple[int, ...]:
-        return *self.plan.activations, self.plan.nest.item_tokens, self.experts
+        return *self.plan.activations, self.plan.nest.wide_tokens, self.plan.item_tokens, self.experts
 
     @property
     def work_bytes(self) -> int:
-        return self._records_at + self._most_places * self.plan.nest.blocks * self.plan.nest.token_bytes
+        return self._records_at + self._most_places * self.plan.bytes_per_token
 
     def sort(self, ids: Address, work: Address) -> Task:
         operands = [
@@ -76,12 +76,12 @@ class Routing:
     @property
     def _most_groups(self) -> int:
         pairs = self.tokens * self.k
-        return min(pairs, self.experts + pairs // self.plan.nest.item_tokens)
+        return min(pairs, self.experts + pairs // self.plan.item_tokens)
 
     @property
     def _most_places(self) -> int:
         pairs = self.tokens * self.k
-        return pairs + min(pairs, self.experts) * (self.plan.nest.tile_tokens - 1)
+        return pairs + min(pairs, self.experts) * (self.plan.nest.wide_tokens - 1)
 
     @property
     def _places_at(self) -> int:
@@ -103,6 +103,7 @@ def _sort(f: Function, isa: Isa, *, item: Value) -> None:
     frame = Frame(item)
     given = frame.named("nest experts pairs ids sorted places")
     nest, zero = given.nest.fields(loops.Nest), item.like(0)
+    item_tokens = nest.item_tiles * nest.wide_tokens
     counts, cursors = frame.scratch, frame.scratch + 8 * given.experts
 
     def take_next(table: Value, pair: Value) -> Value:
@@ -118,17 +119,17 @@ def _sort(f: Function, isa: Isa, *, item: Value) -> None:
     with f.range(given.experts) as expert:
         count = (counts + 8 * expert).load(I64)
         (cursors + 8 * expert).store(places.get())
-        with f.range(count, step=nest.item_tokens) as first:
-            size = (count - first).min(nest.item_tokens)
+        with f.range(count, step=item_tokens) as first:
+            size = (count - first).min(item_tokens)
             _group_at(given.sorted, groups.get()).store_fields(
                 _Group, expert=expert, first=places.get() + first, pairs=size
             )
             groups.set(groups.get() + 1)
-        places.set(places.get() + loops.ceil_div(count, nest.tile_tokens) * nest.tile_tokens)
+        places.set(places.get() + loops.ceil_div(count, nest.wide_tokens) * nest.wide_tokens)
     given.sorted.store_fields(_Sorted, groups=groups.get(), places=places.get())
     with f.range(given.pairs) as pair:
         place = take_next(cursors, pair)
-        with f.range(place - place % nest.tile_tokens + nest.tile_tokens, start=place) as padded:
+        with f.range(place - place % nest.wide_tokens + nest.wide_tokens, start=place) as padded:
             (given.places + 8 * padded).store(pair)
 
 
@@ -138,7 +139,7 @@ def _prepare(f: Function, isa: Isa, *, item: Value) -> None:
     nest, places = given.nest.fields(loops.Nest), given.sorted.fields(_Sorted).places
     with f.range(frame.stop.min(places), start=frame.start) as place:
         row = given.x + (given.places + 8 * place).load(I64) // given.k * nest.columns * 4
-        loops.prepare_token(nest, row, given.records, place, places, 0, nest.blocks)
+        nest.prepare.call(row, nest.columns, given.records, place, places)
 
 
 def _multiply(f: Function, isa: Isa, *, item: Value) -> None:
@@ -151,12 +152,15 @@ def _multiply(f: Function, isa: Isa, *, item: Value) -> None:
         group = _group_at(given.sorted, unit // nest.row_items).fields(_Group)
         first_row = group.expert * nest.rows
         part = loops.Part(
-            weights=given.weights + first_row // isa.lanes * nest.blocks * nest.packed_bytes,
+            weights=given.weights + first_row // isa.lanes * nest.panel_bytes,
             skipped=first_row % isa.lanes,
-            records=given.records + group.first * nest.blocks * nest.token_bytes,
-            tokens=loops.ceil_div(group.pairs, nest.tile_tokens) * nest.tile_tokens,
+            records=given.records,
+            places=given.sorted.fields(_Sorted).places,
+            first=group.first,
+            tiles=(loops.ceil_div(group.pairs, nest.wide_tokens),),
             results=group.pairs,
             y=lambda token: given.y + (given.places + 8 * (group.first + token)).load(I64) * nest.rows * 4,
             bias=item.like(0),
+            y_is_contiguous=False,
         )
-        loops.multiply_rows(f, isa, nest, part, unit % nest.row_items, frame.scratch)
+        loops.Item(isa, nest, part, unit % nest.row_items, frame.scratch).multiply()

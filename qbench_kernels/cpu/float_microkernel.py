@@ -3,92 +3,74 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 
 from qbench_kernels.codegen.isa.base import Isa
 from qbench_kernels.codegen.isa.step import Cell
-from qbench_kernels.codegen.vector import CACHE_LINE, F32, Function, Value, Variable
-from qbench_kernels.cpu import activations
+from qbench_kernels.codegen.vector import F32, Function, Value, Variable
+from qbench_kernels.cpu.float_activations import normalizing
 from qbench_kernels.cpu.layout import Layout
-from qbench_kernels.cpu.microkernel import Running, Tile, panel_streams
 from qbench_kernels.cpu.operands import FloatOperands
 from qbench_kernels.cpu.records import PackedRecord, top_byte
+from qbench_kernels.cpu.sweep import Cursor, Tile
 
 # Independent sums that hide a multiply-add's latency, while decoding keeps the other pipes busy.
 _CHAINS = 4
 
+_Records = Callable[[Value], list[Value]]  # where each token's record for a strip is
 
-def float_microkernel(
-    f: Function,
-    isa: Isa,
-    layout: Layout,
-    tile: Tile,
-    *,
-    weights: Value,
-    panel_stride: Value,
-    live: Value,
-    x: Value,
-    columns: Value,
-    totals_at: Value,
-    upcoming: Value,
-) -> None:
+
+def float_microkernel(f: Function, isa: Isa, layout: Layout, tile: Tile, *, sweep: Value) -> None:
     """Short stretches of columns are summed on their own first, which keeps rounding errors small."""
-    totals = Running(isa, tile, totals_at, f.constant(isa.floats, 0), in_registers=False)
-    streams = panel_streams(tile, weights, panel_stride, live)
-    if tile.unpacked:
-        _add_unpacked(f, isa, layout, tile, totals, streams, x, columns, upcoming)
-    else:
-        _add_packed(f, isa, layout, tile, totals, streams, x, columns)
+    cursor = Cursor(isa, tile, sweep)
+    record_bytes = 4 * layout.strip_size if tile.unpacked else normalizing(layout).record_bytes
+    with cursor.tiles(record_bytes) as (x, totals):
+
+        def tokens_at(strip: Value) -> list[Value]:
+            first = (x + strip * cursor.given.x_stride).opaque()
+            return [first + record_bytes * t for t in range(tile.tokens)]
+
+        (_add_unpacked if tile.unpacked else _add_packed)(f, isa, layout, cursor, totals, tokens_at)
 
 
 def _add_unpacked(
-    f: Function,
-    isa: Isa,
-    layout: Layout,
-    tile: Tile,
-    totals: Running,
-    streams: list[Value],
-    x: Value,
-    columns: Value,
-    upcoming: Value,
+    f: Function, isa: Isa, layout: Layout, cursor: Cursor, totals: dict[Cell, Value], tokens_at: _Records
 ) -> None:
     size = layout.strip_size
-    sums = {cell: Variable(f.constant(isa.floats, 0)) for cell in tile.cells}
-    with f.range(columns // size) as strip:
-        (upcoming + strip * CACHE_LINE).prefetch(level=2)
-        starts = [stream + strip * (size * isa.vector_bytes) for stream in streams]
+    sums = {cell: Variable(f.constant(isa.floats, 0)) for cell in totals}
+    with f.range(cursor.given.columns // size) as strip:
+        cursor.prefetch(cursor.given.strip_pace)
+        starts, tokens = (
+            [stream + strip * (size * isa.vector_bytes) for stream in cursor.streams],
+            tokens_at(strip),
+        )
         partial = {cell: variable.get() for cell, variable in sums.items()}
         for column in range(size):
             weights = [(start + column * isa.vector_bytes).load(isa.floats) for start in starts]
-            _add_column(isa, partial, weights, _tokens(x, strip, 4 * size, tile), column)
+            _add_column(isa, partial, weights, tokens, column)
         for cell, variable in sums.items():
             variable.set(partial[cell])
-    for cell, variable in sums.items():
-        totals[cell] += variable.get()
+    for cell, total in totals.items():
+        total.store(total.load(isa.floats) + sums[cell].get())
 
 
 def _add_packed(
-    f: Function,
-    isa: Isa,
-    layout: Layout,
-    tile: Tile,
-    totals: Running,
-    streams: list[Value],
-    x: Value,
-    columns: Value,
+    f: Function, isa: Isa, layout: Layout, cursor: Cursor, totals: dict[Cell, Value], tokens_at: _Records
 ) -> None:
     """With few tokens it is cheaper to multiply by the codes, and to scale each group's sum."""
-    scheme, record = layout.scheme, activations.normalizing(layout)
-    with f.range(columns // scheme.block_size) as block:
-        packed = [PackedRecord(isa, layout, stream + block * layout.record_bytes) for stream in streams]
+    scheme, record = layout.scheme, normalizing(layout)
+    with f.range(cursor.given.columns // scheme.block_size) as block:
+        packed = [
+            PackedRecord(isa, layout, (stream + block * layout.record_bytes).opaque())
+            for stream in cursor.streams
+        ]
         panels = [FloatOperands(isa, layout, source) for source in packed]
         with f.range(layout.strips) as strip:
-            for source in packed:
-                source.prefetch(strip, tile.prefetch)
-            tokens = _tokens(x, block * layout.strips + strip, record.record_bytes, tile)
+            cursor.prefetch(cursor.given.strip_pace)
+            tokens = tokens_at(block * layout.strips + strip)
             for index, first in enumerate(range(0, layout.strip_size, scheme.group_size)):
-                group = (strip * layout.strip_size + first) // scheme.group_size
+                group = (strip * layout.strip_size + first) // scheme.group_size * isa.vector_bytes
                 sums = _sum_codes(isa, panels, tokens, strip, range(first, first + scheme.group_size))
                 for p, panel in enumerate(panels):
                     scale, low = panel.scale(group), panel.min(group) if scheme.min_sign else None
@@ -98,9 +80,8 @@ def _add_packed(
                             part = isa.fma(
                                 low, isa.broadcast_one(token + record.sums_at + 4 * index, F32), part
                             )
-                        totals[t, p] = isa.fma(
-                            part, isa.broadcast_one(token + record.power_at, F32), totals[t, p]
-                        )
+                        power = isa.broadcast_one(token + record.power_at, F32)
+                        totals[t, p].store(isa.fma(part, power, totals[t, p].load(isa.floats)))
 
 
 def _sum_codes(
@@ -113,12 +94,6 @@ def _sum_codes(
             codes = [top_byte(quad, column % 4).to(F32) for quad in quads]
             _add_column(isa, chains[column % len(chains)], codes, tokens, column)
     return {cell: reduce(operator.add, (chain[cell] for chain in chains)) for cell in chains[0]}
-
-
-def _tokens(x: Value, strip: Value, record_bytes: int, tile: Tile) -> list[Value]:
-    """Where each token's record for a strip is."""
-    first = x + strip * (record_bytes * tile.tokens)
-    return [first + record_bytes * t for t in range(tile.tokens)]
 
 
 def _add_column(

@@ -1,14 +1,17 @@
 """The one loop nest around the microkernels. It knows them only by address, so it is compiled once.
 
-for each token, in parallel:              quantize or copy it into its tile's records
+for each token, in parallel:              quantize or copy it into its records
 for each item, in parallel:               some bands of rows by some tiles of tokens
-    for each span of columns:             the item's activations for a span stay in L2
-        for each band:                    a tile's panels; unpacked, a span of them stays in L1
-            for each tile of tokens:      add to the totals
-    write the totals out, with the bias
+    for each chunk of columns:            the item's activations for a chunk stay in L2
+        for each band:                    a tile's panels
+            for each span of the chunk:   the band's weights for a span stay in L1, packed or unpacked
+                for each tile of tokens:  add to the totals, and prefetch a share of the next span
+                add the loud activations
+            after the last chunk, write the totals out, with the bias
 
-A band's panels lie far apart, each just after one of the band before. So an item reads a few long streams,
-which the core's prefetcher follows better than one, or than many short ones.
+If one tile takes all the tokens and reads packed weights, there is one pass, which memory bounds. A band's panels
+then lie far apart, each just after one of the band before. So an item reads a few long streams, which the core's
+prefetcher follows better than one, or than many short ones.
 """
 
 from __future__ import annotations
@@ -20,66 +23,68 @@ from types import SimpleNamespace
 
 from qbench_kernels.codegen.isa.base import Isa
 from qbench_kernels.codegen.tables import Frame, int64_fields
-from qbench_kernels.codegen.vector import CACHE_LINE, F32, Function, Type, Value
+from qbench_kernels.codegen.vector import F32, Function, Type, Value, Variable
+from qbench_kernels.cpu import loud
+from qbench_kernels.cpu.activations import BLOCK, list_bytes
+from qbench_kernels.cpu.sweep import Sweep
+
+_MOST_TILES_PACED_BY_STRIPS = 3  # with more, a strip's share is too small to be worth a loop
 
 
 class Nest(ctypes.Structure):
     """What is the same in every call of one shape."""
 
     _fields_ = (
-        # Functions: `last_kernel` takes the tokens that are left over, and `unpack` may be zero.
-        *int64_fields("prepare kernel last_kernel unpack"),
-        *int64_fields("rows columns tokens panels blocks block_size strips"),
-        # Bytes of a block: of a packed panel, an unpacked one, and a token.
-        *int64_fields("packed_bytes unpacked_bytes token_bytes"),
-        *int64_fields("tile_panels tile_tokens span_blocks item_bands item_tokens row_items"),
-        # A thread's scratch holds its unpacked weights, and then its totals.
-        *int64_fields("totals_at"),
+        # Functions, and the rows of `loud.directory`. `unpack` and `loud` may be zero.
+        *int64_fields("prepare unpack loud directory directory_stride"),
+        *int64_fields("rows columns tokens panels panel_bytes"),
+        # Shifts from columns to blocks of weights and to records, and the bytes of a packed and an unpacked block.
+        *int64_fields("block_shift record_shift packed_bytes unpacked_bytes record_bytes"),
+        # Tiles are as even as they can be: first the wide ones, then narrow ones, and then perhaps one short one.
+        *int64_fields("wide_kernel wide_tokens wide_tiles narrow_kernel narrow_tokens narrow_tiles"),
+        *int64_fields("short_kernel short_tokens"),
+        *int64_fields("tile_panels chunk span item_bands item_tiles row_items"),
+        # Bytes: how far ahead a lone tile prefetches, or zero for not at all, and a strip's share of a stream.
+        *int64_fields("prefetch strip_bytes"),
+        # A thread's scratch holds its unpacked weights, and then these.
+        *int64_fields("totals_at buckets_at"),
     )
 
 
 @dataclass(frozen=True)
 class Part:
-    """Some tokens' product with one matrix, of which an item takes some rows."""
+    """Some tiles' product with one matrix, of which an item takes some rows."""
 
     weights: Value  # the panel that holds the matrix's first row
     skipped: Value | int  # rows of that panel that belong to another matrix
     records: Value
-    tokens: Value  # that the microkernels run on
-    results: Value  # how many of those count
+    places: Value  # how many tokens have records there
+    first: Value  # the place of its first token
+    tiles: tuple[Value, ...]  # how many are wide, narrow and short
+    results: Value  # how many of their tokens count
     y: Callable[[Value], Value]  # where a token's result goes
     bias: Value  # or zero
+    y_is_contiguous: bool = True  # so that a tile can prefetch it
+
+
+@dataclass(frozen=True)
+class _Band:
+    panel: Value  # its first
+    live: Value  # how many of its panels exist
+    totals: Value  # float32 [token][panel][lane]
 
 
 def ceil_div(a: Value, b: Value | int) -> Value:
     return (a + b - 1) // b
 
 
-def prepare_token(
-    nest: SimpleNamespace,
-    row: Value,
-    records: Value,
-    token: Value,
-    tokens: Value,
-    start: Value | int,
-    stop: Value,
-) -> None:
-    """The blocks from `start` to `stop`."""
-    first = token - token % nest.tile_tokens
-    count = (tokens - first).min(nest.tile_tokens)
-    tile = records + (first * nest.blocks + count * start) * nest.token_bytes
-    columns = (stop - start) * nest.block_size
-    nest.prepare.call(row + nest.block_size * start * 4, columns, tile, token - first, count)
-
-
 def prepare(f: Function, isa: Isa, *, item: Value) -> None:
     """Its units are tokens. `x` is float32, and `x_stride` is in bytes."""
     frame = Frame(item)
-    given = frame.named("nest start stop x x_stride records")
+    given = frame.named("nest x x_stride records")
     nest = given.nest.fields(Nest)
     with f.range(frame.stop, start=frame.start) as token:
-        row = given.x + token * given.x_stride
-        prepare_token(nest, row, given.records, token, nest.tokens, given.start, given.stop)
+        nest.prepare.call(given.x + token * given.x_stride, nest.columns, given.records, token, nest.tokens)
 
 
 def multiply(f: Function, isa: Isa, *, item: Value) -> None:
@@ -87,84 +92,187 @@ def multiply(f: Function, isa: Isa, *, item: Value) -> None:
     frame = Frame(item)
     given = frame.named("nest weights records y bias")
     nest = given.nest.fields(Nest)
+
+    def tiles_before(tile: Value) -> tuple[Value, Value, Value]:
+        wide = tile.min(nest.wide_tiles)
+        narrow = (tile - wide).min(nest.narrow_tiles)
+        return wide, narrow, (tile - wide - narrow).min(nest.short_tokens.min(1))
+
     with f.range(frame.stop, start=frame.start) as unit:
-        first = unit // nest.row_items * nest.item_tokens
-        tokens = (nest.tokens - first).min(nest.item_tokens)
-        records = given.records + first * nest.blocks * nest.token_bytes
+        first_tile = unit // nest.row_items * nest.item_tiles
+        before, after = tiles_before(first_tile), tiles_before(first_tile + nest.item_tiles)
+        first, tiles = _tokens_in(nest, before), tuple(b - a for a, b in zip(before, after, strict=True))
         part = Part(
             given.weights,
             0,
-            records,
-            tokens,
-            tokens,
+            given.records,
+            nest.tokens,
+            first,
+            tiles,
+            _tokens_in(nest, tiles),
             lambda token: given.y + (first + token) * nest.rows * 4,
             given.bias,
         )
-        multiply_rows(f, isa, nest, part, unit % nest.row_items, frame.scratch)
+        Item(isa, nest, part, unit % nest.row_items, frame.scratch).multiply()
 
 
-def multiply_rows(
-    f: Function, isa: Isa, nest: SimpleNamespace, part: Part, row_item: Value, buffer: Value
-) -> None:
-    blocks, tokens = nest.blocks, part.tokens
-    panel_stride = blocks * nest.packed_bytes
-    first_panel = row_item * nest.item_bands * nest.tile_panels
-    panels = ceil_div(nest.rows + part.skipped, isa.lanes) - first_panel
-    panels = panels.max(0).min(nest.item_bands * nest.tile_panels)
-    bands, band_bytes = ceil_div(panels, nest.tile_panels), nest.tile_panels * isa.vector_bytes
-    totals = buffer + nest.totals_at  # [band][token][panel][lane]
-    weights = part.weights + first_panel * panel_stride
-    stream_stride = bands * panel_stride
-    shortest, longer = panels // bands.max(1), panels % bands.max(1)  # that many bands have one panel more
-    unpacks, tiles = nest.unpack.differs(0), ceil_div(tokens, nest.tile_tokens)
+def _kernels(nest: SimpleNamespace) -> list[tuple[Value, Value]]:
+    return [
+        (getattr(nest, f"{size}_kernel"), getattr(nest, f"{size}_tokens"))
+        for size in ("wide", "narrow", "short")
+    ]
 
-    with f.range(bands * tokens * band_bytes, step=isa.vector_bytes) as offset:
-        (totals + offset).store(f.constant(isa.floats, 0))
-    with f.range(blocks, step=nest.span_blocks) as first_block:
-        span = (blocks - first_block).min(nest.span_blocks)
-        columns, span_start = span * nest.block_size, weights + first_block * nest.packed_bytes
-        share = span * nest.strips * CACHE_LINE  # what one tile prefetches
-        with f.range(bands) as band:
-            packed = span_start + band * panel_stride
-            live = (band < longer).select(shortest + 1, shortest)
-            with f.when(unpacks), f.range(live) as panel:
-                nest.unpack.call(
-                    packed + panel * stream_stride, columns, buffer + panel * span * nest.unpacked_bytes
-                )
-            source = unpacks.select(buffer, packed)
-            stride = unpacks.select(span * nest.unpacked_bytes, stream_stride)
-            following = (band + 1 < bands).select(
-                packed + panel_stride, span_start + span * nest.packed_bytes
+
+def _tokens_in(nest: SimpleNamespace, tiles: tuple[Value, ...]) -> Value:
+    first, *others = (count * tokens for count, (_, tokens) in zip(tiles, _kernels(nest), strict=False))
+    return sum(others, first)
+
+
+class Item:
+    """Emits the loops of one item: number `row_item` of a part's rows, by all its tiles."""
+
+    def __init__(self, isa: Isa, nest: SimpleNamespace, part: Part, row_item: Value, scratch: Value) -> None:
+        self._f, self._isa, self._nest, self._part, self._scratch = scratch.f, isa, nest, part, scratch
+        most = nest.item_bands * nest.tile_panels
+        self._first_panel = row_item * most
+        self._panels = (ceil_div(nest.rows + part.skipped, isa.lanes) - self._first_panel).max(0).min(most)
+        self._bands = bands = ceil_div(self._panels, nest.tile_panels)
+        self._token_bytes = nest.tile_panels * isa.vector_bytes  # of a band's totals
+        self._x_stride, self._unpacks = part.places * nest.record_bytes, nest.unpack.differs(0)
+        tiles = sum(part.tiles[1:], part.tiles[0])
+        self._is_one_pass = is_one_pass = tiles.equals(1) & (self._unpacks ^ 1)
+        # In panels: from a band to the next, and from a panel of a band to the next.
+        self._band_step = is_one_pass.select(bands.like(1), nest.tile_panels)
+        self._panel_step = is_one_pass.select(bands, 1)
+        self._stream_stride = self._panel_step * nest.panel_bytes
+
+        pace = ceil_div(nest.strip_bytes, tiles.max(1))
+        pace = (is_one_pass & nest.prefetch.equals(0)).select(pace.like(0), pace)
+        by_blocks = nest.loud.differs(0) & (self._unpacks | (tiles > _MOST_TILES_PACED_BY_STRIPS))
+        self._sweep = self._f.record(
+            Sweep,
+            x_stride=self._x_stride,
+            upcoming_stride=self._stream_stride,
+            strip_pace=by_blocks.select(pace.like(0), pace),
+            block_pace=by_blocks.select(pace * (BLOCK // 32), 0),
+            results_stride=nest.rows * 4,
+        )
+
+    def multiply(self) -> None:
+        f, nest, has_loud = self._f, self._nest, self._sort_loud()
+        totals_bytes = _tokens_in(nest, self._part.tiles) * self._token_bytes
+        with f.range(nest.columns, step=nest.chunk) as chunk, f.range(self._bands) as number:
+            end = (chunk + nest.chunk).min(nest.columns)
+            # With one chunk, the bands take turns on the same memory.
+            place = (nest.chunk < nest.columns).select(number, 0)
+            band = self._band(number, self._scratch + nest.totals_at + place * totals_bytes)
+            with f.when(chunk.equals(0)):
+                _clear(self._isa, band.totals, totals_bytes)
+            after_chunk = (number + 1 < self._bands).select(
+                self._packed_at(band.panel + self._band_step, chunk), self._packed_at(self._first_panel, end)
             )
-            with f.range(tiles) as index:
-                token = index * nest.tile_tokens
-                count = (tokens - token).min(nest.tile_tokens)
-                x = part.records + (token * blocks + first_block * count) * nest.token_bytes
-                # The tiles take turns to fetch the weights that are unpacked next.
-                done = index // nest.tile_panels * share
-                upcoming = following + index % nest.tile_panels * stream_stride + done
-                upcoming = (done < span * nest.packed_bytes).select(upcoming, buffer)
-                kernel = count.equals(nest.tile_tokens).select(nest.kernel, nest.last_kernel)
-                kernel.call(
-                    source, stride, live, x, columns, totals + (band * tokens + token) * band_bytes, upcoming
+            with f.range(end, start=chunk, step=nest.span) as column:
+                stop = (column + nest.span).min(end)
+                following = (stop < end).select(self._packed_at(band.panel, stop), after_chunk)
+                self._multiply_span(band, column, stop, following)
+                with f.when(has_loud & (stop.equals(nest.columns) | (stop % loud.SEGMENT).equals(0))):
+                    self._add_loud(band, column - column % loud.SEGMENT, stop)
+            with f.when(end.equals(nest.columns)):
+                self._write_out(band)
+
+    def _band(self, number: Value, totals: Value) -> _Band:
+        before = number * self._band_step
+        live = ceil_div(self._panels - before, self._panel_step).min(self._nest.tile_panels)
+        return _Band(self._first_panel + before, live, totals)
+
+    def _packed_at(self, panel: Value, column: Value) -> Value:
+        nest = self._nest
+        return (
+            self._part.weights + panel * nest.panel_bytes + (column >> nest.block_shift) * nest.packed_bytes
+        )
+
+    def _multiply_span(self, band: _Band, column: Value, stop: Value, following: Value) -> None:
+        """`following` is where the packed weights of the next span are."""
+        f, nest, part, sweep, unpacks = self._f, self._nest, self._part, self._sweep, self._unpacks
+        columns, packed = stop - column, self._packed_at(band.panel, column)
+        unpacked_stride = (columns >> nest.block_shift) * nest.unpacked_bytes
+        with f.when(unpacks), f.range(band.live) as panel:
+            nest.unpack.call(
+                packed + panel * self._stream_stride, columns, self._scratch + panel * unpacked_stride
+            )
+        sweep.store_fields(
+            Sweep,
+            weights=unpacks.select(self._scratch, packed),
+            panel_stride=unpacks.select(unpacked_stride, self._stream_stride),
+            live=band.live,
+            columns=columns,
+            upcoming=self._is_one_pass.select(packed + nest.prefetch, following),
+        )
+        x, token = part.records + (column >> nest.record_shift) * self._x_stride, column.like(0)
+        writes_next = stop.equals(nest.columns) & part.y_is_contiguous
+        for count, (kernel, width) in zip(part.tiles, _kernels(nest), strict=False):
+            with f.when(count > 0):
+                sweep.store_fields(
+                    Sweep,
+                    x=x + (part.first + token) * nest.record_bytes,
+                    tiles=count,
+                    totals=band.totals + token * self._token_bytes,
+                    results=writes_next.select(part.y(token) + band.panel * self._isa.vector_bytes, 0),
                 )
+                kernel.call(sweep)
+            token += count * width
 
-    with f.range(part.results) as token:
-        y = part.y(token)
-        with f.range(nest.tile_panels) as stream, f.range((panels - stream * bands).min(bands)) as band:
-            row = (first_panel + stream * bands + band) * isa.lanes - part.skipped
-            source = totals + (band * tokens + token) * band_bytes + stream * isa.vector_bytes
-            is_whole = (row > -1) & (row + isa.lanes - 1 < nest.rows)
+    def _sort_loud(self) -> Value:
+        """Give whether these tokens have any loud value."""
+        nest, part = self._nest, self._part
+        has_loud = Variable(nest.loud.differs(0))
+        with self._f.when(has_loud.get()):
+            lists = part.records + ceil_div(nest.columns, BLOCK) * self._x_stride
+            has_loud.set(
+                loud.sort_by_block(
+                    lists + part.first * list_bytes(nest.columns),
+                    nest.columns,
+                    part.results,
+                    self._token_bytes,
+                    nest.directory_stride,
+                    self._scratch + nest.buckets_at,
+                )
+            )
+        return has_loud.get()
+
+    def _add_loud(self, band: _Band, column: Value, stop: Value) -> None:
+        nest, size = self._nest, loud.bucket_bytes(self._part.results)
+        weights = (self._packed_at(band.panel, column), self._stream_stride, band.live)
+        buckets = (
+            self._scratch + nest.buckets_at + column // BLOCK * size,
+            size,
+            ceil_div(stop - column, BLOCK),
+        )
+        nest.loud.call(*weights, *buckets, band.totals, nest.directory)
+
+    def _write_out(self, band: _Band) -> None:
+        f, isa, rows, part = self._f, self._isa, self._nest.rows, self._part
+        with f.range(band.live) as panel:
+            row = (band.panel + panel * self._panel_step) * isa.lanes - part.skipped
+            totals, is_whole = (
+                band.totals + panel * isa.vector_bytes,
+                (row > -1) & (row + isa.lanes - 1 < rows),
+            )
             with f.when(is_whole):
-                _write(isa.floats, source, part.bias, y, row)
-            with (
-                f.when(is_whole ^ 1),
-                f.range((nest.rows - row).min(isa.lanes), start=(row * -1).max(0)) as lane,
-            ):
-                _write(F32, source + lane * 4, part.bias, y, row + lane)
+                _write(isa.floats, part, row, totals, self._token_bytes)
+            with f.when(is_whole ^ 1), f.range((rows - row).min(isa.lanes), start=(row * -1).max(0)) as lane:
+                _write(F32, part, row + lane, totals + lane * 4, self._token_bytes)
 
 
-def _write(unit: Type, source: Value, bias: Value, y: Value, row: Value) -> None:
-    (y + row * 4).store(total := source.load(unit))
-    with y.f.when(bias.differs(0)):
-        (y + row * 4).store(total + (bias + row * 4).load(unit))
+def _clear(isa: Isa, address: Value, nbytes: Value) -> None:
+    with address.f.range(nbytes, step=isa.vector_bytes) as at:
+        (address + at).store(address.f.constant(isa.floats, 0))
+
+
+def _write(unit: Type, part: Part, row: Value, totals: Value, stride: Value) -> None:
+    """Some rows' results, for each token."""
+    f, bias = row.f, Variable(row.f.constant(unit, 0))
+    with f.when(part.bias.differs(0)):
+        bias.set((part.bias + row * 4).load(unit))
+    with f.range(part.results) as token:
+        (part.y(token) + row * 4).store((totals + token * stride).load(unit) + bias.get())

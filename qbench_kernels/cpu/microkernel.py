@@ -1,195 +1,186 @@
-"""The microkernel, which adds a tile of (panels x lanes) rows by a few tokens to their running totals.
+"""The int8 microkernel, which adds tiles of (panels x lanes) rows by a few tokens to their running totals.
 
-At run time it takes
-    weights, panel_stride   the first panel's records, and the distance to the next panel's
-    live                    how many of its panels exist; it repeats the last one in place of the rest
-    x, columns              the tokens' records, and how many columns to go through
-    totals_at               float32 [token][panel][lane], which it adds to
-    upcoming                an address from which a tile of unpacked weights prefetches, a line a strip
+A run of columns has an accumulator. That goes into the sum of a block of weights, that into the part of a block of
+activations, and that into the total. Integer sums are exact, and become floats at the same columns in every tile.
+So every tile gives the same bits.
 """
 
 from __future__ import annotations
 
 import functools
-import itertools
+import operator
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from qbench_kernels.codegen.isa.base import Isa
-from qbench_kernels.codegen.isa.step import Cell, Step, StepWeights
-from qbench_kernels.codegen.vector import CACHE_LINE, F32, I32, Function, Value, Variable
+from qbench_kernels.codegen.isa.step import Cell, StepWeights
+from qbench_kernels.codegen.vector import F32, I32, Function, Value, Variable
 from qbench_kernels.cpu import activations, arithmetic
+from qbench_kernels.cpu.activations import BLOCK
 from qbench_kernels.cpu.layout import Layout
 from qbench_kernels.cpu.operands import IntOperands, UnpackedInts, unpacked_int_bytes
 from qbench_kernels.cpu.records import PackedRecord
+from qbench_kernels.cpu.sweep import Cursor, Pointer, Tile
 
 
-@dataclass(frozen=True)
-class Tile:
-    panels: int
-    tokens: int
-    unpacked: bool  # whether it reads what `unpack_ints` or `unpack_floats` wrote
-    prefetch: int  # how many bytes ahead of a packed stream; 0 for not at all
-    folds: bool = False  # see `Arithmetic`
-    step: Step = arithmetic.DOT_PRODUCT
+def int8_microkernel(f: Function, isa: Isa, layout: Layout, tile: Tile, *, sweep: Value) -> None:
+    kernel, cursor = _Kernel(f, isa, layout, tile), Cursor(isa, tile, sweep)
+    given, block_size = cursor.given, layout.scheme.block_size
+    with cursor.tiles(kernel.record.nbytes) as (x, totals):
+        streams, records = [Pointer(stream) for stream in cursor.streams], Pointer(x)
+        with f.range(given.columns, step=BLOCK) as column:
+            cursor.prefetch(given.block_pace)
+            record = records.take(given.x_stride)
+            if block_size == BLOCK:
+                kernel.add_to_totals(
+                    totals, record, kernel.multiply(cursor, streams, record, column.like(0), None)
+                )
+            else:
+                parts = kernel.new_parts()
+                with f.range((given.columns - column).min(BLOCK) // block_size) as block:
+                    for cell, part in kernel.multiply(cursor, streams, record, block, parts):
+                        parts[cell] = part
+                kernel.add_to_totals(totals, record, ((cell, parts[cell]) for cell in tile.cells))
 
-    @property
-    def label(self) -> str:
-        return f"{self.panels}x{self.tokens}_{'unpacked' if self.unpacked else 'packed'}"
 
-    @property
-    def cells(self) -> list[Cell]:
-        return list(itertools.product(range(self.tokens), range(self.panels)))
+class _Running:
+    """A vector for each cell that outlives a loop: in so many registers, and the rest in memory."""
 
-
-class Running:
-    """A vector for each cell that outlives a loop: in registers if there is room, else in memory."""
-
-    def __init__(self, isa: Isa, tile: Tile, memory: Value, kind: Value, *, in_registers: bool) -> None:
-        self._type = kind.type
-        self._places = {cell: memory + index * isa.vector_bytes for index, cell in enumerate(tile.cells)}
-        self._held = {cell: Variable(self._load(cell)) for cell in tile.cells} if in_registers else {}
-
-    def _load(self, cell: Cell) -> Value:
-        return self._places[cell].load(self._type)
+    def __init__(self, isa: Isa, firsts: dict[Cell, Value], registers: int) -> None:
+        cells, held = list(firsts), max(0, registers)
+        first = firsts[cells[0]]
+        self._type, memory = first.type, first.f.stack(len(cells[held:]) * isa.vector_bytes)
+        self._held = {cell: Variable(firsts[cell]) for cell in cells[:held]}
+        self._places = {cell: memory + index * isa.vector_bytes for index, cell in enumerate(cells[held:])}
+        for cell, place in self._places.items():
+            place.store(firsts[cell])
 
     def __getitem__(self, cell: Cell) -> Value:
-        return self._held[cell].get() if self._held else self._load(cell)
+        return self._held[cell].get() if cell in self._held else self._places[cell].load(self._type)
 
     def __setitem__(self, cell: Cell, value: Value) -> None:
-        (self._held[cell].set if self._held else self._places[cell].store)(value)
-
-    def write_back(self) -> None:
-        for cell, variable in self._held.items():
-            self._places[cell].store(variable.get())
+        (self._held[cell].set if cell in self._held else self._places[cell].store)(value)
 
 
-def panel_streams(tile: Tile, weights: Value, panel_stride: Value, live: Value) -> list[Value]:
-    return [weights] + [weights + (live - 1).min(panel) * panel_stride for panel in range(1, tile.panels)]
+class _Kernel:
+    def __init__(self, f: Function, isa: Isa, layout: Layout, tile: Tile) -> None:
+        self._f, self._isa, self._layout, self._scheme, self._tile = f, isa, layout, layout.scheme, tile
+        self._plan = plan = arithmetic.derive(layout.scheme, isa, tile.folds, tile.step)
+        self.record = activations.record_for(layout.scheme, isa, plan)
+        # Beside the accumulators, a step needs its weights, two broadcasts or products, and a mask.
+        self._spare = isa.registers - len(tile.cells) - tile.panels * tile.step.columns // 4 - 4
+        self._spare -= tile.tokens * isa.holds_activations
+        # Otherwise the sums are the accumulators.
+        self._sums_apart = layout.strips > 1 and not (plan.moves_sign or plan.folds)
 
+    def new_parts(self) -> _Running:
+        zeros = dict.fromkeys(self._tile.cells, self._f.constant(self._isa.floats, 0))
+        return _Running(self._isa, zeros, self._spare - len(zeros) * self._sums_apart)
 
-def int8_microkernel(
-    f: Function,
-    isa: Isa,
-    layout: Layout,
-    tile: Tile,
-    *,
-    weights: Value,
-    panel_stride: Value,
-    live: Value,
-    x: Value,
-    columns: Value,
-    totals_at: Value,
-    upcoming: Value,
-) -> None:
-    """Integer sums are exact and become floats once a block, so every tile gives the same bits."""
-    scheme, streams = layout.scheme, panel_streams(tile, weights, panel_stride, live)
-    plan = arithmetic.derive(scheme, isa, tile.folds, tile.step)
-    record = activations.quantized_block(scheme, isa, plan)
-    # Beside the accumulators, a step needs its weights, two broadcasts or products, and a mask.
-    spare = isa.registers - len(tile.cells) - tile.panels * tile.step.columns // 4 - 4
-    spare -= tile.tokens * isa.holds_activations
-    # Otherwise the sums are the accumulators.
-    sums_apart = layout.strips > 1 and not (plan.moves_sign or plan.folds)
-    sums_fit = not sums_apart or spare >= len(tile.cells)
-    totals_fit = spare >= len(tile.cells) * (1 + sums_apart)
-    totals = Running(isa, tile, totals_at, f.constant(isa.floats, 0), in_registers=totals_fit)
-    zero = f.constant(isa.floats if plan.in_floats else isa.ints, 0)
-    sums = Running(isa, tile, f.stack(len(tile.cells) * isa.vector_bytes), zero, in_registers=sums_fit)
-
-    with f.range(columns // scheme.block_size) as block:
-        first_token = (x + block * (tile.tokens * record.record_bytes)).opaque()
-        tokens = [first_token + t * record.record_bytes for t in range(tile.tokens)]
+    def multiply(
+        self, cursor: Cursor, streams: list[Pointer], record: Value, block: Value, parts: _Running | None
+    ) -> Iterator[tuple[Cell, Value]]:
+        """Each cell's part, plus its product with the next block of weights, which is number `block` in `record`."""
+        isa, layout, plan, cells = self._isa, self._layout, self._plan, self._tile.cells
         panels: Sequence[UnpackedInts]
-        if tile.unpacked:
-            offset = block * unpacked_int_bytes(isa, layout, plan)
-            panels = [UnpackedInts(isa, layout, plan, (stream + offset).opaque()) for stream in streams]
+        if self._tile.unpacked:
+            panels = [
+                UnpackedInts(isa, layout, plan, s.take(unpacked_int_bytes(isa, layout, plan)))
+                for s in streams
+            ]
         else:
-            packed = [PackedRecord(isa, layout, s + block * layout.record_bytes) for s in streams]
-            panels = [IntOperands(isa, layout, plan, source) for source in packed]
-        for t, p in tile.cells:
-            has_start = plan.folds and plan.zero_point
-            sums[t, p] = isa.broadcast_one(tokens[t] + record.starts_at, I32) if has_start else zero
-
-        with f.range(layout.strips) as strip:
-            if tile.unpacked:
-                (upcoming + (block * layout.strips + strip) * CACHE_LINE).prefetch(level=2)
-            else:
-                for source in packed:
-                    source.prefetch(strip, tile.prefetch)
+            packed = [PackedRecord(isa, layout, stream.take(layout.record_bytes)) for stream in streams]
+            panels = [IntOperands(isa, layout, plan, each) for each in packed]
+        zero = self._f.constant(isa.floats if plan.in_floats else isa.ints, 0)
+        starts = self._starts(record, block.like(0)) if plan.folds else {}
+        firsts = {cell: starts.get(cell[0], zero) for cell in cells}
+        sums = _Running(isa, firsts, self._spare if self._sums_apart else len(cells))
+        with self._f.range(layout.strips) as strip:
+            if not self._tile.unpacked:
+                cursor.prefetch(cursor.given.strip_pace)
             for first in range(0, layout.strip_size, plan.run):
-                _Run(isa, layout, plan, panels, tokens, strip, first).add_to(sums, tile.cells)
+                self._add_run(sums, panels, record, block * layout.strips + strip, strip, first)
+        return self._scaled(sums, panels, record, block, parts)
 
-        for p, panel in enumerate(panels):
-            scale = panel.scale()
-            if p and scheme.group_mins and totals_fit and isa.registers > 16:
-                # Or LLVM keeps every token's group sums from the panel before, and spills them.
-                tokens = [token.opaque() for token in tokens]
-            for t, token in enumerate(tokens):
-                x_scale = isa.broadcast_one(token + record.scale_at, F32)
-                whole = sums[t, p] if plan.in_floats else sums[t, p].to(F32)
-                if scheme.group_mins:
-                    mins = _sum_of_mins(isa, panel, token + record.sums_at).to(F32) * panel.min()
-                    totals[t, p] = isa.fma(isa.fma(whole, scale, mins), x_scale, totals[t, p])
-                    continue
-                total = isa.fma(whole, scale * x_scale, totals[t, p])
-                if scheme.min_sign:
-                    total = isa.fma(panel.min(), isa.broadcast_one(token + record.sums_at, F32), total)
-                totals[t, p] = total
-    totals.write_back()
+    def add_to_totals(
+        self, totals: dict[Cell, Value], record: Value, parts: Iterator[tuple[Cell, Value]]
+    ) -> None:
+        isa, last, scale = self._isa, -1, record
+        for cell, part in parts:
+            if cell[0] != last:
+                last, scale = (
+                    cell[0],
+                    isa.broadcast_one(self._of(record, cell[0]) + self.record.scale_at, F32),
+                )
+            totals[cell].store(isa.fma(part, scale, totals[cell].load(isa.floats)))
 
+    def _of(self, record: Value, token: int) -> Value:
+        return record + token * self.record.nbytes
 
-@dataclass(frozen=True)
-class _Run:
-    """The columns of a strip, from `first` on, that an accumulator takes in one go."""
+    def _starts(self, record: Value, run: Value) -> dict[int, Value]:
+        """Each token's first value for an accumulator, unless that is zero."""
+        at, tokens = record + run * 4 + self.record.starts_at, range(self._tile.tokens)
+        return {t: self._isa.broadcast_one(self._of(at, t), I32) for t in tokens if self.record.zero_point}
 
-    isa: Isa
-    layout: Layout
-    plan: arithmetic.Arithmetic
-    panels: Sequence[UnpackedInts]
-    tokens: list[Value]
-    strip: Value
-    first: int
-
-    def add_to(self, sums: Running, cells: list[Cell]) -> None:
-        isa, scheme = self.isa, self.layout.scheme
-        group = self.strip * (self.layout.strip_size // scheme.group_size) + self.first // scheme.group_size
-        if self.plan.moves_sign:
-            scales = [panel.multiplier(group) for panel in self.panels]
-            for step, weights in self._steps():
-                x = functools.cache(functools.partial(self._activations, step))
+    def _add_run(
+        self,
+        sums: _Running,
+        panels: Sequence[UnpackedInts],
+        record: Value,
+        x_strip: Value,
+        strip: Value,
+        first: int,
+    ) -> None:
+        """The columns of a strip, from `first` on, that an accumulator takes in one go."""
+        isa, plan, cells, size = self._isa, self._plan, self._tile.cells, self._layout.strip_size
+        group = strip * (size // self._scheme.group_size) + first // self._scheme.group_size
+        room_of = functools.partial(self._of, record + x_strip * size)
+        # Each step's weights are loaded only when it is taken, to spare registers.
+        numbers = range(first // plan.step.columns, (first + min(plan.run, size)) // plan.step.columns)
+        steps: Iterator[StepWeights] = ((n, [panel.vectors(strip, n) for panel in panels]) for n in numbers)
+        if plan.moves_sign:
+            scales = [panel.multiplier(group) for panel in panels]
+            for step, weights in steps:
+                x = functools.cache(lambda token, step=step: isa.broadcast(room_of(token), step, I32))
                 terms = ((sums[t, p], weights[p][0], x(t), scales[p]) for t, p in cells)
                 for cell, total in zip(cells, isa.signed_dots(terms), strict=True):
                     sums[cell] = total
             return
-        starts = [None if self.plan.folds else self._start(token) for token in self.tokens]
-        firsts = {(t, p): sums[t, p] if self.plan.folds else starts[t] for t, p in cells}
-        for (t, p), acc in self.plan.step.accumulate(isa, firsts, self._steps(), self._room_of).items():
-            sums[t, p] = acc if self.plan.folds else self.panels[p].add_scaled(sums[t, p], acc, group)
+        starts = {} if plan.folds else self._starts(record, x_strip * (size // plan.run) + first // plan.run)
+        firsts = {(t, p): sums[t, p] if plan.folds else starts.get(t) for t, p in cells}
+        for (t, p), acc in plan.step.accumulate(isa, firsts, steps, room_of).items():
+            sums[t, p] = acc if plan.folds else panels[p].add_scaled(sums[t, p], acc, group)
 
-    def _start(self, token: Value) -> Value | None:
-        record = activations.quantized_block(self.layout.scheme, self.isa, self.plan)
-        index = self.strip * (self.layout.strip_size // record.run) + self.first // record.run
-        return (
-            self.isa.broadcast_one(token + record.starts_at + index * 4, I32) if record.zero_point else None
-        )
-
-    def _steps(self) -> Iterator[StepWeights]:
-        """Each step's weights are loaded only when it is taken, to spare registers."""
-        run, columns = min(self.plan.run, self.layout.strip_size), self.plan.step.columns
-        for step in range(self.first // columns, (self.first + run) // columns):
-            yield step, [panel.vectors(self.strip, step) for panel in self.panels]
-
-    def _room_of(self, token: int) -> Value:
-        return self.tokens[token] + self.strip * self.layout.strip_size
-
-    def _activations(self, step: int, token: int) -> Value:
-        return self.isa.broadcast(self._room_of(token), step, I32)
-
-
-def _sum_of_mins(isa: Isa, panel: UnpackedInts, group_sums: Value) -> Value:
-    terms = [
-        isa.dot_pairs(pair, isa.broadcast_one(group_sums + 4 * index, I32))
-        for index, pair in enumerate(panel.min_pairs())
-    ]
-    return sum(terms[1:], terms[0])
+    def _scaled(
+        self,
+        sums: _Running,
+        panels: Sequence[UnpackedInts],
+        record: Value,
+        block: Value,
+        parts: _Running | None,
+    ) -> Iterator[tuple[Cell, Value]]:
+        isa, scheme, tile = self._isa, self._scheme, self._tile
+        # The accumulators' registers are free now, for the factors of as many panels as they hold.
+        factors = 1 + abs(scheme.min_sign) + scheme.groups // 2 * bool(scheme.group_mins)
+        together = max(1, (len(tile.cells) + tile.panels) // factors)
+        sums_bytes = scheme.groups * self.record.sum_bytes * abs(scheme.min_sign)
+        for first in range(0, tile.panels, together):
+            held = {
+                p: (panel.scale(), panel.min() if scheme.min_sign else None, panel.min_pairs())
+                for p, panel in list(enumerate(panels))[first : first + together]
+            }
+            # Or LLVM keeps every token's sums of codes from the panels before, and spills them.
+            sums_at = (record.opaque() if first else record) + block * sums_bytes + self.record.sums_at
+            for t in range(tile.tokens):
+                kind = F32 if self.record.sums_are_floats else I32
+                x_sums = [
+                    isa.broadcast_one(self._of(sums_at, t) + at, kind) for at in range(0, sums_bytes, 4)
+                ]
+                for p, (scale, low, pairs) in held.items():
+                    whole = sums[t, p] if self._plan.in_floats else sums[t, p].to(F32)
+                    part = whole * scale if parts is None else isa.fma(whole, scale, parts[t, p])
+                    if low is not None:
+                        mins = functools.reduce(
+                            operator.add, map(isa.dot_pairs, pairs, x_sums) if pairs else x_sums
+                        )
+                        part = isa.fma(mins.to(F32) if pairs else mins, low, part)
+                    yield (t, p), part

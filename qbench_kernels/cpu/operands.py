@@ -130,7 +130,7 @@ def unpack_ints(
     """From one panel's records into the slots that `UnpackedInts` reads."""
     slots = _Slots(layout, not plan.folds)
     with f.range(columns // layout.scheme.block_size) as block:
-        record = PackedRecord(isa, layout, stream + block * layout.record_bytes)
+        record = PackedRecord(isa, layout, (stream + block * layout.record_bytes).opaque())
         operands = IntOperands(
             isa, layout, plan, record, buffer + block * unpacked_int_bytes(isa, layout, plan)
         )
@@ -161,13 +161,14 @@ class FloatOperands:
         return self._record.values(self._record.stored_codes(strip, step), self._scheme.codes)
 
     def scale(self, group: Value) -> Value:
+        """`group` is in bytes: its number times the size of a vector."""
         return self._stored("group_scales", group) if self._scheme.group_scales else self._record.scale()
 
     def min(self, group: Value) -> Value:
         return self._stored("group_mins", group) if self._scheme.group_mins else self._record.min()
 
     def _stored(self, plane: str, group: Value) -> Value:
-        return (self._tables[plane] + group * self._isa.vector_bytes).load(self._isa.floats)
+        return (self._tables[plane] + group).load(self._isa.floats)
 
 
 def unpack_floats(
@@ -176,11 +177,13 @@ def unpack_floats(
     """From one panel's records to a vector for each column, exactly as the decoder gives it."""
     scheme = layout.scheme
     with f.range(columns // scheme.block_size) as block:
-        operands = FloatOperands(isa, layout, PackedRecord(isa, layout, stream + block * layout.record_bytes))
+        operands = FloatOperands(
+            isa, layout, PackedRecord(isa, layout, (stream + block * layout.record_bytes).opaque())
+        )
         with f.range(layout.strips) as strip:
             target = buffer + (block * layout.strips + strip) * (layout.strip_size * isa.vector_bytes)
             for first in range(0, layout.strip_size, scheme.group_size):
-                group = (strip * layout.strip_size + first) // scheme.group_size
+                group = (strip * layout.strip_size + first) // scheme.group_size * isa.vector_bytes
                 scale, low = operands.scale(group), operands.min(group) if scheme.min_sign else None
                 for step in range(first // 4, (first + scheme.group_size) // 4):
                     quad = operands.quad(strip, step)

@@ -7,12 +7,16 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from qbench_kernels.codegen import native, tables
+from qbench_kernels.codegen import memory, native, tables
 from qbench_kernels.codegen.isa.base import Isa
+from qbench_kernels.codegen.isa.step import Step
 from qbench_kernels.codegen.tables import Address, Call, Task, in_lines
-from qbench_kernels.cpu import activations, arithmetic, loops, microkernel, operands
+from qbench_kernels.cpu import activations, arithmetic, float_activations, loops, loud, microkernel, operands
 from qbench_kernels.cpu.float_microkernel import float_microkernel
 from qbench_kernels.cpu.layout import Layout
+from qbench_kernels.cpu.sweep import Tile
+
+_TOKENS_FOR_TABLES = 4  # with more, a block has enough loud values to repay decoding all its group scales
 
 
 @dataclass(frozen=True)
@@ -37,10 +41,11 @@ class Config:
     panels: int  # of a tile
     tokens: int  # of a tile
     unpack: bool  # whether weights are unpacked once into a buffer, or by each tile as it goes
-    span: int  # columns that go through the cache together; 0 for all
+    span: int  # columns of a band's weights that stay in the first-level cache; 0 for all
     item_rows: int  # at most, in a piece of work that a thread takes
     item_tokens: int
-    prefetch: int  # bytes ahead, for a tile that reads packed weights
+    prefetch: int  # bytes ahead, where one tile takes all tokens and reads packed weights
+    chunk: int = 0  # columns of an item's activations that stay in the second-level cache; 0 for all
 
 
 def _ceil_div(a: int, b: int) -> int:
@@ -52,11 +57,22 @@ def _even_share(total: int, most: int, multiple: int = 1) -> int:
     return _ceil_div(_ceil_div(total, _ceil_div(total, max(1, most))), multiple) * multiple
 
 
-def _tile_tokens(problem: Problem, config: Config) -> int:
-    """Whole steps, unless there are too few tokens."""
-    is_int8 = problem.precision == "int8"
-    multiple = problem.isa.step_for(config.tokens).tokens if is_int8 else 1
-    return min(problem.tokens, _even_share(problem.tokens, config.tokens, multiple))
+def _tiles(problem: Problem, config: Config) -> list[tuple[int, int]]:
+    """The tokens and the number of the wide, narrow and short tiles. Only the short one is not whole steps."""
+    step = _step(problem, config).tokens
+    steps, left_over = divmod(problem.tokens, step)
+    count = _ceil_div(steps + bool(left_over), max(1, config.tokens // step))
+    narrow, wide_tiles = divmod(steps + bool(left_over), count)
+    short = (narrow - 1) * step + left_over if left_over else 0
+    return [
+        ((narrow + 1) * step, wide_tiles),
+        (narrow * step, count - wide_tiles - bool(short)),
+        (short, bool(short)),
+    ]
+
+
+def _step(problem: Problem, config: Config) -> Step:
+    return problem.isa.step_for(min(config.tokens, problem.tokens)) if problem.precision == "int8" else Step()
 
 
 class Plan:
@@ -64,7 +80,7 @@ class Plan:
 
     Plans with equal `activations` make the same records, so products of one x can share them. With
     `experts`, it is for one of that many that run at once: the matrix may start anywhere in a panel, and
-    the tokens come in whole tiles.
+    the tokens come in wide tiles alone.
     """
 
     def __init__(self, problem: Problem, config: Config, *, experts: int = 0) -> None:
@@ -75,32 +91,53 @@ class Plan:
             columns=problem.cols,
             tokens=problem.tokens,
             panels=_ceil_div(skipped + problem.rows, layout.lanes),
-            blocks=problem.cols // problem.block_size,
-            block_size=problem.block_size,
-            strips=layout.strips,
+            panel_bytes=problem.cols // problem.block_size * layout.record_bytes,
+            block_shift=problem.block_size.bit_length() - 1,
             packed_bytes=layout.record_bytes,
             tile_panels=config.panels,
-            tile_tokens=_tile_tokens(problem, config),
+            prefetch=config.prefetch,
+            strip_bytes=_ceil_div(layout.record_bytes, layout.strips),
         )
-        _choose_kernels(nest, problem, config, 0 if experts else problem.tokens % nest.tile_tokens)
-        _split_work(nest, problem, config, experts)
-        nest.totals_at = in_lines(nest.tile_panels * nest.span_blocks * nest.unpacked_bytes)
-        totals = nest.item_bands * nest.item_tokens * nest.tile_panels * problem.isa.vector_bytes
-        self.scratch_bytes: int = nest.totals_at + totals
-        self.records_bytes: int = nest.tokens * nest.blocks * nest.token_bytes
-        self.activations = (nest.prepare, nest.columns, nest.tile_tokens)
+        emit, widest = microkernel_of(problem, config)
+        tiles = _tiles(problem, config)
+        if experts:
+            width = widest.tokens + -widest.tokens % widest.step.tokens
+            tiles = [(width, _ceil_div(problem.tokens, width)), (0, 0), (0, 0)]
+        (
+            (nest.wide_tokens, nest.wide_tiles),
+            (nest.narrow_tokens, nest.narrow_tiles),
+            (nest.short_tokens, _),
+        ) = tiles
+        nest.wide_kernel, nest.narrow_kernel, nest.short_kernel = (
+            native.address(emit, self.isa, layout, replace(widest, tokens=tokens)) if count else 0
+            for tokens, count in tiles
+        )
+        _choose_operands(nest, problem, config)
+        tile_count = sum(count for _, count in tiles)
+        _split_work(nest, problem, config, tile_count, experts)
+
+        self.item_tokens: int = nest.item_tiles * max(tokens for tokens, count in tiles if count)
+        bands = nest.item_bands if nest.chunk < nest.columns else 1
+        nest.totals_at = in_lines(nest.tile_panels * (nest.span >> nest.block_shift) * nest.unpacked_bytes)
+        nest.buckets_at = nest.totals_at + in_lines(
+            bands * self.item_tokens * nest.tile_panels * self.isa.vector_bytes
+        )
+        blocks, has_lists = _ceil_div(problem.cols, 1 << nest.record_shift), bool(nest.loud)
+        self.scratch_bytes: int = nest.buckets_at + has_lists * blocks * loud.bucket_bytes(self.item_tokens)
+        self.bytes_per_token: int = blocks * nest.record_bytes + has_lists * activations.list_bytes(
+            problem.cols
+        )
+        self.records_bytes: int = nest.tokens * self.bytes_per_token
+        self.activations = (nest.prepare, nest.columns)
         self.address = ctypes.addressof(nest)
-        self._items = nest.row_items * _ceil_div(nest.tokens, nest.item_tokens)
+        self._items = nest.row_items * _ceil_div(tile_count, nest.item_tiles)
         self._prepare, self._multiply = (
             native.address(each, self.isa) for each in (loops.prepare, loops.multiply)
         )
 
-    def prepare(self, x: Address, x_stride: Address, records: Address, part: int = 0, parts: int = 1) -> Call:
-        """For one of some equal parts of the columns. Its units are tokens."""
-        start, stop = (self.nest.blocks * edge // parts for edge in (part, part + 1))
-        return Call(
-            self._prepare, (*tables.absolute(self.address, start, stop), x, x_stride, records), owner=self
-        )
+    def prepare(self, x: Address, x_stride: Address, records: Address) -> Call:
+        """Its units are tokens."""
+        return Call(self._prepare, ((tables.ABSOLUTE, self.address), x, x_stride, records), owner=self)
 
     def multiply(
         self, weights: Address, records: Address, y: Address, bias: Address, owner: object = None
@@ -110,58 +147,71 @@ class Plan:
         return Task([Call(self._multiply, given, 1, self.scratch_bytes, (self, owner))], self._items)
 
 
-def arithmetic_of(problem: Problem, unpack: bool, tile_tokens: int) -> arithmetic.Arithmetic:
+def arithmetic_of(problem: Problem, config: Config) -> arithmetic.Arithmetic:
     """Folding takes an operation for each quad, and saves one for every four quads of each token."""
     scheme, isa = problem.layout.scheme, problem.isa
-    folds = (unpack or tile_tokens > 4) and arithmetic.can_fold(scheme, isa)
-    return arithmetic.derive(scheme, isa, folds, isa.step_for(tile_tokens))
+    folds = (config.unpack or min(config.tokens, problem.tokens) > 4) and arithmetic.can_fold(scheme, isa)
+    return arithmetic.derive(scheme, isa, folds, _step(problem, config))
 
 
-def microkernel_of(problem: Problem, config: Config) -> tuple[native.Emitter, microkernel.Tile]:
-    """The one for whole tiles. Tokens that are left over get the same with fewer."""
-    tokens = _tile_tokens(problem, config)
-    tile = microkernel.Tile(config.panels, tokens, config.unpack, 0 if config.unpack else config.prefetch)
+def microkernel_of(problem: Problem, config: Config) -> tuple[native.Emitter, Tile]:
+    """The one for the widest tiles. The others are the same with fewer tokens."""
+    tokens = max(tokens for tokens, count in _tiles(problem, config) if count)
+    tile = Tile(config.panels, tokens, config.unpack)
     if problem.precision == "float":
         return float_microkernel, tile
-    plan = arithmetic_of(problem, config.unpack, tokens)
+    plan = arithmetic_of(problem, config)
     return microkernel.int8_microkernel, replace(tile, folds=plan.folds, step=plan.step)
 
 
-def _choose_kernels(nest: loops.Nest, problem: Problem, config: Config, left_over: int) -> None:
+def _choose_operands(nest: loops.Nest, problem: Problem, config: Config) -> None:
     isa, layout = problem.isa, problem.layout
     unpack: tuple[Any, ...]
     if problem.precision == "int8":
-        plan = arithmetic_of(problem, config.unpack, nest.tile_tokens)
-        block = activations.quantized_block(layout.scheme, isa, plan)
+        plan = arithmetic_of(problem, config)
+        record, record_size = activations.record_for(layout.scheme, isa, plan), activations.BLOCK
         unpack = (operands.unpack_ints, isa, layout, plan)
-        nest.prepare = native.address(activations.quantize_token, isa, block)
-        nest.token_bytes, unpacked_bytes = block.record_bytes, operands.unpacked_int_bytes(isa, layout, plan)
+        unpacked_bytes = operands.unpacked_int_bytes(isa, layout, plan)
+        nest.prepare = native.address(activations.quantize_token, isa, record)
+        nest.record_bytes = record.nbytes
+        has_tables = bool(layout.scheme.group_scales) and problem.block_size == record_size
+        decodes_ahead = has_tables and problem.tokens > _TOKENS_FOR_TABLES
+        nest.loud = native.address(loud.multiply_loud, isa, layout, config.panels, decodes_ahead)
+        rows = loud.directory(layout).rows
+        nest.directory, nest.directory_stride = memory.address(rows), rows.strides[0]
     else:
-        unpack = (operands.unpack_floats, isa, layout)
-        unpacked_bytes = nest.block_size * isa.vector_bytes
+        unpack, record_size = (operands.unpack_floats, isa, layout), layout.strip_size
+        unpacked_bytes = problem.block_size * isa.vector_bytes
         if config.unpack:
-            nest.prepare = native.address(activations.copy_token, isa, layout.strip_size)
-            nest.token_bytes = 4 * nest.block_size
+            nest.prepare = native.address(float_activations.copy_token, isa, record_size)
+            nest.record_bytes = 4 * record_size
         else:
-            record = activations.normalizing(layout)
-            nest.prepare = native.address(activations.normalize_token, isa, record)
-            nest.token_bytes = layout.strips * record.record_bytes
+            normalizing = float_activations.normalizing(layout)
+            nest.prepare = native.address(float_activations.normalize_token, isa, normalizing)
+            nest.record_bytes = normalizing.record_bytes
+    nest.record_shift = record_size.bit_length() - 1
     if config.unpack:
         nest.unpack, nest.unpacked_bytes = native.address(*unpack), unpacked_bytes
-    emit, tile = microkernel_of(problem, config)
-    nest.kernel = native.address(emit, isa, layout, tile)
-    nest.last_kernel = native.address(emit, isa, layout, replace(tile, tokens=left_over or tile.tokens))
 
 
-def _split_work(nest: loops.Nest, problem: Problem, config: Config, experts: int) -> None:
+def _split_work(nest: loops.Nest, problem: Problem, config: Config, tiles: int, experts: int) -> None:
+    # Spans are powers of two, so that they end where segments do.
+    unit = max(problem.block_size, 1 << nest.record_shift)
+    nest.span = 1 << min(max(unit, config.span or loud.SEGMENT), loud.SEGMENT).bit_length() - 1
+    segments = _ceil_div(problem.cols, loud.SEGMENT)
+    nest.chunk = (
+        _even_share(segments, config.chunk // loud.SEGMENT if config.chunk else segments) * loud.SEGMENT
+    )
+
     bands = _ceil_div(nest.panels, config.panels)
-    nest.span_blocks = _even_share(nest.blocks, (config.span or problem.cols) // nest.block_size)
     # With fewer bands than threads, the tokens are what can be shared out.
-    tokens_each = _ceil_div(problem.tokens, _ceil_div(problem.threads, bands))
-    nest.item_tokens = _even_share(problem.tokens, min(config.item_tokens, tokens_each), nest.tile_tokens)
+    tiles_each = _ceil_div(tiles, _ceil_div(problem.threads, bands))
+    nest.item_tiles = _even_share(
+        tiles, min(_ceil_div(config.item_tokens * tiles, problem.tokens), tiles_each)
+    )
     if experts:  # one that is in demand gets more tokens than the average
-        nest.item_tokens = _ceil_div(2 * config.item_tokens, nest.tile_tokens) * nest.tile_tokens
-    token_items = _ceil_div(problem.tokens, nest.item_tokens)
+        nest.item_tiles = _ceil_div(2 * config.item_tokens, nest.wide_tokens)
+    token_items = _ceil_div(tiles, nest.item_tiles)
     # As many items for each thread, so that none is left to finish alone.
     row_items = _ceil_div(bands, max(1, config.item_rows // (config.panels * problem.isa.lanes)))
     multiple = problem.threads // math.gcd(problem.threads, experts or 1)

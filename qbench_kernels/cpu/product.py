@@ -53,15 +53,9 @@ class Product(_Runnable):
                     [routing.prepare(_X, work)],
                     [routing.multiply(_WEIGHTS, _Y, work)],
                 ]
-            # Whole tiles, since the records of a tile's tokens share their cache lines.
-            tile = plan.nest.tile_tokens
-            share = -(-_ACTIVATIONS_PER_ITEM // (problem.cols * tile)) * tile
-            parts = max(1, min(threads, problem.cols * tile // _ACTIVATIONS_PER_ITEM))
+            share = -(-_ACTIVATIONS_PER_ITEM // problem.cols)
             return [
-                [
-                    Task([plan.prepare(_X, _X_STRIDE, work, part, parts)], tokens, share)
-                    for part in range(parts)
-                ],
+                [Task([plan.prepare(_X, _X_STRIDE, work)], tokens, share)],
                 [plan.multiply(_WEIGHTS, work, _Y, _BIAS_OR_IDS)],
             ]
 

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Sequence
 
 from qbench_kernels.codegen.isa.base import Isa
-from qbench_kernels.codegen.vector import CACHE_LINE, F32, I8, I16, I32, Value
+from qbench_kernels.codegen.vector import F32, I8, I16, I32, Value
 from qbench_kernels.cpu.layout import Layout, Piece
 from qbench_kernels.planes import Levels, ScaleType
 
@@ -34,7 +34,7 @@ def top_byte(quad: Value, index: int) -> Value:
 
 class PackedRecord:
     def __init__(self, isa: Isa, layout: Layout, address: Value) -> None:
-        self._isa, self._layout, self._address = isa, layout, address.opaque()
+        self._isa, self._layout, self._address = isa, layout, address
         self.f = address.f
 
     def stored_codes(self, strip: Value, step: int) -> Value:
@@ -61,15 +61,6 @@ class PackedRecord:
     def min(self) -> Value:
         """The block min, with its sign."""
         return self._float(self._layout.min_at, 0) * self._layout.scheme.min_sign
-
-    def prefetch(self, strip: Value, distance: int) -> None:
-        """Ask for a strip's share of the stream, `distance` bytes ahead.
-
-        Into the second level, which can wait for many more lines at once than the first.
-        """
-        share = -(-self._layout.record_bytes // self._layout.strips)
-        for line in range(0, share if distance else 0, CACHE_LINE):
-            (self._address + strip * share + (distance + line)).prefetch(level=2)
 
     def _quad(self, words: Value, pieces: Sequence[Piece]) -> Value:
         def part(piece: Piece) -> Value:

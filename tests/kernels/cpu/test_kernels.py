@@ -157,7 +157,7 @@ def test_the_default_tiles_of_other_instruction_sets(target, tokens):
 def test_the_assembly_holds_one_dot_instruction_for_each_quad(isa_name, instruction, name):
     target = isa.known()[isa_name]
     layout = Layout(BY_NAME[name].scheme, target.lanes)
-    text = native.assembly(microkernel.int8_microkernel, target, layout, microkernel.Tile(2, 2, False, 512))
+    text = native.assembly(microkernel.int8_microkernel, target, layout, microkernel.Tile(2, 2, False))
     assert len(re.findall(instruction, text)) == 2 * 2 * layout.strip_size // 4
 
 

@@ -1,0 +1,95 @@
+"""What every microkernel is asked to do, and the loop over its tiles with their prefetching."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from qbench_kernels.codegen.isa.base import Isa
+from qbench_kernels.codegen.isa.step import Cell, Step
+from qbench_kernels.codegen.tables import int64_fields
+from qbench_kernels.codegen.vector import CACHE_LINE, I64, Value, Variable
+from qbench_kernels.cpu import arithmetic
+
+
+@dataclass(frozen=True)
+class Tile:
+    panels: int
+    tokens: int
+    unpacked: bool  # whether it reads what `unpack_ints` or `unpack_floats` wrote
+    folds: bool = False  # see `Arithmetic`
+    step: Step = arithmetic.DOT_PRODUCT
+
+    @property
+    def label(self) -> str:
+        return f"{self.panels}x{self.tokens}_{'unpacked' if self.unpacked else 'packed'}"
+
+    @property
+    def cells(self) -> list[Cell]:
+        return list(itertools.product(range(self.tokens), range(self.panels)))
+
+
+class Sweep(ctypes.Structure):
+    """Some tiles of tokens, one after another, on the same weights."""
+
+    _fields_ = (
+        # The first panel's records, the distance to the next panel's, and how many of the tile's panels exist.
+        # The last of those stands in for the rest.
+        *int64_fields("weights panel_stride live columns"),
+        # The first token's first record, and the distance to its next.
+        *int64_fields("x x_stride tiles"),
+        *int64_fields("totals"),  # float32 [token][panel][lane], which it adds to
+        # Packed weights to prefetch, the distance to the next panel's, and how many bytes of each panel to take
+        # for a strip. Those of `block_pace` are taken together for a block of activations, which is cheaper.
+        *int64_fields("upcoming upcoming_stride strip_pace block_pace"),
+        # Where the first token's totals go after this sweep, or zero, and the distance to the next token's.
+        *int64_fields("results results_stride"),
+    )
+
+
+class Cursor:
+    """A microkernel's way through its sweep. The tiles share the prefetching, so that memory is never idle."""
+
+    def __init__(self, isa: Isa, tile: Tile, sweep: Value) -> None:
+        self._isa, self._tile, self._sweep, self._f = isa, tile, sweep, sweep.f
+        self.given = given = sweep.fields(Sweep)
+        offsets = [(given.live - 1).min(panel) * given.panel_stride for panel in range(1, tile.panels)]
+        self.streams = [given.weights, *(given.weights + offset for offset in offsets)]
+
+    @contextlib.contextmanager
+    def tiles(self, record_bytes: int) -> Iterator[tuple[Value, dict[Cell, Value]]]:
+        """A loop that gives each tile's first record, and where each of its totals is."""
+        given, tile, size = self.given, self._tile, self._isa.vector_bytes
+        with self._f.range(given.tiles) as index:
+            with self._f.when(given.results.differs(0)):
+                row = given.results + index * tile.tokens * given.results_stride
+                for _ in range(tile.tokens):
+                    for at in range(0, tile.panels * size + 1, CACHE_LINE):
+                        (row + at).prefetch(level=2)
+                    row = (row + given.results_stride).opaque()
+            totals = given.totals + index * (len(tile.cells) * size)
+            places = {cell: totals + number * size for number, cell in enumerate(tile.cells)}
+            yield given.x + index * (tile.tokens * record_bytes), places
+
+    def prefetch(self, pace: Value) -> None:
+        """Into the second level, which can wait for many more lines at once than the first."""
+        with self._f.when(pace.differs(0)):
+            field = self._sweep + Sweep.upcoming.offset
+            first = field.load(I64)
+            field.store(end := first + pace)
+            with self._f.range(end, start=first, step=CACHE_LINE) as line:
+                for _ in self.streams:
+                    line.prefetch(level=2)
+                    line += self.given.upcoming_stride
+
+
+class Pointer(Variable):
+    """An address that moves on by itself, which spares a loop from working it out of its index."""
+
+    def take(self, nbytes: Value | int) -> Value:
+        here = self.get().opaque()
+        self.set(here + nbytes)
+        return here
