@@ -3,7 +3,7 @@
     python bench/estimates.py                       the default tiles, for docs/platforms.md
     python bench/estimates.py --tiles 4x4u,1x8p     these instead: panels x tokens, unpacked or packed
 
-A figure is multiply-adds a cycle over one block of columns, with every operand in the first-level cache. It
+A figure is multiply-adds a cycle over 256 columns, with every operand in the first-level cache. It
 leaves out unpacking into a buffer, memory and the clock. On the machine itself, use `qbench tune`.
 """
 
@@ -16,6 +16,7 @@ import subprocess
 
 from qbench_kernels.codegen import isa, listing, native
 from qbench_kernels.cpu import configs, plan
+from qbench_kernels.cpu.activations import BLOCK
 from qbench_kernels.cpu.panels import layout_for
 from qbench_kernels.formats import BY_NAME
 
@@ -26,20 +27,25 @@ CORES = (
 _ITERATIONS = 20
 
 
-def block_trace(assembly: str, strips: int) -> list[str]:
-    """The instructions that one block takes: those of the outer loop, and the inner loop's for each strip."""
+def block_trace(assembly: str, block_size: int) -> list[str]:
+    """The instructions that one block of activations takes, without the prefetching.
+
+    The loops are over tiles, blocks of activations, blocks of weights if those are shorter, and strips.
+    """
+    repeats = [0, 1, *[BLOCK // block_size] * (block_size < BLOCK), BLOCK // 32, 0, 0]
     trace = []
     for block in listing.blocks(assembly):
-        if depths := re.findall(r"Depth=(\d)$", block.partition("\n\t")[0].split("Child Loop")[0], re.M):
+        depths = re.findall(r"Depth=(\d)$", block.partition("\n\t")[0].split("Child Loop")[0], re.M)
+        if depths and not re.search(r"^\t(prefetch|prfm)", block, re.M):
             lines = [line for line in block.splitlines() if re.match(r"\t[a-z{]", line)]
-            trace += lines * (strips if depths[-1] == "2" else 1)
+            trace += lines * repeats[int(depths[-1]) - 1]
     return trace
 
 
 def estimate(problem: plan.Problem, config: plan.Config, core: str, mca: str) -> str:
     emit, tile = plan.microkernel_of(problem, config)
     assembly = listing.without_pins(native.assembly(emit, problem.isa, problem.layout, tile, cpu=core))
-    trace = block_trace(assembly, problem.layout.strips)
+    trace = block_trace(assembly, problem.block_size)
     command = [mca, f"-mtriple={problem.isa.architecture}", f"-mcpu={core}", f"-iterations={_ITERATIONS}"]
     command += ["-mattr=" + ",".join(f"+{name}" for name in problem.isa.features)]
     command += ["-all-views=false", "-summary-view"]
@@ -47,7 +53,7 @@ def estimate(problem: plan.Problem, config: plan.Config, core: str, mca: str) ->
         command, input="\n".join(trace), capture_output=True, text=True, check=True
     ).stdout
     cycles = int(re.findall(r"Total Cycles: +(\d+)", report)[0]) / _ITERATIONS
-    products = tile.panels * problem.isa.lanes * tile.tokens * problem.block_size
+    products = tile.panels * problem.isa.lanes * tile.tokens * BLOCK
     spills = sum(bool(re.search(r"(16|32|64)-byte (Folded )?Spill", line)) for line in trace)
     return f"{products / cycles:.0f}" + (f" ({spills})" if spills else "")
 
@@ -77,7 +83,7 @@ def main() -> None:
                     config = dataclasses.replace(config, **shape)
                 figures.append(estimate(problem, config, core, options.mca))
             print(f"| {core} | {isa_name} | {case} | {' | '.join(figures)} |", flush=True)
-    print("\nEstimated multiply-adds a cycle. In brackets, the vector registers that a block spills.")
+    print("\nEstimated multiply-adds a cycle. In brackets, the vector registers that 256 columns spill.")
 
 
 if __name__ == "__main__":

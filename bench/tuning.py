@@ -30,7 +30,6 @@ from qbench.formats import _resolve
 from qbench.suites import workload
 from qbench.tune import Winner
 from qbench_kernels.codegen import memory
-from qbench_kernels.cpu import configs
 from qbench_kernels.cpu.panels import layout_for
 from qbench_kernels.cpu.plan import Config, Plan, Problem
 from qbench_kernels.cpu.product import Product
@@ -38,7 +37,7 @@ from qbench_kernels.cpu.trust import trusted_isa
 from qbench_kernels.formats.sample import random_blocks
 
 MOST_SECONDS = 20
-MOST_RATIO = 1.1
+MOST_RATIO = 1.05
 
 
 class Outcome(NamedTuple):
@@ -51,10 +50,11 @@ class Outcome(NamedTuple):
 def tune_and_compare(name: str, shape: tuple[int, int], batch: int, precision: str) -> Outcome:
     layout = layout_for(_resolve(name, shape[1]).scheme, trusted_isa().lanes)
     problem = Problem(trusted_isa(), layout, precision, *shape, batch, qbench.get_num_threads())
+    default = client.default(problem)  # which probes the machine
     start = time.perf_counter()
     winner = client.tune(problem)
     elapsed = time.perf_counter() - start
-    default, tuned = configs.default(problem), client.config_of(problem, winner)
+    tuned = client.config_of(problem, winner)
     seconds = medians(name, problem, {repr(config): config for config in (default, tuned)})
     return Outcome(winner, elapsed, seconds[0], seconds[-1])  # one figure, if the default won
 

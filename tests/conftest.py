@@ -14,8 +14,8 @@ settings.load_profile("quick")
 os.environ["QBENCH_CACHE_DIR"] = str(Path(__file__).parents[1] / ".test_cache")
 _RESULTS = tempfile.TemporaryDirectory(prefix="qbench-results-", ignore_cleanup_errors=True)
 os.environ["QBENCH_RESULTS_DIR"] = _RESULTS.name
-for name in ("QBENCH_ISA", "QBENCH_TUNE"):
-    os.environ.pop(name, None)
+os.environ.pop("QBENCH_ISA", None)
+os.environ["QBENCH_TUNE"] = "0"  # or the kernels under test would depend on a race
 # Test processes share the cores, where threads that spin would starve each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # Triton reads these when it is first imported. `make gpu` turns its interpreter off.

@@ -88,7 +88,7 @@ def cache_flusher(device: str) -> Callable[[], object]:
         from qbench_kernels.cpu import peaks
 
         # Read by all threads, since each core has caches of its own.
-        sweep, settle = peaks.read_probe(machine.cold_bytes()).run, timing.wait_for_idle_threads
+        sweep, settle = peaks.read_probes(machine.cold_bytes())[0].run, timing.wait_for_idle_threads
     return lambda: (sweep(), settle())
 
 

@@ -18,6 +18,7 @@ from qbench_kernels.cpu.trust import trusted_isa
 
 LIMITS = ("memory", "int8", "float32")
 _PROBING_SHARE = 0.25  # of the time, at most
+_READ_ROUNDS = 5  # to find the best number of streams
 _WIDE_SPREAD = 0.05
 _WIDE_SHARE = 0.1  # between its quartiles
 _FALLEN = 0.85  # of the best in this run
@@ -69,7 +70,13 @@ class Probes:
     def _probes(self) -> list[Any]:
         from qbench_kernels.cpu import peaks
 
-        return [peaks.read_probe(machine.cold_bytes()), peaks.int8_probe(), peaks.float_probe()]
+        readers = peaks.read_probes(machine.cold_bytes())
+        runs = {str(number): reader.run for number, reader in enumerate(readers)}
+        found = timing.measure(runs, rounds=_READ_ROUNDS, calls=1)
+        fastest = max(
+            zip(readers, found.values(), strict=True), key=lambda each: each[0].work / each[1].median
+        )
+        return [fastest[0], peaks.int8_probe(), peaks.float_probe()]
 
     def take(self) -> Roofline:
         timing.wait_for_idle_threads()

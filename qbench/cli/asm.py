@@ -8,7 +8,7 @@ import typer
 
 from qbench.cli import options, output
 
-_SHAPE = (4096, 4096)  # only a small matrix gets another kernel, which does not prefetch
+_SHAPE = (4096, 4096)
 
 
 def asm(
@@ -22,6 +22,7 @@ def asm(
     ir: Annotated[bool, typer.Option("--ir", help="Print LLVM IR in place of the assembly.")] = False,
 ) -> None:
     """Print a CPU microkernel's assembly, and count the instructions of its inner loop."""
+    from qbench._backends.cpu.tuning import client
     from qbench._checks import PRECISIONS
     from qbench_kernels.codegen import isa as instruction_sets
     from qbench_kernels.codegen import listing, native
@@ -38,7 +39,9 @@ def asm(
     problem = plan.Problem(
         target, layout, _one_of(precision, "--precision", list(PRECISIONS)), *_SHAPE, batch, 1
     )
-    emit, tile = plan.microkernel_of(problem, configs.default(problem))
+    emit, tile = plan.microkernel_of(
+        problem, client.default(problem) if target is trusted_isa() else configs.default(problem)
+    )
     kernel = (emit, target, layout, tile)
     assembly = listing.without_pins(native.assembly(*kernel))
     print(native.llvm_ir(*kernel) if ir else assembly)

@@ -53,8 +53,6 @@ class Phase:
             work = sum(piece.work for piece in chain)
             items = max(1, min(threads, work // WORK_PER_THREAD), work // _CHAIN_WORK)
             share = -(-tokens // items)
-            # Whole tiles, since the records of a tile's tokens share their cache lines.
-            share += -share % 8 if tokens >= 8 * threads else 0
             found.append(Task([call(each) for piece in chain for each in piece.task.calls], tokens, share))
         return found
 

@@ -62,14 +62,14 @@ def winners() -> list[Winner]:
 
 
 def clear() -> int:
-    """Forget every winner, in memory and on disk, and return how many there were."""
+    """Forget every winner and the machine's probe, in memory and on disk. Return how many winners there were."""
     count = len(winners())
     try:
         for path in _paths():
             if path.exists():
                 with _locked(path):
                     path.unlink(missing_ok=True)
-        for path in _folder().glob("*.corrupt"):
+        for path in (*_folder().glob("*.corrupt"), *probe_folder().glob("*.json")):
             path.unlink(missing_ok=True)
     finally:
         _saved.clear()
@@ -109,6 +109,10 @@ def save(winner: Winner) -> None:
         log.warning("the tuning cache cannot be written, so this winner lasts for this process: %s", error)
         _unsaved.setdefault(path, {})[key] = winner
     forget_choices()
+
+
+def probe_folder() -> Path:
+    return _folder() / "probes"
 
 
 def _folder() -> Path:

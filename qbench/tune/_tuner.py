@@ -33,8 +33,16 @@ def enabled() -> Iterator[None]:
 
 
 def is_enabled() -> bool:
-    asked = os.environ.get("QBENCH_TUNE", "").strip().lower()
-    return bool(_open_blocks) or asked in ("1", "true", "yes", "on")
+    return bool(_open_blocks) or _asked() in ("1", "true", "yes", "on")
+
+
+def is_turned_off() -> bool:
+    """Whether even the probe of the machine is unwanted."""
+    return _asked() in ("0", "false", "no", "off")
+
+
+def _asked() -> str:
+    return os.environ.get("QBENCH_TUNE", "").strip().lower()
 
 
 class Tuner:

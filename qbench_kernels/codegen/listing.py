@@ -9,6 +9,7 @@ from dataclasses import dataclass
 _COMMENT = r"(?:#+|//|;)"  # x86, Arm, and Arm on macOS
 _BLOCK_START = re.compile(rf"^(?=\.?LBB\d+_\d+:|{_COMMENT} %bb\.\d+:|\.?Lfunc_end)", re.MULTILINE)
 _INSTRUCTION = re.compile(r"^\t(?:\{\w+\}\s+)?([a-z][\w.]*)(.*)", re.MULTILINE)
+_PREFETCH = re.compile("prefetch|prfu?m")
 # Marks around the empty inline assembly that pins a value's place.
 _PIN = re.compile(rf"^\s*{_COMMENT} ?(APP|NO_APP|InlineAsm Start|InlineAsm End)\n", re.MULTILINE)
 
@@ -31,12 +32,20 @@ def blocks(assembly: str) -> list[str]:
 
 
 def inner_loop(assembly: str) -> Loop:
-    """The longest of the loops that hold no other."""
-    parts, loops = blocks(assembly), []
-    for header in (block for block in parts if "This Inner Loop Header" in block):
+    """The longest of the loops that hold no other, not counting those that only prefetch."""
+    parts, loops, children = blocks(assembly), {}, {}
+    for header in (block for block in parts if "Loop Header" in block):
         label = header.partition(":")[0]
-        rest = (block for block in parts if f"in Loop: Header={label.lstrip('.L')} " in block)
+        name = label.lstrip(".L")
+        rest = (block for block in parts if f"in Loop: Header={name} " in block)
         found = _INSTRUCTION.findall("".join([header, *rest]))
         spills, reloads = (sum(word in operands for _, operands in found) for word in ("Spill", "Reload"))
-        loops.append(Loop(label, Counter(mnemonic for mnemonic, _ in found), spills, reloads))
-    return max(loops, key=lambda loop: loop.instructions.total())
+        loops[name] = Loop(label, Counter(mnemonic for mnemonic, _ in found), spills, reloads)
+        children[name] = set(re.findall(r"Child Loop (\w+)", header))
+    prefetching = {
+        name
+        for name, loop in loops.items()
+        if not children[name] and any(map(_PREFETCH.match, loop.instructions))
+    }
+    inner = (loop for name, loop in loops.items() if children[name] <= prefetching)
+    return max(inner, key=lambda loop: loop.instructions.total())

@@ -1,127 +1,145 @@
 """The config that a problem gets untuned, and those that a tuner should try.
 
-Tile shapes follow from the register count and the vector width, so that no instruction set is named.
+What differs between CPUs is a `Choice`, one for each class of `Work`, which a probe makes on each machine. The
+choices follow from the register count and the vector width, so that no CPU or instruction set is named.
 """
 
 from __future__ import annotations
 
-from dataclasses import replace
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
+from qbench_kernels.codegen.isa.base import Isa
 from qbench_kernels.codegen.vector import CACHE_LINE
 from qbench_kernels.cpu import operands
 from qbench_kernels.cpu.plan import Config, Problem, arithmetic_of
+from qbench_kernels.planes import Scheme
 
-_UNPACKED_BYTES = 20 << 10  # of a tile's span: leaves a 32 KB first-level cache room for the activations
-# Ahead, summed over a tile's panels. Half as far leaves the arithmetic of several tokens waiting for memory.
-_PREFETCH_VECTORS = 128
-_NEAR_PREFETCH_BYTES, _FAR_PREFETCH_BYTES = 256, 4096
+_SPAN_BYTES = 20 << 10  # of a band's weights: leaves a 32 KB first-level cache room for the activations
+_CHUNK_BYTES = 160 << 10  # of an item's activations, which share the second level with its totals
 _SHORT_BLOCK = 32
 _CACHED_WEIGHTS = 1 << 19  # fewer may well be in the second-level cache already
-_FEW_TOKENS = 8
 _ITEM_TOKENS, _ITEM_ROWS, _ITEM_PRODUCTS = 128, 128, 1 << 22
 
 
-def default(problem: Problem) -> Config:
-    if _pays_to_unpack(problem):
-        return _unpacked(problem, *_gemm_tile(problem))
-    return _packed(problem, *_gemv_tile(problem))
+class Work(enum.StrEnum):
+    """The classes of int8 products. A core's own prefetcher copes better with short blocks than with long."""
+
+    ONE_SHORT = "1 token, blocks of 32"
+    ONE_LONG = "1 token, longer blocks"
+    FEW = "2 to 4 tokens"
+    SEVERAL = "5 to 8 tokens"
+    DOZENS = "9 to 32 tokens"
+    MANY = "33 or more tokens"
+
+    @classmethod
+    def of(cls, problem: Problem) -> Work:
+        if problem.tokens == 1:
+            return cls.ONE_SHORT if problem.block_size <= _SHORT_BLOCK else cls.ONE_LONG
+        limits = {cls.FEW: 4, cls.SEVERAL: 8, cls.DOZENS: 32}
+        return next((work for work, most in limits.items() if problem.tokens <= most), cls.MANY)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The fields are those of `Config`."""
+
+    panels: int
+    tokens: int
+    unpack: bool = False
+    prefetch: int = 0
+
+    def __str__(self) -> str:
+        hints = f", prefetch {self.prefetch}" * bool(self.prefetch)
+        return f"{self.panels}x{self.tokens} {'unpacked' if self.unpack else 'packed'}{hints}"
+
+
+Choices = Mapping[Work, Choice]
+
+
+def choices(isa: Isa, work: Work) -> list[Choice]:
+    """What may be best on some CPU. The first serves a machine that has not been probed."""
+    has_room, is_wide = isa.registers > 16, isa.vector_bytes >= CACHE_LINE
+    if work in (Work.ONE_SHORT, Work.ONE_LONG):
+        # Each panel is a stream from memory.
+        distances = (1024, 0, 256, 4096) if is_wide else (256, 0, 1024, 4096)
+        return [Choice(panels, 1, False, ahead) for panels in (4, 8, 1, 2) for ahead in distances]
+    if work in (Work.FEW, Work.SEVERAL):
+        tiles = [(2, 4), (4, 4), (1, 4)] if has_room else [(2, 4), (1, 4)]
+        if work is Work.SEVERAL:
+            tiles = [(1, 8), (2, 8), (3, 4)] if has_room else [(2, 4), (1, 8)]
+        # Only one pass has a distance. With more, each prefetches the next span.
+        far = 128 * isa.vector_bytes
+        return [
+            Choice(panels, tokens, False, ahead)
+            for panels, tokens in tiles
+            for ahead in ((far // panels, far // panels // 4) if tokens == 8 or work is Work.FEW else (far,))
+        ]
+    tiles = [(3, 4), (2, 6), (2, 4)] if is_wide else [(2, 4), (3, 4)] if has_room else [(2, 4), (2, 5)]
+    unpacks_first = work is Work.MANY
+    return [Choice(*tile, unpack) for tile in tiles for unpack in (unpacks_first, not unpacks_first)]
+
+
+def default(problem: Problem, chosen: Choices | None = None) -> Config:
+    if problem.precision == "float":
+        return configure(problem, _float_choices(problem)[0])
+    work = Work.of(problem)
+    choice = (chosen or {}).get(work) or choices(problem.isa, work)[0]
+    if work in (Work.DOZENS, Work.MANY) and (unpack := _always_or_never_unpack(problem)) is not None:
+        choice = replace(choice, unpack=unpack)
+    if work in (Work.ONE_SHORT, Work.ONE_LONG) and problem.rows * problem.cols < _CACHED_WEIGHTS:
+        choice = replace(choice, prefetch=0)
+    return configure(problem, choice)
 
 
 def candidates(problem: Problem) -> list[Config]:
-    """The default first. Each of the others changes its tile, blocking, prefetch or split of the work."""
+    """The default of an unprobed machine, every other choice, and changes to the blocking and the work split."""
     first = default(problem)
-    panels, tokens = _gemm_tile(problem)
-    found = [
-        first,
-        replace(first, item_rows=first.item_rows // 2),
-        replace(first, item_rows=first.item_rows * 4),
-    ]
-    if first.unpack:
-        shapes = [(max(1, panels // 2), 2 * tokens), (panels + 1, tokens - 1), (panels, tokens + 1)]
-        shapes += [(panels, tokens + 2)] if problem.isa.registers > 16 else []
-        found += [_unpacked(problem, *shape) for shape in shapes]
+    others = (
+        _float_choices(problem) if problem.precision == "float" else choices(problem.isa, Work.of(problem))
+    )
+    found = [first, *(configure(problem, choice) for choice in others)]
+    found += [replace(first, item_rows=rows) for rows in (first.item_rows // 2, first.item_rows * 4)]
+    if first.span:
         found += [replace(first, span=span) for span in (first.span // 2, first.span * 2)]
-        found.append(replace(_packed(problem, *_gemv_tile(problem)), span=2048))
-    else:
-        counts = {min(problem.tokens, count) for count in (4, 8)}
-        found += [
-            _packed(problem, count, each)
-            for each in sorted(counts)
-            for count in (1, 2, 4)
-            if count * each <= problem.isa.registers // 2
-        ]
-        found += [replace(first, prefetch=distance) for distance in (0, 2048, 16 << 10)]
-        found += [_unpacked(problem, panels, tokens)] if problem.tokens > 4 else []
     found += [
         replace(first, item_tokens=count) for count in (64, 256) if problem.tokens > max(64, count // 2)
     ]
     return list(dict.fromkeys(found))
 
 
-def _is_wide(problem: Problem) -> bool:
-    return problem.isa.vector_bytes >= CACHE_LINE
-
-
-def _pays_to_unpack(problem: Problem) -> bool:
-    if problem.precision == "float":
-        return problem.tokens > _gemm_tile(problem)[1]
-    if not _is_wide(problem):
-        return problem.tokens > 2 * _FEW_TOKENS
-    # Zen masks and shifts on pipes that the dot products leave idle. Only more work is soon worth saving.
-    is_costly = (
-        arithmetic_of(problem, Config(1, 1, True, 0, 0, 0, 0)).folds or problem.layout.scheme.codes.bits == 6
-    )
-    return problem.tokens > 4 * _FEW_TOKENS if is_costly else problem.tokens >= 8 * _FEW_TOKENS
-
-
-def _gemm_tile(problem: Problem) -> tuple[int, int]:
-    """Panels and tokens for unpacked weights."""
-    isa = problem.isa
-    if problem.precision == "float":
-        panels = 4 if isa.registers > 16 and isa.lanes == 4 else 2
-        return max(3, panels), isa.registers // 2 // panels
-    return 2, 4  # with 32 registers, a cell's accumulator, sum and total then each have one
-
-
-def _gemv_tile(problem: Problem) -> tuple[int, int]:
-    """Panels and tokens for packed weights: all of a few tokens at once, so that each is unpacked once.
-
-    Each panel is a stream from memory, and on Zen 3 four of them are read up to 1.4 times as fast as one.
-    """
-    if problem.precision == "float":
-        return 2, 4
-    if _is_wide(problem) or problem.tokens > 4:
-        return 1, _FEW_TOKENS
-    return (4, 2) if problem.tokens == 1 else (2, 4)
-
-
-def _packed(problem: Problem, panels: int, tokens: int) -> Config:
-    prefetch = _PREFETCH_VECTORS * problem.isa.vector_bytes // panels
-    if problem.tokens == 1 and problem.precision == "int8":
-        prefetch = _prefetch_for_one_token(problem)
+def configure(problem: Problem, choice: Choice) -> Config:
+    """With the blocking and the work split that suit this choice."""
     # Each item starts its streams cold, which calls for long ones. Shorter ones even out the threads.
-    long_item = _ITEM_PRODUCTS // (problem.cols * problem.tokens)
-    return Config(panels, tokens, False, 0, max(_ITEM_ROWS, long_item), _ITEM_TOKENS, prefetch)
+    item_rows = max(_ITEM_ROWS, _ITEM_PRODUCTS // (problem.cols * problem.tokens))
+    config = Config(choice.panels, choice.tokens, choice.unpack, 0, item_rows, _ITEM_TOKENS, choice.prefetch)
+    if problem.tokens <= choice.tokens and not choice.unpack:
+        return config
+    isa, layout, is_float = problem.isa, problem.layout, problem.precision == "float"
+    block_bytes = layout.record_bytes
+    if choice.unpack and is_float:
+        block_bytes = problem.block_size * isa.vector_bytes
+    elif choice.unpack:
+        block_bytes = operands.unpacked_int_bytes(isa, layout, arithmetic_of(problem, config))
+    span = max(1, _SPAN_BYTES // (choice.panels * block_bytes)) * problem.block_size
+    column_bytes = min(problem.tokens, _ITEM_TOKENS) * (4 if is_float else 1)
+    return replace(config, span=1 << span.bit_length() - 1, chunk=_CHUNK_BYTES // column_bytes)
 
 
-def _prefetch_for_one_token(problem: Problem) -> int:
-    """With so little arithmetic, the core's own prefetcher mostly keeps ahead, and far hints get in its way.
-
-    In a single stream of long blocks it falls behind: on Zen 5, hints make Q4_K 1.4 times as fast.
-    """
-    if problem.rows * problem.cols < _CACHED_WEIGHTS:
-        return 0
-    if not _is_wide(problem):
-        return _NEAR_PREFETCH_BYTES
-    return _FAR_PREFETCH_BYTES if problem.layout.scheme.block_size > _SHORT_BLOCK else 0
+def _always_or_never_unpack(problem: Problem) -> bool | None:
+    """None if it depends on the machine."""
+    scheme: Scheme = problem.layout.scheme
+    if scheme.codes.bits == 8:
+        return False
+    return True if scheme.group_scales or scheme.codes.table else None
 
 
-def _unpacked(problem: Problem, panels: int, tokens: int) -> Config:
-    isa, layout = problem.isa, problem.layout
-    block_bytes = problem.block_size * isa.vector_bytes
-    if problem.precision == "int8":
-        block_bytes = operands.unpacked_int_bytes(
-            isa, layout, arithmetic_of(problem, Config(1, tokens, True, 0, 0, 0, 0))
-        )
-    span = max(1, _UNPACKED_BYTES // (panels * block_bytes)) * problem.block_size
-    return Config(panels, tokens, True, span, _ITEM_ROWS, _ITEM_TOKENS, 0)
+def _float_choices(problem: Problem) -> list[Choice]:
+    isa = problem.isa
+    panels = 4 if isa.registers > 16 and isa.lanes == 4 else 2
+    tile = max(3, panels), isa.registers // 2 // panels
+    unpacked = [Choice(*each, True) for each in (tile, (tile[0] + 1, tile[1] - 1), (2, tile[1] + 2))]
+    far = 128 * isa.vector_bytes
+    packed = [Choice(count, 4, False, far // count) for count in (2, 1, 4)]
+    return [*unpacked, packed[0]] if problem.tokens > tile[1] else packed

@@ -133,7 +133,7 @@ class _Kernel:
         """The columns of a strip, from `first` on, that an accumulator takes in one go."""
         isa, plan, cells, size = self._isa, self._plan, self._tile.cells, self._layout.strip_size
         group = strip * (size // self._scheme.group_size) + first // self._scheme.group_size
-        room_of = functools.partial(self._of, record + x_strip * size)
+        room_of = functools.partial(self._of, (record + x_strip * size).opaque())
         # Each step's weights are loaded only when it is taken, to spare registers.
         numbers = range(first // plan.step.columns, (first + min(plan.run, size)) // plan.step.columns)
         steps: Iterator[StepWeights] = ((n, [panel.vectors(strip, n) for panel in panels]) for n in numbers)

@@ -15,7 +15,7 @@ from qbench_kernels.codegen.vector import CACHE_LINE, Function, Value, Variable
 from qbench_kernels.cpu.trust import trusted_isa
 
 _ITEM_BYTES = 1 << 20
-_STREAMS = 4  # with no prefetch hints, which on Zen cost a sixth of the bandwidth
+_MOST_STREAMS = 8  # with no prefetch hints, which on Zen cost a sixth of the bandwidth
 _ITEMS_PER_THREAD = 16
 _ITERATIONS = 1 << 14
 _CHAINS = 12  # independent sums: enough to hide a multiply's latency, few enough for 16 registers
@@ -28,12 +28,17 @@ class Probe:
     work: int  # bytes or operations in a run
 
 
-def read_probe(nbytes: int) -> Probe:
-    """Reads about `nbytes`, which come from memory if no cache can hold them."""
+def read_probes(nbytes: int) -> list[Probe]:
+    """Each reads about `nbytes`, in one stream more than the one before. CPUs differ in which is the fastest."""
     items = max(1, nbytes // _ITEM_BYTES)
     data = memory.zeros(items * _ITEM_BYTES + CACHE_LINE)
     data[:] = 1  # untouched pages would all be the same page of zeros
-    return _probe(_read, data, items, _ITEM_BYTES)
+    counts = range(1, _MOST_STREAMS + 1)
+    return [_probe(_read, data, items, count * _stream_bytes(count), count) for count in counts]
+
+
+def _stream_bytes(streams: int) -> int:
+    return _ITEM_BYTES // streams // CACHE_LINE * CACHE_LINE
 
 
 def int8_probe() -> Probe:
@@ -51,20 +56,22 @@ def _arithmetic_probe(emit: native.Emitter, products: int) -> Probe:
     return _probe(emit, operands, items, 2 * products * _ITERATIONS * _CHAINS * _UNROLL)
 
 
-def _probe(emit: native.Emitter, data: np.ndarray, items: int, work_per_item: int) -> Probe:
+def _probe(emit: native.Emitter, data: np.ndarray, items: int, work_per_item: int, *parameters: int) -> Probe:
     isa, work = trusted_isa(), items * work_per_item
     return Probe(
-        lambda: parallel.run_kernel(native.address(emit, isa), isa, [memory.address(data)], items, 1, work),
+        lambda: parallel.run_kernel(
+            native.address(emit, isa, *parameters), isa, [memory.address(data)], items, 1, work
+        ),
         work,
     )
 
 
-def _read(f: Function, isa: Isa, *, item: Value) -> None:
+def _read(f: Function, isa: Isa, streams: int, *, item: Value) -> None:
     frame = Frame(item)
     (data,) = frame.operands(1)
-    total, share = Variable(f.constant(isa.ints, 0)), _ITEM_BYTES // _STREAMS
+    total, share = Variable(f.constant(isa.ints, 0)), _stream_bytes(streams)
     with f.range(share, step=CACHE_LINE) as offset:
-        for stream in range(_STREAMS):
+        for stream in range(streams):
             line = data + frame.start * _ITEM_BYTES + offset + stream * share
             total.set(total.get() | line.load(isa.ints))
     with f.when(total.get().pick([0]).equals(0)):  # never, but the loads must have a use

@@ -60,6 +60,7 @@ def _matches_float64(isa: Isa, scheme: Scheme, config: Config) -> bool:
 
     x = random.integers(-ACTIVATION_PEAK, ACTIVATION_PEAK, (config.tokens, _COLS)).astype(np.float32)
     x[:, :: scheme.block_size] = ACTIVATION_PEAK  # so that quantizing it loses nothing
+    x[:, 77] = 5.3 * ACTIVATION_PEAK  # a loud channel, which stays float
     y = np.full((config.tokens, _ROWS), np.nan, np.float32)
     product = Product(Plan(Problem(isa, layout, "int8", _ROWS, _COLS, config.tokens, 1), config))
     product.run(memory.address(panels), memory.address(x), x.strides[0], memory.address(y), 0)

@@ -78,7 +78,7 @@ import os, numpy, qbench
 from qbench._backends.cpu import plans
 w = qbench.QTensor.from_bytes(bytes(34 * 8), "q8_0", (8, 32))
 qbench.qmatmul(numpy.ones(32, "f4"), w)
-print(os.getpid(), plans.product_for(w._storage.panels().geometry, 1, "int8").plan.nest.kernel)
+print(os.getpid(), plans.product_for(w._storage.panels().geometry, 1, "int8").plan.nest.narrow_kernel)
 """
 
 

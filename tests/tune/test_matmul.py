@@ -10,7 +10,7 @@ from oracle import assert_qmatmul, gaussian, random_tensor
 
 import qbench
 from qbench import tune
-from qbench._backends.cpu import plans, trial, tuning
+from qbench._backends.cpu import plans, probe, trial, tuning
 from qbench._measure import timing
 from qbench.cli import main
 from qbench_kernels.cpu import configs
@@ -32,6 +32,7 @@ def races(monkeypatch):
         return {name: timing.Timing([1 / place]) for place, name in enumerate(candidates, 1)}
 
     monkeypatch.setattr(timing, "measure", measure)
+    monkeypatch.setattr(probe, "run", lambda isa: probe.Outcome({}, ""))
     monkeypatch.setattr(configs, "candidates", lambda problem: [configs.default(problem), rival(problem)])
     yield held
     tuning.client._tuner.cache_clear()
@@ -124,7 +125,7 @@ def test_tune_show_and_clear(run, races, planned, monkeypatch):
     assert_qmatmul(gaussian(1, 96), random_tensor("q4_0", 40, 96))
     assert planned == [True]
 
-    monkeypatch.setattr(tuning, "_kernel_checksum", lambda: "edited")
+    monkeypatch.setattr(tuning, "kernel_checksum", lambda: "edited")
     tuning.client._tuner.cache_clear()
     assert "kernels have changed" in run("tune --show")[1]
     assert "kernels have changed" not in run(line)[1]

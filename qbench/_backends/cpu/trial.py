@@ -9,7 +9,6 @@ import numpy as np
 
 from qbench._measure import machine
 from qbench_kernels.codegen import memory
-from qbench_kernels.cpu import configs
 from qbench_kernels.cpu.panels import Panels
 from qbench_kernels.cpu.plan import Config, Plan, Problem
 from qbench_kernels.cpu.product import Product
@@ -30,8 +29,8 @@ _ROUNDING = 1e-5  # float32's, as a share of the sum of the products' magnitudes
 class Trial:
     """Each panel of the weights is drawn from a small pool, whose float64 product then checks every row."""
 
-    def __init__(self, problem: Problem) -> None:
-        self._default = configs.default(problem)
+    def __init__(self, problem: Problem, default: Config) -> None:
+        self._default = default
         self._plans: dict[Config | None, Product] = {}
         budget = min(machine.cold_bytes(), _MOST_BYTES, machine.available_memory() // 4)
         self.problem = problem = _bounded(problem, budget)
