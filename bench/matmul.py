@@ -2,6 +2,7 @@
 
 IK_GGML_LIB=path/to/libggml.so python bench/matmul.py      13 formats, four batches
 python bench/matmul.py --format q4_0 --batch 1,128         a subset
+python bench/matmul.py --format q8_0 --all-peers           also against oneDNN's int8 GEMM
 python bench/matmul.py --mode float                        precision="float" against dense float32
 python bench/matmul.py --mode call                         a whole call on a small, hot matrix
 """
@@ -45,7 +46,9 @@ def parse_arguments() -> argparse.Namespace:
     for name in ("shape", "format", "batch", "threads"):
         parser.add_argument(f"--{name}", action="append", help="a comma-separated list")
     parser.add_argument("--dense", action="store_true", help="also time the dense baselines")
-    parser.add_argument("--all-peers", action="store_true", help="also time ONNX Runtime and torch's int4")
+    parser.add_argument(
+        "--all-peers", action="store_true", help="also time ONNX Runtime, torch's int4 and oneDNN"
+    )
     parser.add_argument("--ik-lib", type=Path, help="ik_llama.cpp's libggml.so (default: $IK_GGML_LIB)")
     parser.add_argument("--tune", action="store_true", help="tune our kernels first")
     parser.add_argument("--seconds", type=float, default=0.4, help="for the average kernel on each case")
@@ -107,11 +110,14 @@ def ratios_table(cases: Sequence[Results], batches: Sequence[int], title: str, r
     return markdown([f"× {title}, at batch", *map(str, batches)], rows)
 
 
+def peer_named(name: str) -> Rival:
+    return lambda results: fastest([each for each in results if each.parameters["kernel"] == name], "peer")
+
+
 def report(cases: Sequence[Results], batches: Sequence[int]) -> str:
     rivals: dict[str, Rival] = {
-        "ggml": lambda results: fastest(
-            [result for result in results if result.parameters["kernel"] == "ggml"], "peer"
-        ),
+        "ggml": peer_named("ggml"),
+        "oneDNN": peer_named("onednn"),
         "best peer": lambda results: fastest(results, "peer"),
         "best dense": lambda results: fastest(results, "dense"),
     }

@@ -161,3 +161,58 @@ def int4_functions(device: str) -> tuple[Callable[..., torch.Tensor], Callable[.
     if device == "cpu":
         return torch._convert_weight_to_int4pack_for_cpu, torch._weight_int4pack_mm_for_cpu
     return torch._convert_weight_to_int4pack, torch._weight_int4pack_mm
+
+
+# No scale, zero point or activation function after the product.
+_FLOAT_OUTPUT: tuple[Any, ...] = (1.0, 0, torch.float32, "none", [], "")
+
+
+class OnednnMatmul:
+    """int8 weights with a scale for each row, packed for a batch, times uint8 activations, in float32."""
+
+    def __init__(self, codes: torch.Tensor, scales: torch.Tensor, batch: int) -> None:
+        self._packed = torch.ops.onednn.qlinear_prepack(codes, [batch, codes.shape[1]])
+        self._multiply = torch.ops.onednn.qlinear_pointwise.default
+        self._rest = (scales, _zero_points(scales), None, *_FLOAT_OUTPUT)
+
+    def __call__(self, operand: torch.Tensor, scale: float, zero_point: int) -> torch.Tensor:
+        return self._multiply(operand, scale, zero_point, self._packed, *self._rest)
+
+    @property
+    def address(self) -> int:
+        return torch.ops.mkldnn.data_ptr(self._packed)
+
+    @staticmethod
+    def operand(x: torch.Tensor) -> torch.Tensor:
+        """A view of (batch, cols), as a call takes it."""
+        return x
+
+    @staticmethod
+    def matrix(y: torch.Tensor) -> torch.Tensor:
+        """A view of a call's result, as (batch, rows)."""
+        return y
+
+
+class OnednnConvolution(OnednnMatmul):
+    """The same product as a 1x1 convolution with channels last, whose pixels are the tokens."""
+
+    def __init__(self, codes: torch.Tensor, scales: torch.Tensor, batch: int) -> None:
+        geometry = ([1, 1], [0, 0], [1, 1], 1)  # stride, padding, dilation and groups
+        # Of the activations' scale and zero point, the packing asks only whether they have any effect.
+        self._packed = torch.ops.onednn.qconv_prepack(
+            codes[..., None, None], scales, 0.5, 1, *geometry, [1, codes.shape[1], 1, batch]
+        )
+        self._multiply = torch.ops.onednn.qconv_pointwise.default
+        self._rest = (scales, _zero_points(scales), None, *geometry, *_FLOAT_OUTPUT)
+
+    @staticmethod
+    def operand(x: torch.Tensor) -> torch.Tensor:
+        return x[None, None].permute(0, 3, 1, 2)
+
+    @staticmethod
+    def matrix(y: torch.Tensor) -> torch.Tensor:
+        return y[0, :, 0].T
+
+
+def _zero_points(scales: torch.Tensor) -> torch.Tensor:
+    return torch.zeros_like(scales, dtype=torch.int64)

@@ -50,7 +50,7 @@ def qmatmul(
     device: Annotated[str, typer.Option(metavar="NAME", help="cpu, cuda or cuda:N.")] = "cpu",
     peers: Annotated[
         bool,
-        typer.Option("--peers", help="Also time ggml, ik_llama.cpp, ONNX Runtime and torch's int4 kernel."),
+        typer.Option("--peers", help="Also time ggml, ik_llama.cpp, ONNX Runtime, torch's int4 and oneDNN."),
     ] = False,
     ik_lib: Annotated[
         Path | None,

@@ -13,19 +13,21 @@ import numpy as np
 import qbench
 from qbench import tune
 from qbench.bench.lineup import Kept
-from qbench.peers import ggml, ik_llama, onnx_runtime, torch_int4
+from qbench.peers import ggml, ik_llama, onednn, onnx_runtime, torch_int4
 from qbench.peers.interface import Call, Layout, Unavailable, Weights
 from qbench.suites import workload
-from qbench.suites.qmatmul_plan import CONTRACT, Contender, Plan
+from qbench.suites.qmatmul_plan import CONTRACT, OTHERS_NMSE, Contender, Plan
 from qbench_kernels import host
 
 _PEAKS = {"int8": "int8", "float": "float32"}  # by precision
+# One scale for a whole row costs a trained matrix, with its outliers, far more than a Gaussian one.
+_PEER_NMSE = {"onednn": 1e-2}
 _STALL_SECONDS = 0.25
 _HOPELESS_FACTOR = 4  # for a rough estimate
 
 
 def contenders(plan: Plan, threads: int) -> list[Contender]:
-    if plan.dense or "torch int4" in plan.peers:
+    if plan.dense or {"torch int4", "onednn"} & set(plan.peers):
         importlib.import_module("torch")  # now, so that the runner sets its thread count
     found = [
         Contender(
@@ -34,7 +36,8 @@ def contenders(plan: Plan, threads: int) -> list[Contender]:
         for name in plan.precisions
     ]
     for name in plan.peers:
-        found.append(Contender(name, "peer", functools.partial(_peer, plan, name, threads), _peak(name)))
+        load = functools.partial(_peer, plan, name, threads)
+        found.append(Contender(name, "peer", load, _peak(name), _PEER_NMSE.get(name, OTHERS_NMSE)))
     return found + [
         Contender(name, "dense", functools.partial(_dense, plan, name), _peak(name)) for name in plan.dense
     ]
@@ -79,6 +82,7 @@ def _peer(plan: Plan, name: str, threads: int, weights: Weights, _: np.ndarray, 
         "ik_llama.cpp": functools.partial(ik_llama.load, path=plan.ik_library),
         "onnxruntime": onnx_runtime.load,
         "torch int4": torch_int4.load,
+        "onednn": onednn.load,
     }
     copies = functools.partial(workload.copies, weights.shape)
     return kept(name, lambda stack: loaders[name](weights, threads, copies, stack))

@@ -20,13 +20,14 @@ from qbench.tensor import QTensor
 from qbench_kernels.codegen.threads import MAX_THREADS
 from qbench_kernels.formats import BY_NAME
 
-PEERS = ("ggml", "ik_llama.cpp", "onnxruntime", "torch int4")
+PEERS = ("ggml", "ik_llama.cpp", "onnxruntime", "torch int4", "onednn")
 DENSE = ("numpy float32", "torch float32", "torch bfloat16")
 CONTRACT = {"int8": 1e-4, "float": 1e-10}  # the largest NMSE that each precision may have
-# How many times over a peer holds its copies: two layouts, or the model, its bytes and its packing.
-_HOLDINGS = {"ggml": 2, "ik_llama.cpp": 2, "onnxruntime": 5, "torch int4": 1}
+# How many times over a peer holds its copies: two layouts, which oneDNN packs for two batches,
+# or the model, its bytes and its packing.
+_HOLDINGS = {"ggml": 2, "ik_llama.cpp": 2, "onnxruntime": 5, "torch int4": 1, "onednn": 4}
 
-_OTHERS_NMSE = 1e-3  # they promise no contract: this admits bfloat16's rounding, and no real fault
+OTHERS_NMSE = 1e-3  # they promise no contract: this admits bfloat16's rounding, and no real fault
 _MOST_GPU_COPIES = 256
 
 Matrix = tuple[Shape, str]  # and its format
@@ -39,7 +40,7 @@ class Contender:
     kind: Literal["ours", "user", "peer", "dense"]
     load: Callable[[Weights, np.ndarray, Kept], list[Layout]]  # it also gets x, and may raise Unavailable
     arithmetic: str | None = None  # the peak of the roofline that bounds it
-    bound: float = _OTHERS_NMSE
+    bound: float = OTHERS_NMSE
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Plan:
     kernels: Mapping[str, Kernel] = field(default_factory=dict)  # a user's
     tune: bool = False
     callers: int = 1  # each has weights of its own
-    reuse_output: bool = True  # as every peer but torch int4 does
+    reuse_output: bool = True  # as every peer does that is not in torch
     device: str = "cpu"
     tensors: Mapping[Matrix, QTensor] = field(default_factory=dict)  # in place of the shapes and formats
 
@@ -101,12 +102,15 @@ class Plan:
     def _memory(self, shape: Shape, format_name: str) -> int:
         rows, cols = shape
         packed, floats = rows * BY_NAME[format_name].row_bytes(cols), 4 * rows * cols
-        holdings = 1.1 + 2 * len(self.kernels) + sum(_HOLDINGS[name] for name in self.peers)
+        peers = [name for name in self.peers if name != "onednn" or format_name == "q8_0"]
+        holdings = 1.1 + 2 * len(self.kernels) + sum(_HOLDINGS[name] for name in peers)
         total = 3 * packed + holdings * packed * workload.copies(shape, packed)
         if self.dense and self.device == "cpu":
             total += sum(size * workload.copies(shape, size) for size in (floats, floats // 2))
         if "torch int4" in self.peers:
             total += 1.5 * floats  # it packs from int32 codes
+        if "onednn" in peers:
+            total += 1.25 * floats  # it quantizes the decoded weights again
         # Each candidate has an input and an output of its own, and the reference has float64 ones.
         candidates = len(self.precisions) + 2 * len(self.peers) + len(self.dense) + len(self.kernels) + 3
         total += candidates * 4 * (rows + cols) * workload.checked_batch(rows, max(self.batches))

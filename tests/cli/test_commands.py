@@ -14,6 +14,7 @@ from qbench.peers.interface import Call, Layout
 from qbench.suites import models
 
 SMALL = "qmatmul --shape 64x256 --batch 2 --iters 2"
+needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs torch with oneDNN")
 
 
 def medians(path):
@@ -51,7 +52,7 @@ def test_every_peer_gets_a_row_within_80_columns(run, limits, monkeypatch):
     monkeypatch.delenv("IK_GGML_LIB", raising=False)
     status, out, _ = run(f"{SMALL} --peers --shape 33x544")
     assert status == 0
-    for peer in ("ggml", r"ik_llama\.cpp +no library named", "onnxruntime", "torch int4"):
+    for peer in ("ggml", r"ik_llama\.cpp +no library named", "onnxruntime", "torch int4", "onednn"):
         assert len(re.findall(f"^{peer}", out, re.MULTILINE)) == 2
     assert "wrong output" not in out
     assert max(map(len, out.splitlines())) <= 80
@@ -154,6 +155,16 @@ def test_help_does_not_load_torch():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "qmatmul" in done.stdout
     assert not re.search(r"\| +torch$", done.stderr, re.MULTILINE)
+
+
+@needs_onednn
+def test_the_peer_script_compares_with_onednn_alone():
+    script = Path(__file__).parents[2] / "bench" / "matmul.py"
+    arguments = "--all-peers --shape 64x256 --format q4_0,q8_0 --batch 1 --seconds 0.01"
+    done = subprocess.run(
+        [sys.executable, script, *arguments.split()], capture_output=True, text=True, check=True
+    )
+    assert re.search(r"\| × oneDNN.*\n.*\n\| q4_0 +\| +- \|\n\| q8_0 +\| +[\d.]+ \|", done.stdout)
 
 
 def test_the_peer_script_prints_markdown():

@@ -7,8 +7,10 @@ import sys
 import gguf
 import numpy as np
 import pytest
+import torch
 
-from qbench.peers import dense, ggml, ggml_api, ik_llama, onnx_runtime, torch_int4
+from qbench._torch import private
+from qbench.peers import dense, ggml, ggml_api, ik_llama, onednn, onnx_runtime, torch_int4
 from qbench.peers.interface import Unavailable, Weights
 
 needs_ggml = pytest.mark.skipif(not ggml.available(), reason="needs llama-cpp-python")
@@ -16,6 +18,7 @@ needs_ik = pytest.mark.skipif(not os.environ.get("IK_GGML_LIB"), reason="needs I
 needs_onnx = pytest.mark.skipif(
     not all(map(importlib.util.find_spec, ["onnx", "onnxruntime"])), reason="needs onnx and onnxruntime"
 )
+needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs torch with oneDNN")
 
 
 def gaussian(*shape):
@@ -60,6 +63,76 @@ def test_a_peer_multiplies_by_the_same_bytes(peer, name, stack):
             assert_every_copy_multiplies(layout, floats, batch)
 
 
+def q8_0(floats):
+    raw = gguf.quantize(floats.astype(np.float32), gguf.GGMLQuantizationType.Q8_0)
+    return Weights(raw, "q8_0", floats.shape), gguf.dequantize(raw, gguf.GGMLQuantizationType.Q8_0)
+
+
+def error_of(call, x, floats):
+    call.run()
+    exact = x.astype(np.float64) @ floats.T
+    assert (call.output().shape, call.output().dtype) == (exact.shape, np.float32)
+    return np.square(call.output() - exact).sum() / np.square(exact).sum()
+
+
+@needs_onednn
+@pytest.mark.parametrize("shape", [(64, 256), (33, 544), (1, 32)])
+@pytest.mark.parametrize("batch", [1, 33])
+def test_every_copy_of_onednn_multiplies_by_rows_of_any_size(shape, batch, stack):
+    sizes = np.arange(1, shape[0] + 1)[:, None] % 5  # some rows are all zeros
+    (weights, floats), x = q8_0(gaussian(*shape) * sizes), gaussian(batch, shape[1])
+    layouts = onednn.load(weights, 2, lambda _: 3, stack)
+    assert [(each.name, each.nbytes) for each in layouts] == [
+        (name, floats.size + 4 * len(floats)) for name in ("matmul", "conv")
+    ]
+    for call in (layout.bind(x) for layout in layouts):
+        assert call.copies == 3
+        assert max(error_of(call, x, floats) for _ in range(3)) < 1e-3
+
+
+@needs_onednn
+@pytest.mark.parametrize("batch", [1, 8, 130])
+def test_onednn_never_saturates_and_quantizes_in_every_call(batch, stack):
+    weights, floats = q8_0(np.sign(gaussian(64, 1)) * np.ones(256))
+    for layout in onednn.load(weights, 2, lambda _: 1, stack):
+        x = np.zeros((batch, 256), np.float32)
+        call = layout.bind(x)
+        call.run()
+        assert not call.output().any()
+        for value in (3, -500):
+            x[:] = value
+            assert error_of(call, x, floats) < 1e-10
+
+
+@needs_onednn
+def test_onednn_uses_the_eighth_bit_where_it_may(stack, monkeypatch):
+    # No two weights that are added as a pair are both nonzero, so no CPU saturates.
+    (weights, floats), x = q8_0(np.sign(gaussian(64, 256)) * (np.arange(256) % 2)), gaussian(33, 256)
+    for layout in onednn.load(weights, 2, lambda _: 1, stack):
+        for top in (127, 255):
+            monkeypatch.setattr(onednn, "_top_code", lambda _, top=top: top)
+            assert error_of(layout.bind(x), x, floats) == pytest.approx((np.ptp(x) / top) ** 2 / 12, rel=0.2)
+
+
+@pytest.mark.parametrize(("pair_limit", "top"), [(2**15 - 1, 127), (2**31 - 1, 255)])
+def test_onednn_finds_out_whether_sums_saturate(pair_limit, top):
+    class Simulated(private.OnednnMatmul):
+        def __init__(self, codes, *_):
+            self.codes = codes.long()
+
+        def __call__(self, x, scale, zero_point):
+            pairs = (x.long()[:, None] * self.codes).unflatten(-1, (-1, 2)).sum(-1).clamp_max(pair_limit)
+            return scale * (pairs.sum(-1) - zero_point * self.codes.sum(-1))
+
+    assert onednn._top_code(Simulated) == top
+
+
+def test_a_torch_without_onednn_is_named(stack, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
+    with pytest.raises(Unavailable, match="torch has no oneDNN"):
+        onednn.load(encode("q8_0")[0], 1, lambda _: 1, stack)
+
+
 def test_dense_baselines_multiply():
     floats, names = gaussian(48, 96), ["numpy float32", "torch float32", "torch bfloat16"]
     layouts = dense.load(floats, lambda _: 2, names)
@@ -98,7 +171,7 @@ def test_mistakes_never_reach_ggml(mistake):
         mistake()
 
 
-@pytest.mark.parametrize("peer", [torch_int4, pytest.param(onnx_runtime, marks=needs_onnx)])
+@pytest.mark.parametrize("peer", [torch_int4, onednn, pytest.param(onnx_runtime, marks=needs_onnx)])
 def test_a_missing_format_is_named(peer, stack):
     with pytest.raises(Unavailable, match="has no q5_0"):
         peer.load(encode("q5_0")[0], 1, lambda _: 1, stack)
