@@ -116,7 +116,6 @@ def _quantizer(x: torch.Tensor, out: torch.Tensor, top: int) -> Callable[[], tup
     return quantize
 
 
-@functools.cache
 def _top_code(kind: type[OnednnMatmul]) -> int:
     """Without VNNI, pairs of products are added in int16, which saturates unless activations have 7 bits.
 
