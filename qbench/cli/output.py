@@ -14,19 +14,23 @@ _GAP = "  "
 _WIDEST = 100  # a longer cell sticks out, lest every row be padded to its length
 
 
-def table(header: Sequence[str], rows: Sequence[Row]) -> str:
-    """Labels to the left and figures to the right, in ASCII, the same on a terminal and in a pipe."""
+def table(header: Sequence[str], rows: Sequence[Row], width: float = math.inf) -> str:
+    """Labels to the left and figures to the right, in ASCII, the same on a terminal and in a pipe.
+
+    The columns move closer together if they would not fit in `width`.
+    """
     cells = [header, *(row for row in rows if not isinstance(row, str))]
     full = [row for row in cells if len(row) == len(header)]
     label_width = _width(row[0] for row in cells)
     widths = [_width(column) for column in zip(*full, strict=True)][1:]
+    gap = _GAP if label_width + sum(widths) + len(_GAP) * len(widths) <= width else " "
 
     def line(row: Row) -> str:
         if isinstance(row, str):
             return row
         label, *rest = row
         figures = map(str.rjust, rest, widths) if len(row) == len(header) else rest
-        return _GAP.join([label.ljust(label_width), *figures]).rstrip()
+        return gap.join([label.ljust(label_width), *figures]).rstrip()
 
     return "\n".join(map(line, [header, *rows]))
 

@@ -16,11 +16,13 @@ from qbench.suites.qmatmul_plan import Matrix
 
 Layers = Mapping[str, Mapping[Matrix, Sequence[str]]]  # by their format: the tensors of each kind in them
 
-_HEADER = ("kernel", "ms", "+-", "GB/s", "GOPS", "speed-up", "limit", "MB", "NMSE")
+_HEADER = ("kernel", "ms", "+-", "GB/s", "GOPS", "speed-up", "limit", "MB", "NMSE", "loud")
+_WIDTH = 80
 _LIMITS = {"memory": "mem", "int8": "i8", "float32": "f32"}
 _LEGEND = """\
 ms: median. +-: half the interquartile range. MB, GB/s: of weights.
-speed-up: over the fastest dense matmul. NMSE: error against float64."""
+speed-up: over the fastest dense matmul. NMSE: error against float64.
+loud: error with a few loud input channels, over what the quiet ones contribute."""
 _LIMIT_LEGEND = "limit: share of the roofline that binds (memory, int8 or float32)."
 _EAGER_LEGEND = "eager: ms for a call from Python, where the others are from a CUDA graph."
 
@@ -48,7 +50,7 @@ def render(cases: Sequence[Sequence[Entry]], sources: Mapping[str, Layers], noun
         for name, layers in sources.items()
         if (text := _layer_totals(cases, layers, noun))
     ]
-    return "\n\n".join([table(header, rows), *totals, "\n".join(notes)])
+    return "\n\n".join([table(header, rows, _WIDTH), *totals, "\n".join(notes)])
 
 
 def title(entry: Entry) -> str:
@@ -90,6 +92,7 @@ def _case_rows(entries: Sequence[Entry], tensors: Mapping[Matrix, Sequence[str]]
             figure(eager * 1e3) if (eager := entry.counters.get("eager_seconds")) else _share(entry),
             _short(entry.counters["weight_bytes"] / 1e6),
             f"{entry.counters['nmse']:.0e}",
+            "-" if (loud := entry.counters.get("loud_nmse")) is None else f"{loud:.0e}",
         )
     for entry in entries:
         if (peak := entry.counters.get("peak_bytes")) is not None:

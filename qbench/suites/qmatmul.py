@@ -95,20 +95,29 @@ def _variants(
     if contender.kind == "ours":
         counters["bits_per_weight"] = qbench.FORMATS[format].bits_per_weight
         counters["weight_nmse"] = workload.encoding_error(format)
+    # Too few outputs would make the error noisy, so a check may need a larger batch too.
+    sizes = sorted({batch, workload.checked_batch(shape[0], batch)})
 
     def variant(layout: Layout) -> Variant:
-        call, is_on_cpu = layout.bind(reference.x[:batch]), plan.device == "cpu"
-        # Too few outputs would make the error noisy.
-        tokens = workload.checked_batch(shape[0], batch)
-        larger = layout.bind(reference.x[:tokens]) if tokens > batch else None
+        calls = [layout.bind(reference.x[:size]) for size in sizes]
+        call, is_on_cpu = calls[0], plan.device == "cpu"
         eager = {} if is_on_cpu else {"eager_seconds": _eager_seconds(call, plan.device)}
+        own_counters = {"weight_bytes": layout.nbytes, **counters, **eager}
+
+        def check() -> float:
+            if (error := reference.nmse(_output(calls))) > contender.bound:
+                raise Mismatch(f"wrong output: NMSE {error:.1e}, above {contender.bound:.0e}")
+            loud_calls = [layout.bind(reference.loud_x[:size]) for size in sizes]
+            own_counters["loud_nmse"] = reference.loud_nmse(_output(loud_calls))
+            return error
+
         return Variant(
             call.run,
             operations=2 * batch * math.prod(shape),
             nbytes=layout.nbytes,
-            counters={"weight_bytes": layout.nbytes, **counters, **eager},
+            counters=own_counters,
             layout=layout.name,
-            check=functools.partial(_check, contender, call, larger, reference),
+            check=check,
             repeats=call.matmuls,
             turns=0 if is_on_cpu else call.copies,
             is_cold=call.copies * layout.nbytes >= plan.cold_bytes,
@@ -137,15 +146,13 @@ def _eager_seconds(call: Call, device: str) -> float:
     return timing.measure({"eager": sampler}, rounds=_EAGER_ROUNDS, calls=_EAGER_CALLS)["eager"].median
 
 
-def _check(contender: Contender, call: Call, larger: Call | None, reference: workload.Reference) -> float:
-    call.run()
-    y = call.output()
-    if larger:
-        larger.run()
-        y = np.concatenate([y, larger.output()[len(y) :]])
-    if (error := reference.nmse(y)) > contender.bound:
-        raise Mismatch(f"wrong output: NMSE {error:.1e}, above {contender.bound:.0e}")
-    return error
+def _output(calls: Sequence[Call]) -> np.ndarray:
+    """Of calls on ever longer prefixes of one input: each token's, from the first call that has it."""
+    parts: list[np.ndarray] = []
+    for call in calls:
+        call.run()
+        parts.append(call.output()[sum(map(len, parts)) :])
+    return np.concatenate(parts)
 
 
 def seconds(entry: Entry) -> float:

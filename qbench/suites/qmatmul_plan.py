@@ -111,9 +111,9 @@ class Plan:
             total += 1.5 * floats  # it packs from int32 codes
         if "onednn" in peers:
             total += 1.25 * floats  # it quantizes the decoded weights again
-        # Each candidate has an input and an output of its own, and the reference has float64 ones.
+        # Each candidate has a plain and a loud input and their outputs, and the reference has float64 ones.
         candidates = len(self.precisions) + 2 * len(self.peers) + len(self.dense) + len(self.kernels) + 3
-        total += candidates * 4 * (rows + cols) * workload.checked_batch(rows, max(self.batches))
+        total += 2 * candidates * 4 * (rows + cols) * workload.checked_batch(rows, max(self.batches))
         return int(total * self.callers + machine.cold_bytes())
 
 

@@ -61,8 +61,9 @@ def _load(plan: Plan, name: str, precision: str, weights: Weights, _: np.ndarray
     copies = kept(name, lambda _: [prepare() for _ in range(count)])
     converted = kept((name, "inputs"), lambda _: _parity.input_converter(copies[0], w.to(plan.device)))
     turns = itertools.cycle(copies)
+    ready_batches: set[int] = set()
 
-    def bind(x: np.ndarray) -> Call:
+    def check_and_warm_up(x: np.ndarray) -> None:
         # Any quantizer of activations holds exact ones as they are, so that even one wrong element shows.
         checked = _parity.exact_activations(*x.shape) if precision == "int8" else x
         y = copies[0](converted(checked.copy()))
@@ -73,6 +74,12 @@ def _load(plan: Plan, name: str, precision: str, weights: Weights, _: np.ndarray
         own = converted(x.copy())
         for multiply in copies:  # each may compile or repack in its first call
             multiply(own)
+
+    def bind(x: np.ndarray) -> Call:
+        if len(x) not in ready_batches:  # the loud input comes second, and its error is only reported
+            check_and_warm_up(x)
+            ready_batches.add(len(x))
+        own = converted(x.copy())
         return Call(
             lambda: next(turns)(own), lambda: _arrays.as_numpy(copies[0](own)).astype(np.float32), count
         )

@@ -27,6 +27,9 @@ _ENCODED_WEIGHTS = 1 << 19
 _CHECKED_ROWS = 64
 _CHECKED_TOKENS = 8
 _CHUNK_WEIGHTS = 1 << 21
+_LOUD_SHARE = 1.5 / 256  # of the columns, as in trained models
+# In deviations of the others. Far louder ones would mostly measure the rounding of their own products.
+_LOUD_SIZES = (100, 20)
 
 
 def check_format(format_name: str) -> None:
@@ -75,6 +78,8 @@ class Reference:
 
     The whole product would take longer than the benchmark. It is kept for every row at a few tokens of
     each batch, and for every token at a few rows.
+
+    `loud_x` is `x` with a large offset in each of `loud_columns`, as the activations of trained models have.
     """
 
     def __init__(self, weights: Weights, batches: Iterable[int]) -> None:
@@ -85,18 +90,55 @@ class Reference:
         self._tokens = np.unique(np.concatenate([_evenly(size, wanted) for size in sizes]))
         self._rows = _evenly(rows, _CHECKED_ROWS)
         few_x, step = self.x[self._tokens].astype(np.float64), max(1, _CHUNK_WEIGHTS // cols)
-        chunks = (decode(weights, slice(start, start + step)) for start in range(0, rows, step))
-        self._at_tokens = np.hstack([few_x @ chunk.astype(np.float64).T for chunk in chunks])
+        self.loud_columns, offsets = _loud_channels(cols)
+        self.loud_x = self.x.copy()
+        self.loud_x[:, self.loud_columns] += offsets
+        products, loud_weights = [], []
+        for start in range(0, rows, step):
+            chunk = decode(weights, slice(start, start + step)).astype(np.float64)
+            products.append(few_x @ chunk.T)
+            loud_weights.append(chunk[:, self.loud_columns])
+        self._at_tokens, self._loud_weights = np.hstack(products), np.vstack(loud_weights)
         self._at_rows = self.x.astype(np.float64) @ decode(weights, self._rows).astype(np.float64).T
 
     def nmse(self, y: np.ndarray) -> float:
         """The error of `y`, the product of the first tokens; infinite if any of it is not finite."""
         if not np.isfinite(y).all():
             return math.inf
-        tokens = self._tokens[self._tokens < len(y)]
-        found = np.concatenate([y[tokens], y[:, self._rows]], axis=None)
-        exact = np.concatenate([self._at_tokens[: len(tokens)], self._at_rows[: len(y)]], axis=None)
-        return nmse(found, exact)
+        return nmse(self._sample(y), self._exact(len(y)))
+
+    def loud_nmse(self, y: np.ndarray) -> float:
+        """The same for `loud_x`, but over what the quiet columns alone contribute.
+
+        The loud columns make up most of the whole product, and would hide that the others have drowned.
+        """
+        if not np.isfinite(y).all():
+            return math.inf
+        quiet = self._exact(len(y)) - self._loud_part(self.x[: len(y)])
+        return nmse(self._sample(y) - self._loud_part(self.loud_x[: len(y)]), quiet)
+
+    def _sample(self, y: np.ndarray) -> np.ndarray:
+        return np.concatenate([y[self._tokens_below(len(y))], y[:, self._rows]], axis=None)
+
+    def _exact(self, batch: int) -> np.ndarray:
+        at_tokens = self._at_tokens[: len(self._tokens_below(batch))]
+        return np.concatenate([at_tokens, self._at_rows[:batch]], axis=None)
+
+    def _loud_part(self, x: np.ndarray) -> np.ndarray:
+        """What the loud columns of `x` contribute to the sample."""
+        loud, weights = x[:, self.loud_columns].astype(np.float64), self._loud_weights
+        at_tokens = loud[self._tokens_below(len(x))] @ weights.T
+        return np.concatenate([at_tokens, loud @ weights[self._rows].T], axis=None)
+
+    def _tokens_below(self, batch: int) -> np.ndarray:
+        return self._tokens[self._tokens < batch]
+
+
+def _loud_channels(cols: int) -> tuple[np.ndarray, np.ndarray]:
+    """At least one column, and the offset of each."""
+    random, count = np.random.default_rng(3), max(1, round(cols * _LOUD_SHARE))
+    offsets = np.geomspace(*_LOUD_SIZES, count) * random.choice((-1, 1), count)
+    return random.choice(cols, count, replace=False), offsets.astype(np.float32)
 
 
 def nmse(found: np.ndarray, exact: np.ndarray) -> float:

@@ -9,6 +9,10 @@ import torch
 
 import qbench
 from qbench._measure import machine
+from qbench._measure.timing import Timing
+from qbench._torch import private
+from qbench.bench.record import Entry
+from qbench.cli import qmatmul_table
 from qbench.peers import torch_int4
 from qbench.peers.interface import Call, Layout
 from qbench.suites import models
@@ -56,6 +60,33 @@ def test_every_peer_gets_a_row_within_80_columns(run, limits, monkeypatch):
         assert len(re.findall(f"^{peer}", out, re.MULTILINE)) == 2
     assert "wrong output" not in out
     assert max(map(len, out.splitlines())) <= 80
+
+
+@needs_onednn
+def test_onednn_is_timed_beside_q8_0_with_its_own_errors(run, limits, monkeypatch, tmp_path):
+    threads, multiply = set(), private.OnednnMatmul.__call__
+    monkeypatch.setattr(
+        private.OnednnMatmul,
+        "__call__",
+        lambda *args: threads.add(torch.get_num_threads()) or multiply(*args),
+    )
+    line = f"{SMALL} --format q4_0,q8_0 --threads 1 --peers --only onednn --json"
+    status, out, _ = run(line, tmp_path / "run.json")
+    assert (status, threads) == (0, {1})
+    assert re.search("onednn +has no q4_0", out)
+    found = medians(tmp_path / "run.json")["qmatmul/q8_0/64x256/batch:2/onednn/threads:1"]
+    assert 5e-5 < found["nmse"] < 1e-3 and found["loud_nmse"] > 30 * found["nmse"]
+
+
+def test_the_widest_figures_fit_80_columns():
+    parameters = {"kernel": "ik_llama.cpp", "layout": "repacked", "kind": "peer", "cold": True}
+    parameters |= {"shape": (8192, 28672), "format": "q8_0", "batch": 512, "device": "cpu"}
+    parameters |= {"roofline_limit": "memory"}
+    counters = {"weight_bytes": 1.2e9, "nmse": 1e-5, "loud_nmse": 2e-3, "roofline_share": 1.01}
+    entry = Entry("", 2, Timing([1e-5, 1e-4], 1), parameters, {"bytes": 1e5, "operations": 1e8}, counters)
+    lines = qmatmul_table.render([[entry]], {}, "").splitlines()
+    assert max(map(len, lines)) <= 80
+    assert lines[3].split()[-2:] == ["1e-05", "2e-03"] and len(lines[3]) == len(lines[0])
 
 
 def test_a_wrong_result_is_an_error_and_not_a_timing(run, limits, monkeypatch, tmp_path):

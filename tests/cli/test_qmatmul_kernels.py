@@ -1,5 +1,7 @@
 """`qbench qmatmul` on the common runner, and with a user's kernels."""
 
+import csv
+import json
 import re
 from pathlib import Path
 
@@ -49,6 +51,14 @@ def returns_nothing(w):
     return lambda x: None
 
 number = 3
+"""
+PLAIN_BLOCKS = """
+def blocks(w):
+    def multiply(x):
+        blocks = x.reshape(-1, 256)
+        steps = np.abs(blocks).max(1, keepdims=True) / 127
+        return (np.rint(blocks / steps) * steps).reshape(x.shape) @ w.dequantize().T
+    return multiply
 """
 
 
@@ -151,6 +161,52 @@ def test_the_gate_fails_a_case_that_can_no_longer_be_made(run):
         run(f"run cases.py --iters 20 --json {name}.json")
     status, out, err = run("compare a.json b.json --fail-above 100000%")
     assert status == 1 and "ZeroDivisionError" in out + err
+
+
+def test_the_loud_column_tells_who_drowns_the_quiet_channels(run):
+    Path("plain.py").write_text(KERNELS + PLAIN_BLOCKS)
+    line = "qmatmul --shape 64x2048 --batch 64 --iters 2 --threads 1 --kernel plain.py:blocks --csv run.csv"
+    status, out, _ = run(line)
+    assert status == 0
+    entries = {entry.parameters["kernel"]: entry for entry in stored().values()}
+    loud = {name: entry.counters["loud_nmse"] for name, entry in entries.items()}
+
+    weights = workload.random_weights("q4_0", (64, 2048))
+    x, floats = workload.Reference(weights, [64]).loud_x.astype(np.float64), workload.decode(weights).T
+    blocks = x.reshape(-1, 256)
+    steps = np.abs(blocks).max(1, keepdims=True) / 127
+    error = ((np.rint(blocks / steps) * steps).reshape(x.shape) - x) @ floats
+    quiet = np.where(np.abs(x) > 10, 0, x) @ floats
+    assert loud["plain:blocks"] == pytest.approx(np.square(error).sum() / np.square(quiet).sum(), rel=0.05)
+    assert loud["plain:blocks"] > 50 * entries["plain:blocks"].counters["nmse"]
+    assert loud["qbench int8"] < 1e-4 and loud["numpy float32"] < 1e-9
+
+    for name, value in loud.items():
+        assert re.search(f"^{name} .* {value:.0e}$", out, re.MULTILINE)
+    rows = csv.DictReader(Path("run.csv").read_text().splitlines())
+    assert [float(row["loud_nmse"]) for row in rows] == list(loud.values())
+
+
+@pytest.mark.parametrize("precision", ["int8", "float"])
+def test_a_loud_error_fails_no_kernel(run, precision):
+    column = workload.Reference(workload.random_weights("q4_0", (64, 256)), [2]).loud_columns[0]
+    body = "def k(w):\n return lambda x: x @ w.dequantize().T * (np.nan if is_loud(x) else 1)\n"
+    Path("deaf.py").write_text(
+        f"import numpy as np\nis_loud = lambda x: abs(x[:, {column}]).min() > 90\n{body}"
+    )
+    status, out, _ = run(f"{SMALL} --kernel deaf.py:k --only deaf --precision {precision}")
+    assert status == 0 and re.search("^deaf:k .* inf$", out, re.MULTILINE)
+    assert [bool(entry.timing) for entry in stored().values()] == [True]
+
+
+def test_a_record_with_no_loud_error_still_compares(run):
+    run(f"{SMALL} --only qbench --json new.json")
+    record = json.loads(Path("new.json").read_text())
+    assert record["context"]["qbench_record_version"] == 1
+    assert any([each.pop("loud_nmse", None) for each in record["benchmarks"]])
+    Path("old.json").write_text(json.dumps(record))
+    status, out, _ = run("compare old.json new.json")
+    assert status == 0 and "qbench_int8" in out
 
 
 def test_only_must_name_a_kernel(run):

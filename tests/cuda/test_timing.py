@@ -152,6 +152,7 @@ def test_the_suite_checks_and_then_times(is_right, fake, monkeypatch):
     for ours, _, dense in cases:
         assert ours.failed != is_right and dense.counters["nmse"] < 1e-5 and dense.parameters["cold"]
         assert ours.timing.median == pytest.approx(1e-3) if is_right else "wrong output" in ours.message
+        assert 0 < dense.counters["loud_nmse"] < 1e-3 and ("loud_nmse" in ours.counters) == is_right
     assert cases[-1][1].message == "has no q8_0"
     if is_right:  # only a call outside a graph pays for its launch
         assert cases[0][0].counters["eager_seconds"] == pytest.approx(3e-3)

@@ -35,6 +35,29 @@ def test_any_nan_is_an_infinite_error():
     assert reference.nmse(y) == np.inf
 
 
+@pytest.mark.parametrize(("cols", "count"), [(32, 1), (2048, 12)])
+def test_loud_channels_are_few_and_the_same_for_every_token(cols, count):
+    reference = workload.Reference(workload.random_weights("q4_0", (64, cols)), [100])
+    is_loud = np.abs(reference.loud_x) > 10
+    assert is_loud[0].sum() == count and (is_loud == is_loud[0]).all()
+    np.testing.assert_array_equal(reference.loud_x[~is_loud], reference.x[~is_loud])
+
+
+@pytest.mark.parametrize(("rows", "batch"), [(64, 64), (1500, 5), (1500, 100)])
+def test_the_loud_error_is_over_the_quiet_channels_product(rows, batch):
+    weights = workload.random_weights("q4_0", (rows, 2048))
+    reference = workload.Reference(weights, [5, 100])
+    x = reference.loud_x[:batch]
+    exact, quiet = exact_product(weights, x), exact_product(weights, np.where(np.abs(x) > 10, 0, x))
+    assert reference.loud_nmse(exact) < 1e-20
+    assert reference.loud_nmse(exact + 0.1 * quiet) == pytest.approx(0.01)
+    assert reference.loud_nmse(exact - quiet) == pytest.approx(1)  # they have all drowned
+    expected = 1 / np.square(quiet).mean()
+    assert reference.loud_nmse(exact + 1) == pytest.approx(expected, rel=0.1)
+    exact[-1, 37] = np.nan
+    assert reference.loud_nmse(exact) == np.inf
+
+
 def test_tiny_shapes_are_checked_on_more_tokens():
     assert len(workload.Reference(workload.random_weights("q4_0", (3, 32)), [1]).x) * 3 >= 4096
 
