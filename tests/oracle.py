@@ -5,6 +5,7 @@ import numpy as np
 
 import qbench
 from qbench._parity.bound import Rows
+from qbench._parity.loud import rounded
 from qbench.testing import assert_matmul_close
 from qbench_kernels.cpu import configs
 from qbench_kernels.cpu.panels import Panels
@@ -49,28 +50,6 @@ def decode(raw, name):
 
 def weights_of(w):
     return decode(np.frombuffer(w.to_bytes(), np.uint8).reshape(w.shape[0], -1), w.format)
-
-
-def loud_values(block):
-    """Which values of (tokens, up to 256 columns) stay float, by the rule in docs/api.md."""
-    sizes = np.abs(block).view(np.int32).astype(np.int64)
-    halves = np.pad(sizes, ((0, 0), (0, 256 - block.shape[1]))).reshape(-1, 2, 16, 8)
-    peaks = halves.max(axis=2).reshape(-1, 16)
-    limit = ((peaks >> 8).sum(axis=1) // np.maximum(1, np.count_nonzero(peaks, axis=1)) << 8) + (1 << 23)
-    while (too_many := (sizes > limit[:, None]).sum(axis=1) > 32).any():
-        limit += too_many << 23
-    return sizes > limit[:, None]
-
-
-def rounded(x):
-    """x as the int8 kernels see it, in float64."""
-    tokens, parts = np.asarray(x, np.float32).reshape(-1, np.shape(x)[-1]), []
-    for block in np.split(tokens, range(256, tokens.shape[1], 256), axis=1):
-        quiet = np.where(is_loud := loud_values(block), np.float32(0), block)
-        peak = np.maximum(np.abs(quiet).max(axis=1, keepdims=True), np.float32(2.0**-119))
-        codes = np.rint(quiet * (np.float32(127) / peak))
-        parts.append(np.where(is_loud, block, codes.astype(np.float64) * (peak / np.float32(127))))
-    return np.hstack(parts).reshape(np.shape(x))
 
 
 def nmse(found, exact):
