@@ -7,10 +7,12 @@ the worst case would let a wrong kernel pass, so independent errors are added as
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
+from qbench._parity import loud
 from qbench_kernels.planes import Planes, Scheme, scale_values
 
 TOP_CODE = 127
@@ -78,7 +80,9 @@ class Bound:
         self._magnitudes = np.abs(x)
         if self._is_int8:
             self._half_step = self._magnitudes.max(axis=1, keepdims=True) / TOP_CODE / 2
-            self._code_errors, self._scale_errors = _quantization_errors(x)
+            self._our_moves = _moves_with_loud_values_apart(x)
+            of_codes, self._scale_errors = _quantization_errors(x)
+            self._code_errors = np.maximum(of_codes, np.abs(self._our_moves))
             self._sum_errors = self._errors_of_sums()
             self._magnitudes = self._magnitudes + self._code_errors
 
@@ -120,22 +124,35 @@ class Bound:
         return np.where((doubt == 0) & _fits_half(sums), 0, _half_error(np.abs(sums) + doubt))
 
     def _drift_of_codes(self, rows: Rows) -> np.ndarray:
-        """Errors are not independent if, say, an outlier rounds all else to zero. So try each block size."""
-        cols, drift = self._x.shape[1], np.zeros((len(self._x), len(rows.values)))
-        for size in {min(SMALLEST_BLOCK << doublings, cols) for doublings in range(cols.bit_length())}:
-            peaks = np.maximum.reduceat(np.abs(self._x), np.arange(0, cols, size), axis=1)
-            steps = np.where(peaks, peaks / TOP_CODE, 1).repeat(size, axis=1)[:, :cols]
-            moved = np.rint(self._x / steps) * steps - self._x
+        """Errors are not independent if, say, an outlier rounds all else to zero. So try each quantizer."""
+        drift = np.zeros((len(self._x), len(rows.values)))
+        for moved in self._moves():
             direct, of_offsets = moved @ rows.values.T, self._by_group(moved) @ rows.offsets.T
             drift = np.maximum(drift, np.maximum(np.abs(direct), np.abs(direct + of_offsets)))
         return drift
+
+    def _moves(self) -> Iterator[np.ndarray]:
+        """How far the activations move in our kernels, and in plain blocks of each size."""
+        yield self._our_moves
+        cols = self._x.shape[1]
+        for size in {min(SMALLEST_BLOCK << doublings, cols) for doublings in range(cols.bit_length())}:
+            peaks = np.maximum.reduceat(np.abs(self._x), np.arange(0, cols, size), axis=1)
+            steps = np.where(peaks, peaks / TOP_CODE, 1).repeat(size, axis=1)[:, :cols]
+            yield np.rint(self._x / steps) * steps - self._x
 
     def _by_group(self, values: np.ndarray) -> np.ndarray:
         return values.reshape(len(values), -1, self._group_size).sum(axis=2)
 
 
+def _moves_with_loud_values_apart(x: np.ndarray) -> np.ndarray:
+    """A loud peak sets no step, so its neighbours may move where no plain block would move them."""
+    largest = np.finfo(np.float32).max
+    held = x.clip(-largest, largest).astype(np.float32)
+    return loud.rounded(held) - held
+
+
 def _quantization_errors(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The most that each activation moves by becoming a code, and by a float16 scale, for any blocks."""
+    """The most that each activation moves by becoming a code, and by a float16 scale, in any plain blocks."""
     sizes = np.abs(x)
     peak = sizes.max(axis=1, keepdims=True)
     step = np.where(peak, peak / TOP_CODE, 1)

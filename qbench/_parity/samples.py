@@ -79,6 +79,9 @@ def exact_activations(batch: int, cols: int, seed: int | Generator = 0) -> np.nd
     codes = random.integers(-TOP_CODE, TOP_CODE + 1, (batch, cols // SMALLEST_BLOCK, SMALLEST_BLOCK))
     places = random.integers(SMALLEST_BLOCK, size=(*codes.shape[:2], 1))
     np.put_along_axis(codes, places, random.choice([-TOP_CODE, TOP_CODE], places.shape), axis=2)
+    # With more than half of the peak in one of every two columns that are eight apart, no value is loud.
+    first, second = np.split(codes, 2, axis=2)
+    second += np.where(second < 0, -64, 64) * (np.maximum(np.abs(first), np.abs(second)) < 64)
     return (codes.reshape(batch, cols) * (_ONE / TOP_CODE)).astype(np.float32)
 
 
@@ -113,6 +116,26 @@ def _outliers(batch: int, cols: int, random: Generator) -> np.ndarray:
     return np.where(spikes, spikes, _gaussian(batch, cols, random) / 256)
 
 
+def _loud(batch: int, cols: int, random: Generator, columns: np.ndarray) -> np.ndarray:
+    """The same columns are 10 to 1,000 times as loud as the rest, in every token."""
+    gains = 10 ** random.uniform(random.uniform(1, 3), 3, len(columns))
+    x = _gaussian(batch, cols, random)
+    x[:, columns] = (
+        gains * random.choice([-1, 1], len(columns)) * random.uniform(0.5, 1, (batch, len(columns)))
+    )
+    return x / 2 ** np.ceil(np.log2(gains.max()))
+
+
+def _loud_channels(batch: int, cols: int, random: Generator) -> np.ndarray:
+    return _loud(batch, cols, random, random.integers(cols, size=random.integers(1, 3 + cols // 64)))
+
+
+def _loud_run(batch: int, cols: int, random: Generator) -> np.ndarray:
+    """Half of the runs are longer than the 32 that our kernels set apart in a block."""
+    length = min(int(random.integers(2, 64)), cols - 1)
+    return _loud(batch, cols, random, random.integers(cols - length + 1) + np.arange(length))
+
+
 def _uneven(batch: int, cols: int, random: Generator) -> np.ndarray:
     sizes = 2.0 ** -random.integers(6, size=(batch, cols // SMALLEST_BLOCK))
     return exact_activations(batch, cols, random) * sizes.repeat(SMALLEST_BLOCK, axis=1)
@@ -133,6 +156,8 @@ TOKENS: dict[str, Callable[[int, int, Generator], np.ndarray]] = {
     "blocks of activations of unlike size": _uneven,
     "blocks of activations that are all zero": _with_zeros,
     "an outlier among the activations": _outliers,
+    "a few loud channels": _loud_channels,
+    "a run of loud channels": _loud_run,
 }
 
 # Each picks (batch, cols) from (2 * batch, 2 * cols + 1), so that a kernel which ignores strides reads no

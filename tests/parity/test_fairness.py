@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from qbench import FORMATS, testing
+from qbench import FORMATS, quantize, testing
+from qbench._parity import exact_activations
+from qbench._parity.loud import rounded
 from qbench.peers import ggml
 from qbench.peers.interface import Weights
 
@@ -59,6 +61,28 @@ def test_any_block_with_float16_scales_and_sums(block, sums_before_rounding):
         return multiply
 
     check(kernel, "int8", examples=8)
+
+
+def test_loud_values_set_apart():
+    check(lambda w: lambda x: np.float32(rounded(x) @ w.dequantize().T), "int8", examples=40)
+
+
+@pytest.mark.parametrize("quiet", [[3, 1], [50, *[40] * 254]], ids=["beside the peak", "all moved one way"])
+def test_a_loud_peak_does_not_set_the_step(quiet):
+    """Plain blocks hold these exactly, and blocks without their peak do not."""
+    w, x = quantize(np.ones((1, 256), np.float32), "q8_0"), np.zeros(256, np.float32)
+    x[: 1 + len(quiet)] = 127, *quiet
+    assert not np.array_equal(rounded(x), x)
+    y = np.float32(rounded(x) @ w.dequantize().T)
+    testing.assert_matmul_close(y, x, w, "int8")
+    with pytest.raises(AssertionError):
+        testing.assert_matmul_close(y * 1.05, x, w, "int8")
+
+
+@pytest.mark.parametrize("cols", [16, 32, 272])
+def test_exact_activations_are_exact_with_loud_values_set_apart(cols):
+    x = exact_activations(2000, cols)
+    assert np.array_equal(rounded(x), x)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)

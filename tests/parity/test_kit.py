@@ -49,6 +49,16 @@ def test_activations_reach(wanted):
     assert x.dtype == np.float32 and x.shape[1] == 64 and np.isfinite(x).all()
 
 
+@pytest.mark.parametrize("count", [range(1, 5), range(8, 33), range(33, 64)], ids=str)
+def test_activations_have_channels_that_are_loud_in_every_token(count):
+    def wanted(x):
+        sizes = np.abs(x[:, :256])
+        return len(x) > 3 and (sizes > 50 * np.median(sizes, axis=1)[:, None]).all(axis=0).sum() in count
+
+    drawn = testing.activations(random_tensor("q4_0", 1, 256)).filter(np.all)
+    find(drawn, wanted, settings=settings(max_examples=500, phases=[Phase.generate]))
+
+
 @pytest.mark.parametrize("kind", [np.asarray, torch.from_numpy])
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, Y[1, 2, 4] * 1.001])
 def test_a_failure_names_the_format_the_shape_and_the_element(kind, value, monkeypatch):
