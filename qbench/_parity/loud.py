@@ -14,10 +14,16 @@ def loud_values(block: np.ndarray) -> np.ndarray:
     sizes = np.abs(block).view(np.int32).astype(np.int64)
     halves = np.pad(sizes, ((0, 0), (0, _BLOCK - block.shape[1]))).reshape(-1, 2, 16, 8)
     peaks = halves.max(axis=2).reshape(-1, 16)
-    limit = ((peaks >> 8).sum(axis=1) // np.maximum(1, np.count_nonzero(peaks, axis=1)) << 8) + _DOUBLE
+    while (is_far := peaks > _limit(peaks)[:, None] + _DOUBLE).any():
+        peaks[is_far] = 0
+    limit = _limit(peaks)
     while (too_many := (sizes > limit[:, None]).sum(axis=1) > _MOST_LOUD).any():
         limit += too_many * _DOUBLE
     return sizes > limit[:, None]
+
+
+def _limit(peaks: np.ndarray) -> np.ndarray:
+    return ((peaks >> 8).sum(axis=1) // np.maximum(1, np.count_nonzero(peaks, axis=1)) << 8) + _DOUBLE
 
 
 def rounded(x: np.ndarray) -> np.ndarray:

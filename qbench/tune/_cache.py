@@ -62,7 +62,7 @@ def winners() -> list[Winner]:
 
 
 def clear() -> int:
-    """Forget every winner and the machine's probe, in memory and on disk. Return how many winners there were."""
+    """Forget every winner and probe, in memory and on disk, and return how many winners there were."""
     count = len(winners())
     try:
         for path in _paths():

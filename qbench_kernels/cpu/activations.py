@@ -1,9 +1,9 @@
 """Activations in int8: one scale for each block of 256, whose few loud values stay float.
 
-Trained models have channels that are tens or thousands of times as loud as the rest. Left in the block, one of
-them would set its scale, and round the others to nothing. `loud.py` multiplies the values that are set apart.
+Trained models have channels that are tens or thousands of times as loud as the rest. Left in the block, one
+would set its scale, and round the others to nothing. `loud.py` multiplies the values that are set apart.
 
-For each block, the records of all tokens lie side by side. After them, each token has a list of its loud values.
+For each block, the records of all tokens lie side by side. After them, each token lists its loud values.
 """
 
 from __future__ import annotations
@@ -155,9 +155,9 @@ class _Block:
     def _limit_and_peak(self) -> tuple[Value, Value]:
         """A value is loud above twice the block's typical peak, which for Gaussian values is at 4 deviations.
 
-        Each eighth column of each half of the block is a sample, and the typical peak is the geometric mean of
-        the samples' peaks, of those that are not zero. Neither scattered loud values nor a run of them moves it
-        far. A float's bits serve as its logarithm, which makes the mean exact and the same on every CPU.
+        Each eighth column of each half of the block is a sample, and the typical peak is the geometric mean
+        of the samples' peaks. Zeros are left out, and so are peaks far above the mean, which would hide the
+        less loud. A float's bits serve as its logarithm, so the mean is exact and the same on every CPU.
         """
         f, half = self.address.f, BLOCK // 2 // self.width
         peaks = []
@@ -167,8 +167,15 @@ class _Block:
                 running.set(running.get().max(self._bits(strip) & _MAGNITUDE))
             peaks.append(running.get().fold(Value.max, _SAMPLES))
         both = peaks[0].pick(range(2 * _SAMPLES), peaks[1])
-        count = (both > 0).as_bits().to(I32, signed=False).count_ones()
-        return _doubled((both >> 8).fold(operator.add) // count.max(1) << 8), both.fold(Value.max)
+        top = both.fold(Value.max)
+        kept, limit, is_unsettled = Variable(both), Variable(top), Variable(top > -1)
+        with f.repeat_while(is_unsettled.get):
+            count = (kept.get() > 0).as_bits().to(I32, signed=False).count_ones()
+            limit.set(_doubled((kept.get() >> 8).fold(operator.add) // count.max(1) << 8))
+            is_far = kept.get() > _doubled(limit.get()).splat(2 * _SAMPLES)
+            kept.set(is_far.select(both.like(0), kept.get()))
+            is_unsettled.set(is_far.as_bits().differs(0))
+        return limit.get(), top
 
     def _list(self, masks: Value, first_column: Value, end: Variable) -> None:
         f = masks.f

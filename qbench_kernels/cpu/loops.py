@@ -9,9 +9,9 @@ for each item, in parallel:               some bands of rows by some tiles of to
                 add the loud activations
             after the last chunk, write the totals out, with the bias
 
-If one tile takes all the tokens and reads packed weights, there is one pass, which memory bounds. A band's panels
-then lie far apart, each just after one of the band before. So an item reads a few long streams, which the core's
-prefetcher follows better than one, or than many short ones.
+If one tile takes all the tokens and reads packed weights, there is one pass, which memory bounds. A band's
+panels then lie far apart, each just after one of the band before. So an item reads a few long streams, which
+the core's prefetcher follows better than one, or than many short ones.
 """
 
 from __future__ import annotations
@@ -38,13 +38,13 @@ class Nest(ctypes.Structure):
         # Functions, and the rows of `loud.directory`. `unpack` and `loud` may be zero.
         *int64_fields("prepare unpack loud directory directory_stride"),
         *int64_fields("rows columns tokens panels panel_bytes"),
-        # Shifts from columns to blocks of weights and to records, and the bytes of a packed and an unpacked block.
+        # Shifts from columns to blocks of weights and to records, and the bytes of each.
         *int64_fields("block_shift record_shift packed_bytes unpacked_bytes record_bytes"),
-        # Tiles are as even as they can be: first the wide ones, then narrow ones, and then perhaps one short one.
+        # Tiles are as even as they can be: wide ones, then narrow ones, and then perhaps a short one.
         *int64_fields("wide_kernel wide_tokens wide_tiles narrow_kernel narrow_tokens narrow_tiles"),
         *int64_fields("short_kernel short_tokens"),
         *int64_fields("tile_panels chunk span item_bands item_tiles row_items"),
-        # Bytes: how far ahead a lone tile prefetches, or zero for not at all, and a strip's share of a stream.
+        # Bytes: how far ahead one pass prefetches, if at all, and a strip's share of a stream.
         *int64_fields("prefetch strip_bytes"),
         # A thread's scratch holds its unpacked weights, and then these.
         *int64_fields("totals_at buckets_at"),

@@ -1,7 +1,7 @@
-"""The product of the loud activations, which `activations.py` has kept out of int8, with their columns of weights.
+"""The product of the loud activations, which `activations.py` has kept out of int8, with their weights.
 
-A token's are added to its totals in the order of their columns, at the end of each segment. That is the same in
-every plan, so neither the config nor the tokens beside it change a bit.
+A token's are added to its totals in the order of their columns, at the end of each segment. That is the same
+in every plan, so neither the config nor the tokens beside it change a bit.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ def sort_by_block(
 ) -> Value:
     """From some tokens' lists into a bucket for each block. Give whether there is any entry.
 
-    There, a value is followed by two uint16: the offset of its row in the directory, and that of its token's totals.
+    There, two uint16 follow a value: the offsets of its row in the directory and of its token's totals.
     """
     f, size, count = lists.f, bucket_bytes(tokens), Variable(lists.like(0))
     with f.range(buckets + (columns + BLOCK - 1) // BLOCK * size, start=buckets, step=size) as bucket:
@@ -57,8 +57,8 @@ def sort_by_block(
 class Directory:
     """For each column of a block, a row of int32 that say where its small integers lie in a panel.
 
-    A row has the offset of the column's record and that of its group in a table of vectors. Then each plane has an offset, a shift
-    and a mask for each piece, of which some may be empty.
+    A row has the offset of the column's record and that of its group in a table of vectors. Then each plane
+    has an offset, a shift and a mask for each piece, of which some may be empty.
     """
 
     rows: np.ndarray

@@ -1,8 +1,8 @@
 """The int8 microkernel, which adds tiles of (panels x lanes) rows by a few tokens to their running totals.
 
-A run of columns has an accumulator. That goes into the sum of a block of weights, that into the part of a block of
-activations, and that into the total. Integer sums are exact, and become floats at the same columns in every tile.
-So every tile gives the same bits.
+A run of columns has an accumulator. That goes into the sum of a block of weights, that into the part of a
+block of activations, and that into the total. Integer sums are exact, and become floats at the same columns
+in every tile. So every tile gives the same bits.
 """
 
 from __future__ import annotations
@@ -79,7 +79,7 @@ class _Kernel:
     def multiply(
         self, cursor: Cursor, streams: list[Pointer], record: Value, block: Value, parts: _Running | None
     ) -> Iterator[tuple[Cell, Value]]:
-        """Each cell's part, plus its product with the next block of weights, which is number `block` in `record`."""
+        """Each cell's part, plus its product with the next block of weights, number `block` in `record`."""
         isa, layout, plan, cells = self._isa, self._layout, self._plan, self._tile.cells
         panels: Sequence[UnpackedInts]
         if self._tile.unpacked:

@@ -29,7 +29,7 @@ class Probe:
 
 
 def read_probes(nbytes: int) -> list[Probe]:
-    """Each reads about `nbytes`, in one stream more than the one before. CPUs differ in which is the fastest."""
+    """Each reads about `nbytes`, in one stream more than the one before. CPUs differ in the best number."""
     items = max(1, nbytes // _ITEM_BYTES)
     data = memory.zeros(items * _ITEM_BYTES + CACHE_LINE)
     data[:] = 1  # untouched pages would all be the same page of zeros

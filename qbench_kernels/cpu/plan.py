@@ -58,7 +58,7 @@ def _even_share(total: int, most: int, multiple: int = 1) -> int:
 
 
 def _tiles(problem: Problem, config: Config) -> list[tuple[int, int]]:
-    """The tokens and the number of the wide, narrow and short tiles. Only the short one is not whole steps."""
+    """The tokens and the number of the wide, narrow and short tiles. The short one ends within a step."""
     step = _step(problem, config).tokens
     steps, left_over = divmod(problem.tokens, step)
     count = _ceil_div(steps + bool(left_over), max(1, config.tokens // step))

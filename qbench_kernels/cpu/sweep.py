@@ -36,14 +36,14 @@ class Sweep(ctypes.Structure):
     """Some tiles of tokens, one after another, on the same weights."""
 
     _fields_ = (
-        # The first panel's records, the distance to the next panel's, and how many of the tile's panels exist.
+        # The first panel's records, the distance to the next panel's, and how many panels exist.
         # The last of those stands in for the rest.
         *int64_fields("weights panel_stride live columns"),
         # The first token's first record, and the distance to its next.
         *int64_fields("x x_stride tiles"),
         *int64_fields("totals"),  # float32 [token][panel][lane], which it adds to
-        # Packed weights to prefetch, the distance to the next panel's, and how many bytes of each panel to take
-        # for a strip. Those of `block_pace` are taken together for a block of activations, which is cheaper.
+        # Packed weights to prefetch, the distance to the next panel's, and the bytes of each panel to take
+        # for a strip. Those of `block_pace` are taken for a whole block of activations, which is cheaper.
         *int64_fields("upcoming upcoming_stride strip_pace block_pace"),
         # Where the first token's totals go after this sweep, or zero, and the distance to the next token's.
         *int64_fields("results results_stride"),
@@ -51,7 +51,7 @@ class Sweep(ctypes.Structure):
 
 
 class Cursor:
-    """A microkernel's way through its sweep. The tiles share the prefetching, so that memory is never idle."""
+    """A microkernel's way through its sweep. Its tiles share the prefetching, so memory is never idle."""
 
     def __init__(self, isa: Isa, tile: Tile, sweep: Value) -> None:
         self._isa, self._tile, self._sweep, self._f = isa, tile, sweep, sweep.f

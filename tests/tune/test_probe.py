@@ -29,7 +29,7 @@ def last_choices():
 
 @pytest.fixture(autouse=True)
 def probes(monkeypatch):
-    """A probe that prefers the last choice of each class. It counts its runs, and has the doubt that you set."""
+    """A probe that prefers the last choice of each class. It counts its runs, and has a doubt to set."""
 
     class Probes:
         count, doubt = 0, ""

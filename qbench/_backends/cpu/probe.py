@@ -72,7 +72,7 @@ def run(isa: Isa) -> Outcome:
 
 
 def _entrants(isa: Isa, work: Work, chosen: Mapping[Work, Choice]) -> list[Choice]:
-    """Long blocks are slow to compile, so they try only the first number of streams and the short blocks' best."""
+    """Long blocks compile slowly, so they try only the first number of streams and the short blocks' best."""
     found = configs.choices(isa, work)
     if work is not Work.ONE_LONG:
         return found

@@ -67,9 +67,9 @@ def test_quiet_channels_survive(target, name):
     w, columns = random_tensor(name, 32, 1280), scattered(1280)
     weights, uneven = weights_of(w), gaussian(128, 1280)
     uneven[:, columns] *= np.resize([1000, 1000, 1000, 12], len(columns))  # the worst mix that was found
-    cases = [(loud_at(columns, 128, 1280, size), columns, 1e-4) for size in (10, 1000, 1e6)]
-    for x, loud_columns, bound in [(gaussian(128, 1280), [], 1e-4), *cases, (uneven, columns, 3e-4)]:
-        assert meets_the_contract(multiply(target, w, x, "int8", PACKED), x, weights, loud_columns, bound)
+    cases = [(loud_at(columns, 128, 1280, size), columns) for size in (10, 1000, 1e6)]
+    for x, loud_columns in [(gaussian(128, 1280), []), *cases, (uneven, columns)]:
+        assert meets_the_contract(multiply(target, w, x, "int8", PACKED), x, weights, loud_columns, 1e-4)
 
 
 @pytest.mark.parametrize("size", [10, 1000, 1e6])
