@@ -1,7 +1,7 @@
 """The config that a problem gets untuned, and those that a tuner should try.
 
-What differs between CPUs is a `Choice`, one for each class of `Work`, which a probe makes on each machine. The
-choices follow from the register count and the vector width, so that no CPU or instruction set is named.
+What differs between CPUs is a `Choice`, one for each class of `Work`, which a probe makes on each machine.
+The choices follow from the register count and the vector width, so that no CPU or instruction set is named.
 """
 
 from __future__ import annotations
@@ -13,8 +13,8 @@ from dataclasses import dataclass, replace
 from qbench_kernels.codegen.isa.base import Isa
 from qbench_kernels.codegen.vector import CACHE_LINE
 from qbench_kernels.cpu import operands
+from qbench_kernels.cpu.activations import BLOCK
 from qbench_kernels.cpu.plan import Config, Problem, arithmetic_of
-from qbench_kernels.planes import Scheme
 
 _SPAN_BYTES = 20 << 10  # of a band's weights: leaves a 32 KB first-level cache room for the activations
 _CHUNK_BYTES = 160 << 10  # of an item's activations, which share the second level with its totals
@@ -94,7 +94,7 @@ def default(problem: Problem, chosen: Choices | None = None) -> Config:
 
 
 def candidates(problem: Problem) -> list[Config]:
-    """The default of an unprobed machine, every other choice, and changes to the blocking and the work split."""
+    """An unprobed machine's default, every other choice, and changes to the blocking and the work split."""
     first = default(problem)
     others = (
         _float_choices(problem) if problem.precision == "float" else choices(problem.isa, Work.of(problem))
@@ -123,16 +123,19 @@ def configure(problem: Problem, choice: Choice) -> Config:
     elif choice.unpack:
         block_bytes = operands.unpacked_int_bytes(isa, layout, arithmetic_of(problem, config))
     span = max(1, _SPAN_BYTES // (choice.panels * block_bytes)) * problem.block_size
+    if isa.vector_bytes >= CACHE_LINE and not is_float:
+        span = BLOCK  # longer ones were slower on Zen 5, even where they fit
     column_bytes = min(problem.tokens, _ITEM_TOKENS) * (4 if is_float else 1)
     return replace(config, span=1 << span.bit_length() - 1, chunk=_CHUNK_BYTES // column_bytes)
 
 
 def _always_or_never_unpack(problem: Problem) -> bool | None:
-    """None if it depends on the machine."""
-    scheme: Scheme = problem.layout.scheme
+    """Bytes need no unpacking, and a mask and a shift are cheap enough on some CPUs. For those it is None."""
+    scheme = problem.layout.scheme
     if scheme.codes.bits == 8:
         return False
-    return True if scheme.group_scales or scheme.codes.table else None
+    is_costly = scheme.group_scales or scheme.codes.table or scheme.codes.bits.bit_count() > 1
+    return True if is_costly else None
 
 
 def _float_choices(problem: Problem) -> list[Choice]:
