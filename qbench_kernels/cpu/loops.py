@@ -159,7 +159,7 @@ class Item:
         )
 
     def multiply(self) -> None:
-        f, nest, has_loud = self._f, self._nest, self._sort_loud()
+        f, nest, loud_segments = self._f, self._nest, self._sort_loud()
         totals_bytes = _tokens_in(nest, self._part.tiles) * self._token_bytes
         with f.range(nest.columns, step=nest.chunk) as chunk, f.range(self._bands) as number:
             end = (chunk + nest.chunk).min(nest.columns)
@@ -175,7 +175,8 @@ class Item:
                 stop = (column + nest.span).min(end)
                 following = (stop < end).select(self._packed_at(band.panel, stop), after_chunk)
                 self._multiply_span(band, column, stop, following)
-                with f.when(has_loud & (stop.equals(nest.columns) | (stop % loud.SEGMENT).equals(0))):
+                ends_segment = stop.equals(nest.columns) | (stop % loud.SEGMENT).equals(0)
+                with f.when(ends_segment & (loud_segments & loud.segment_bit(column)).differs(0)):
                     self._add_loud(band, column - column % loud.SEGMENT, stop)
             with f.when(end.equals(nest.columns)):
                 self._write_out(band)
@@ -223,12 +224,12 @@ class Item:
             token += count * width
 
     def _sort_loud(self) -> Value:
-        """Give whether these tokens have any loud value."""
+        """Give the bits of the segments in which these tokens have loud values."""
         nest, part = self._nest, self._part
-        has_loud = Variable(nest.loud.differs(0))
-        with self._f.when(has_loud.get()):
+        segments = Variable(nest.loud.like(0))
+        with self._f.when(nest.loud.differs(0)):
             lists = part.records + ceil_div(nest.columns, BLOCK) * self._x_stride
-            has_loud.set(
+            segments.set(
                 loud.sort_by_block(
                     lists + part.first * list_bytes(nest.columns),
                     nest.columns,
@@ -238,7 +239,7 @@ class Item:
                     self._scratch + nest.buckets_at,
                 )
             )
-        return has_loud.get()
+        return segments.get()
 
     def _add_loud(self, band: _Band, column: Value, stop: Value) -> None:
         nest, size = self._nest, loud.bucket_bytes(self._part.results)

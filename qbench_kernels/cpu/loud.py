@@ -30,27 +30,32 @@ def bucket_bytes(tokens: Any) -> Any:
     return tokens * (MOST_LOUD * ENTRY_BYTES) + CACHE_LINE
 
 
+def segment_bit(column: Value) -> Value:
+    """Segments that share a bit only cost each other a look at their buckets."""
+    return column.like(1) << column // SEGMENT % 64
+
+
 def sort_by_block(
     lists: Value, columns: Value, tokens: Value, token_bytes: Value, row_bytes: Value, buckets: Value
 ) -> Value:
-    """From some tokens' lists into a bucket for each block. Give whether there is any entry.
+    """From some tokens' lists into a bucket for each block. Give the `segment_bit`s of all entries.
 
     There, two uint16 follow a value: the offsets of its row in the directory and of its token's totals.
     """
-    f, size, count = lists.f, bucket_bytes(tokens), Variable(lists.like(0))
+    f, size, segments = lists.f, bucket_bytes(tokens), Variable(lists.like(0))
     with f.range(buckets + (columns + BLOCK - 1) // BLOCK * size, start=buckets, step=size) as bucket:
         bucket.store(bucket + ENTRY_BYTES)
     with f.range(tokens) as token:
         listed = lists + token * list_bytes(columns)
         end, tag = listed.load(I64), token * token_bytes // _TOKEN_UNIT << 16
-        count.set(count.get() + (end - listed - ENTRY_BYTES))
         with f.range(end, start=listed + ENTRY_BYTES, step=ENTRY_BYTES) as entry:
             column = (entry + 4).load(I32).to(I64, signed=False)
+            segments.set(segments.get() | segment_bit(column))
             bucket = buckets + column // BLOCK * size
             (place := bucket.load(I64)).store(entry.load(I32))
             (place + 4).store((column % BLOCK * row_bytes | tag).to(I32))
             bucket.store(place + ENTRY_BYTES)
-    return count.get() > 0
+    return segments.get()
 
 
 @dataclass(frozen=True)
