@@ -1,15 +1,18 @@
 """Check a GGUF model that qbench loads, and print Markdown tables.
 
 python bench/models.py logits MODEL.gguf     against a float model that transformers builds from the file
+python bench/models.py int8 MODEL.gguf       the KL divergence of int8 precision from float, on prose and code
 python bench/models.py memory MODEL.gguf     the peak, to load and generate (Linux)
 """
 
 from __future__ import annotations
 
 import argparse
+import inspect
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any
 
 import torch
@@ -17,7 +20,7 @@ import transformers
 
 import qbench
 from qbench.cli import output
-from qbench.nn import QEmbedding, QLinear, load_gguf, load_tokenizer
+from qbench.nn import QEmbedding, QLinear, _scoring, load_gguf, load_tokenizer
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
@@ -52,6 +55,24 @@ def logits(arguments: argparse.Namespace) -> None:
     print_table(("precision", "NMSE of the logits"), rows)
 
 
+def int8(arguments: argparse.Namespace) -> None:
+    texts = {
+        "Python's manual": topics["types"],
+        "argparse.py": inspect.getsource(argparse),
+        **{path.name: path.read_text(encoding="utf-8") for path in arguments.text},
+    }
+    tokenizer, rows = load_tokenizer(arguments.model), []
+    models = [load_gguf(arguments.model, precision=precision) for precision in ("int8", "float")]
+    for name, text in texts.items():
+        scores = [
+            _scoring.score(chunk, *(_scoring.predict(model, chunk) for model in models))
+            for chunk in _scoring.chunks_of(tokenizer, text, context=512, most=4)
+        ]
+        *_, divergence, agreement = torch.cat(scores, 1).mean(1).tolist()
+        rows.append((name, f"{divergence:.4f}", f"{agreement:.1%}"))
+    print_table(("text", "KL divergence", "same top token"), rows)
+
+
 def memory(arguments: argparse.Namespace) -> None:
     def status(field: str) -> int:
         return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
@@ -84,10 +105,11 @@ def memory(arguments: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    modes = {mode.__name__: mode for mode in (logits, memory)}
+    modes = {mode.__name__: mode for mode in (logits, int8, memory)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("mode", choices=modes)
     parser.add_argument("model", type=Path)
+    parser.add_argument("--text", type=Path, action="append", default=[], help="more texts to score")
     parser.add_argument("--prompt", type=int, default=32, help="tokens in the prompt")
     parser.add_argument("--tokens", type=int, default=32, help="tokens to generate")
     arguments = parser.parse_args()

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 from qbench_kernels.codegen.isa.base import Isa
 from qbench_kernels.codegen.vector import CACHE_LINE
-from qbench_kernels.cpu import operands
+from qbench_kernels.cpu import arithmetic, operands
 from qbench_kernels.cpu.activations import BLOCK
 from qbench_kernels.cpu.plan import Config, Problem, arithmetic_of
 
@@ -88,6 +88,9 @@ def default(problem: Problem, chosen: Choices | None = None) -> Config:
     choice = (chosen or {}).get(work) or choices(problem.isa, work)[0]
     if work in (Work.DOZENS, Work.MANY) and (unpack := _always_or_never_unpack(problem)) is not None:
         choice = replace(choice, unpack=unpack)
+    if work is Work.SEVERAL and arithmetic.derive(problem.layout.scheme, problem.isa).moves_sign:
+        # Its weights take two registers each, with and without their signs, so a second panel would spill.
+        choice = next(each for each in choices(problem.isa, work) if each.panels == 1)
     if work in (Work.ONE_SHORT, Work.ONE_LONG) and problem.rows * problem.cols < _CACHED_WEIGHTS:
         choice = replace(choice, prefetch=0)
     return configure(problem, choice)

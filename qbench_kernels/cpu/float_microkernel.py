@@ -40,7 +40,7 @@ def _add_unpacked(
     size = layout.strip_size
     sums = {cell: Variable(f.constant(isa.floats, 0)) for cell in totals}
     with f.range(cursor.given.columns // size) as strip:
-        cursor.prefetch(cursor.given.strip_pace)
+        cursor.prefetch_for_strip()
         starts, tokens = (
             [stream + strip * (size * isa.vector_bytes) for stream in cursor.streams],
             tokens_at(strip),
@@ -67,7 +67,7 @@ def _add_packed(
         ]
         panels = [FloatOperands(isa, layout, source) for source in packed]
         with f.range(layout.strips) as strip:
-            cursor.prefetch(cursor.given.strip_pace)
+            cursor.prefetch_for_strip()
             tokens = tokens_at(block * layout.strips + strip)
             for index, first in enumerate(range(0, layout.strip_size, scheme.group_size)):
                 group = (strip * layout.strip_size + first) // scheme.group_size * isa.vector_bytes

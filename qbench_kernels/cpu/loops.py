@@ -28,8 +28,6 @@ from qbench_kernels.cpu import loud
 from qbench_kernels.cpu.activations import BLOCK, list_bytes
 from qbench_kernels.cpu.sweep import Sweep
 
-_MOST_TILES_PACED_BY_STRIPS = 3  # with more, a strip's share is too small to be worth a loop
-
 
 class Nest(ctypes.Structure):
     """What is the same in every call of one shape."""
@@ -148,13 +146,11 @@ class Item:
 
         pace = ceil_div(nest.strip_bytes, tiles.max(1))
         pace = (is_one_pass & nest.prefetch.equals(0)).select(pace.like(0), pace)
-        by_blocks = nest.loud.differs(0) & (self._unpacks | (tiles > _MOST_TILES_PACED_BY_STRIPS))
         self._sweep = self._f.record(
             Sweep,
             x_stride=self._x_stride,
             upcoming_stride=self._stream_stride,
-            strip_pace=by_blocks.select(pace.like(0), pace),
-            block_pace=by_blocks.select(pace * (BLOCK // 32), 0),
+            pace=pace,
             results_stride=nest.rows * 4,
         )
 
@@ -171,13 +167,16 @@ class Item:
             after_chunk = (number + 1 < self._bands).select(
                 self._packed_at(band.panel + self._band_step, chunk), self._packed_at(self._first_panel, end)
             )
-            with f.range(end, start=chunk, step=nest.span) as column:
-                stop = (column + nest.span).min(end)
+            position = Variable(chunk)
+            with f.repeat_while(lambda: position.get() < end):
+                column = position.get()
+                loud_stop = loud.next_stop(loud_segments, column).min(nest.columns)
+                position.set(stop := (column + nest.span).min(end).min(loud_stop))
                 following = (stop < end).select(self._packed_at(band.panel, stop), after_chunk)
                 self._multiply_span(band, column, stop, following)
-                ends_segment = stop.equals(nest.columns) | (stop % loud.SEGMENT).equals(0)
-                with f.when(ends_segment & (loud_segments & loud.segment_bit(column)).differs(0)):
-                    self._add_loud(band, column - column % loud.SEGMENT, stop)
+                first = (stop - 1) // loud.SEGMENT * loud.SEGMENT
+                with f.when(stop.equals(loud_stop) & (loud_segments & loud.segment_bit(first)).differs(0)):
+                    self._add_loud(band, first, stop)
             with f.when(end.equals(nest.columns)):
                 self._write_out(band)
 

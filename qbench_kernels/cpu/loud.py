@@ -22,6 +22,7 @@ from qbench_kernels.cpu.operands import FloatOperands
 from qbench_kernels.cpu.records import PackedRecord, byte_of
 
 SEGMENT = 4 * BLOCK  # columns
+_LAST_BIT = 62
 _TOKEN_UNIT = 8  # bytes of totals, so that a token's place fits in an int16 and x86 scales it for nothing
 
 
@@ -31,8 +32,14 @@ def bucket_bytes(tokens: Any) -> Any:
 
 
 def segment_bit(column: Value) -> Value:
-    """Segments that share a bit only cost each other a look at their buckets."""
-    return column.like(1) << column // SEGMENT % 64
+    """The last bit stands for all further segments, which costs each of them a look at its buckets."""
+    return column.like(1) << (column // SEGMENT).min(_LAST_BIT)
+
+
+def next_stop(segments: Value, column: Value) -> Value:
+    """The end of the first segment, from this column's on, whose bit is set in `segments` or is the last."""
+    number = column // SEGMENT
+    return (number + ((segments | 1 << _LAST_BIT) >> number.min(_LAST_BIT)).trailing_zeros() + 1) * SEGMENT
 
 
 def sort_by_block(

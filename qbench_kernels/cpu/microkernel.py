@@ -28,7 +28,7 @@ def int8_microkernel(f: Function, isa: Isa, layout: Layout, tile: Tile, *, sweep
     with cursor.tiles(kernel.record.nbytes) as (x, totals):
         streams, records = [Pointer(stream) for stream in cursor.streams], Pointer(x)
         with f.range(given.columns, step=BLOCK) as column:
-            cursor.prefetch(given.block_pace)
+            cursor.prefetch_for_block()
             record = records.take(given.x_stride)
             if block_size == BLOCK:
                 kernel.add_to_totals(
@@ -69,6 +69,7 @@ class _Kernel:
         # Beside the accumulators, a step needs its weights, two broadcasts or products, and a mask.
         self._spare = isa.registers - len(tile.cells) - tile.panels * tile.step.columns // 4 - 4
         self._spare -= tile.tokens * isa.holds_activations
+        self._spare -= 2 * (isa.accumulator_bits == 16)  # a factor of one to widen by, and another product
         # Otherwise the sums are the accumulators.
         self._sums_apart = layout.strips > 1 and not (plan.moves_sign or plan.folds)
 
@@ -95,8 +96,7 @@ class _Kernel:
         firsts = {cell: starts.get(cell[0], zero) for cell in cells}
         sums = _Running(isa, firsts, self._spare if self._sums_apart else len(cells))
         with self._f.range(layout.strips) as strip:
-            if not self._tile.unpacked:
-                cursor.prefetch(cursor.given.strip_pace)
+            cursor.prefetch_for_strip()
             for first in range(0, layout.strip_size, plan.run):
                 self._add_run(sums, panels, record, block * layout.strips + strip, strip, first)
         return self._scaled(sums, panels, record, block, parts)

@@ -11,11 +11,13 @@ from qbench_kernels.codegen import memory, native, tables
 from qbench_kernels.codegen.isa.base import Isa
 from qbench_kernels.codegen.isa.step import Step
 from qbench_kernels.codegen.tables import Address, Call, Task, in_lines
+from qbench_kernels.codegen.vector import CACHE_LINE
 from qbench_kernels.cpu import activations, arithmetic, float_activations, loops, loud, microkernel, operands
 from qbench_kernels.cpu.float_microkernel import float_microkernel
 from qbench_kernels.cpu.layout import Layout
 from qbench_kernels.cpu.sweep import Tile
 
+_MOST_TILES_PACED_BY_STRIPS = 8
 _TOKENS_FOR_TABLES = 4  # with more, a block has enough loud values to repay decoding all its group scales
 
 
@@ -96,7 +98,7 @@ class Plan:
             packed_bytes=layout.record_bytes,
             tile_panels=config.panels,
             prefetch=config.prefetch,
-            strip_bytes=_ceil_div(layout.record_bytes, layout.strips),
+            strip_bytes=_strip_bytes(layout),
         )
         emit, widest = microkernel_of(problem, config)
         tiles = _tiles(problem, config)
@@ -157,11 +159,26 @@ def arithmetic_of(problem: Problem, config: Config) -> arithmetic.Arithmetic:
 def microkernel_of(problem: Problem, config: Config) -> tuple[native.Emitter, Tile]:
     """The one for the widest tiles. The others are the same with fewer tokens."""
     tokens = max(tokens for tokens, count in _tiles(problem, config) if count)
-    tile = Tile(config.panels, tokens, config.unpack)
+    tile = Tile(config.panels, tokens, config.unpack, _strip_lines(problem, config))
     if problem.precision == "float":
         return float_microkernel, tile
     plan = arithmetic_of(problem, config)
     return microkernel.int8_microkernel, replace(tile, folds=plan.folds, step=plan.step)
+
+
+def _strip_lines(problem: Problem, config: Config) -> int:
+    """Near the speed of memory, hints must come evenly: on Zen 3 a block's at once cost up to a quarter."""
+    tiles = sum(count for _, count in _tiles(problem, config))
+    if tiles == 1 and not (config.unpack or config.prefetch):
+        return 0
+    if tiles > _MOST_TILES_PACED_BY_STRIPS:
+        return int(problem.precision == "float")
+    # Each number is a kernel to compile, so three tiles stand for more.
+    return _ceil_div(_strip_bytes(problem.layout), min(tiles, 3) * CACHE_LINE)
+
+
+def _strip_bytes(layout: Layout) -> int:
+    return _ceil_div(layout.record_bytes, layout.strips)
 
 
 def _choose_operands(nest: loops.Nest, problem: Problem, config: Config) -> None:
@@ -195,9 +212,8 @@ def _choose_operands(nest: loops.Nest, problem: Problem, config: Config) -> None
 
 
 def _split_work(nest: loops.Nest, problem: Problem, config: Config, tiles: int, experts: int) -> None:
-    # Spans are powers of two, so that they end where segments do.
     unit = max(problem.block_size, 1 << nest.record_shift)
-    nest.span = 1 << min(max(unit, config.span or loud.SEGMENT), loud.SEGMENT).bit_length() - 1
+    nest.span = _ceil_div(min(config.span or problem.cols, problem.cols), unit) * unit
     segments = _ceil_div(problem.cols, loud.SEGMENT)
     nest.chunk = (
         _even_share(segments, config.chunk // loud.SEGMENT if config.chunk else segments) * loud.SEGMENT

@@ -13,6 +13,7 @@ from qbench_kernels.codegen.isa.step import Cell, Step
 from qbench_kernels.codegen.tables import int64_fields
 from qbench_kernels.codegen.vector import CACHE_LINE, I64, Value, Variable
 from qbench_kernels.cpu import arithmetic
+from qbench_kernels.cpu.activations import BLOCK
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Tile:
     panels: int
     tokens: int
     unpacked: bool  # whether it reads what `unpack_ints` or `unpack_floats` wrote
+    strip_lines: int = 0  # of each panel, that it prefetches for a strip; if none, it does so for a block
     folds: bool = False  # see `Arithmetic`
     step: Step = arithmetic.DOT_PRODUCT
 
@@ -42,9 +44,9 @@ class Sweep(ctypes.Structure):
         # The first token's first record, and the distance to its next.
         *int64_fields("x x_stride tiles"),
         *int64_fields("totals"),  # float32 [token][panel][lane], which it adds to
-        # Packed weights to prefetch, the distance to the next panel's, and the bytes of each panel to take
-        # for a strip. Those of `block_pace` are taken for a whole block of activations, which is cheaper.
-        *int64_fields("upcoming upcoming_stride strip_pace block_pace"),
+        # Packed weights to prefetch, the distance to the next panel's, and each panel's bytes for a strip.
+        # The sweep moves `upcoming` on.
+        *int64_fields("upcoming upcoming_stride pace"),
         # Where the first token's totals go after this sweep, or zero, and the distance to the next token's.
         *int64_fields("results results_stride"),
     )
@@ -55,6 +57,7 @@ class Cursor:
 
     def __init__(self, isa: Isa, tile: Tile, sweep: Value) -> None:
         self._isa, self._tile, self._sweep, self._f = isa, tile, sweep, sweep.f
+        self._upcoming = Pointer((sweep + Sweep.upcoming.offset).load(I64))
         self.given = given = sweep.fields(Sweep)
         offsets = [(given.live - 1).min(panel) * given.panel_stride for panel in range(1, tile.panels)]
         self.streams = [given.weights, *(given.weights + offset for offset in offsets)]
@@ -73,14 +76,22 @@ class Cursor:
             totals = given.totals + index * (len(tile.cells) * size)
             places = {cell: totals + number * size for number, cell in enumerate(tile.cells)}
             yield given.x + index * (tile.tokens * record_bytes), places
+        self._sweep.store_fields(Sweep, upcoming=self._upcoming.get())
 
-    def prefetch(self, pace: Value) -> None:
+    def prefetch_for_strip(self) -> None:
         """Into the second level, which can wait for many more lines at once than the first."""
-        with self._f.when(pace.differs(0)):
-            field = self._sweep + Sweep.upcoming.offset
-            first = field.load(I64)
-            field.store(end := first + pace)
-            with self._f.range(end, start=first, step=CACHE_LINE) as line:
+        if self._tile.strip_lines:
+            line = self._upcoming.take(self.given.pace)
+            for _ in self.streams:
+                for at in range(self._tile.strip_lines):
+                    (line + at * CACHE_LINE).prefetch(level=2)
+                line = (line + self.given.upcoming_stride).opaque()
+
+    def prefetch_for_block(self) -> None:
+        """Where a strip's share is a small part of a line, those of a block of activations go together."""
+        if not self._tile.strip_lines:
+            first = self._upcoming.take(self.given.pace * (BLOCK // 32))
+            with self._f.range(self._upcoming.get(), start=first, step=CACHE_LINE) as line:
                 for _ in self.streams:
                     line.prefetch(level=2)
                     line += self.given.upcoming_stride
