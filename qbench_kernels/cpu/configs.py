@@ -18,7 +18,10 @@ from qbench_kernels.cpu.plan import Config, Problem, arithmetic_of
 
 _SPAN_BYTES = 20 << 10  # of a band's weights: leaves a 32 KB first-level cache room for the activations
 _CHUNK_BYTES = 160 << 10  # of an item's activations, which share the second level with its totals
+# Ahead, summed over a tile's panels. On Zen, less leaves the arithmetic of several tokens waiting for memory.
+_PREFETCH_VECTORS = 128
 _SHORT_BLOCK = 32
+_TOKENS_TO_REPAY_SCALES = 16  # with more, unpacking them ahead pays even where the codes are cheap
 _CACHED_WEIGHTS = 1 << 19  # fewer may well be in the second-level cache already
 _ITEM_TOKENS, _ITEM_ROWS, _ITEM_PRODUCTS = 128, 128, 1 << 22
 
@@ -32,6 +35,10 @@ class Work(enum.StrEnum):
     SEVERAL = "5 to 8 tokens"
     DOZENS = "9 to 32 tokens"
     MANY = "33 or more tokens"
+
+    @property
+    def is_one_token(self) -> bool:
+        return self in (Work.ONE_SHORT, Work.ONE_LONG)
 
     @classmethod
     def of(cls, problem: Problem) -> Work:
@@ -59,40 +66,41 @@ Choices = Mapping[Work, Choice]
 
 
 def choices(isa: Isa, work: Work) -> list[Choice]:
-    """What may be best on some CPU. The first serves a machine that has not been probed."""
+    """What may be best on some CPU, and is quick to compile. The first serves an unprobed machine."""
     has_room, is_wide = isa.registers > 16, isa.vector_bytes >= CACHE_LINE
-    if work in (Work.ONE_SHORT, Work.ONE_LONG):
+    if work.is_one_token:
         # Each panel is a stream from memory.
         distances = (1024, 0, 256, 4096) if is_wide else (256, 0, 1024, 4096)
         return [Choice(panels, 1, False, ahead) for panels in (4, 8, 1, 2) for ahead in distances]
-    if work in (Work.FEW, Work.SEVERAL):
-        tiles = [(2, 4), (4, 4), (1, 4)] if has_room else [(2, 4), (1, 4)]
-        if work is Work.SEVERAL:
-            tiles = [(1, 8), (2, 8), (3, 4)] if has_room else [(2, 4), (1, 8)]
-        # Only one pass has a distance. With more, each prefetches the next span.
-        far = 128 * isa.vector_bytes
-        return [
-            Choice(panels, tokens, False, ahead)
-            for panels, tokens in tiles
-            for ahead in ((far // panels, far // panels // 4) if tokens == 8 or work is Work.FEW else (far,))
-        ]
-    tiles = [(3, 4), (2, 6), (2, 4)] if is_wide else [(2, 4), (3, 4)] if has_room else [(2, 4), (2, 5)]
-    unpacks_first = work is Work.MANY
-    return [Choice(*tile, unpack) for tile in tiles for unpack in (unpacks_first, not unpacks_first)]
+    if work is Work.FEW:
+        return _one_pass(isa, 4, 2, 4, 1) if has_room else _one_pass(isa, 4, 2, 1)
+    if work is Work.SEVERAL:
+        return _one_pass(isa, 8, 1, 2) if has_room else [Choice(2, 4), *_one_pass(isa, 8, 1)]
+    first, second = ((3, 4), (2, 6)) if is_wide else ((2, 4), (3, 4)) if has_room else ((2, 4), (2, 5))
+    unpack = work is Work.MANY
+    return [Choice(*first, unpack), Choice(*second, unpack), Choice(*first, not unpack)]
+
+
+def _one_pass(isa: Isa, tokens: int, *panels: int) -> list[Choice]:
+    far = _PREFETCH_VECTORS * isa.vector_bytes
+    return [Choice(count, tokens, False, ahead // count) for count in panels for ahead in (far, far // 4)]
 
 
 def default(problem: Problem, chosen: Choices | None = None) -> Config:
+    """The machine's choice, with what the format and the size change in it."""
     if problem.precision == "float":
         return configure(problem, _float_choices(problem)[0])
     work = Work.of(problem)
-    choice = (chosen or {}).get(work) or choices(problem.isa, work)[0]
+    known = choices(problem.isa, work)
+    choice = (chosen or {}).get(work, known[0])
+    if work.is_one_token:
+        is_cached = problem.rows * problem.cols < _CACHED_WEIGHTS
+        return configure(problem, replace(choice, prefetch=0) if is_cached else choice)
+    if work is not Work.FEW and arithmetic.derive(problem.layout.scheme, problem.isa).moves_sign:
+        # Its weights take two registers each, with and without their signs, so a larger tile would spill.
+        choice = min(known, key=lambda each: each.panels * (each.tokens + 2))
     if work in (Work.DOZENS, Work.MANY) and (unpack := _always_or_never_unpack(problem)) is not None:
         choice = replace(choice, unpack=unpack)
-    if work is Work.SEVERAL and arithmetic.derive(problem.layout.scheme, problem.isa).moves_sign:
-        # Its weights take two registers each, with and without their signs, so a second panel would spill.
-        choice = next(each for each in choices(problem.isa, work) if each.panels == 1)
-    if work in (Work.ONE_SHORT, Work.ONE_LONG) and problem.rows * problem.cols < _CACHED_WEIGHTS:
-        choice = replace(choice, prefetch=0)
     return configure(problem, choice)
 
 
@@ -133,12 +141,13 @@ def configure(problem: Problem, choice: Choice) -> Config:
 
 
 def _always_or_never_unpack(problem: Problem) -> bool | None:
-    """Bytes need no unpacking, and a mask and a shift are cheap enough on some CPUs. For those it is None."""
+    """Bytes need no unpacking. It is None for a mask and a shift, which some CPUs do beside the products."""
     scheme = problem.layout.scheme
     if scheme.codes.bits == 8:
         return False
-    is_costly = scheme.group_scales or scheme.codes.table or scheme.codes.bits.bit_count() > 1
-    return True if is_costly else None
+    if scheme.codes.table or scheme.codes.bits.bit_count() > 1:
+        return True
+    return True if scheme.group_scales and problem.tokens > _TOKENS_TO_REPAY_SCALES else None
 
 
 def _float_choices(problem: Problem) -> list[Choice]:
@@ -146,6 +155,5 @@ def _float_choices(problem: Problem) -> list[Choice]:
     panels = 4 if isa.registers > 16 and isa.lanes == 4 else 2
     tile = max(3, panels), isa.registers // 2 // panels
     unpacked = [Choice(*each, True) for each in (tile, (tile[0] + 1, tile[1] - 1), (2, tile[1] + 2))]
-    far = 128 * isa.vector_bytes
-    packed = [Choice(count, 4, False, far // count) for count in (2, 1, 4)]
+    packed = _one_pass(isa, 4, 2, 1, 4)
     return [*unpacked, packed[0]] if problem.tokens > tile[1] else packed

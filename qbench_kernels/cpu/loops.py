@@ -248,7 +248,7 @@ class Item:
             size,
             ceil_div(stop - column, BLOCK),
         )
-        nest.loud.call(*weights, *buckets, band.totals, nest.directory)
+        nest.loud.call(*weights, *buckets, band.totals, nest.directory, self._sweep.fields(Sweep).upcoming)
 
     def _write_out(self, band: _Band) -> None:
         f, isa, rows, part = self._f, self._isa, self._nest.rows, self._part

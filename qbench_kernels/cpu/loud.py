@@ -20,10 +20,24 @@ from qbench_kernels.cpu.activations import BLOCK, ENTRY_BYTES, MOST_LOUD, list_b
 from qbench_kernels.cpu.layout import Layout, Piece
 from qbench_kernels.cpu.operands import FloatOperands
 from qbench_kernels.cpu.records import PackedRecord, byte_of
+from qbench_kernels.cpu.sweep import Pointer, prefetch_panels
+from qbench_kernels.planes import Scheme
 
 SEGMENT = 4 * BLOCK  # columns
 _LAST_BIT = 62
 _TOKEN_UNIT = 8  # bytes of totals, so that a token's place fits in an int16 and x86 scales it for nothing
+
+
+@dataclass(frozen=True)
+class Method:
+    """How the pass suits the number of tokens. No method changes a bit."""
+
+    decodes_ahead: bool  # all of a block's group scales and mins, which long lists repay
+    prefetches: bool  # a line of weights for each entry, where memory is the bound and must not fall idle
+
+    @classmethod
+    def of(cls, scheme: Scheme, tokens: int) -> Method:
+        return cls(tokens > 4 and bool(scheme.group_scales) and scheme.block_size == BLOCK, tokens <= 2)
 
 
 def bucket_bytes(tokens: Any) -> Any:
@@ -133,12 +147,43 @@ class _Column:
         return (stored - levels.offset).to(F32)
 
 
+class _Weights:
+    """One panel's weights for a block of activations."""
+
+    def __init__(self, isa: Isa, layout: Layout, method: Method, start: Value) -> None:
+        self._isa, self._layout, self._start = isa, layout, start
+        first = PackedRecord(isa, layout, start)
+        self._tables = FloatOperands(isa, layout, first) if method.decodes_ahead else None
+        self._shared = (
+            self._factors(first) if layout.scheme.block_size == BLOCK and not self._tables else None
+        )
+
+    def at(self, column: _Column) -> Value:
+        """As the decoder gives them."""
+        scheme, start = self._layout.scheme, self._start
+        record = PackedRecord(self._isa, self._layout, start + column.record_at)
+        if self._tables:
+            scale = self._tables.scale(column.group_at)
+            low = self._tables.min(column.group_at) if scheme.min_sign else None
+        else:
+            scale, low = self._shared or self._factors(record)
+            if scheme.group_scales:
+                scale *= column.level("group_scales", start, record)
+            if low is not None and scheme.group_mins:
+                low *= column.level("group_mins", start, record)
+        code = column.level("codes", start, record)
+        return code * scale if low is None else self._isa.fma(code, scale, low)
+
+    def _factors(self, record: PackedRecord) -> tuple[Value, Value | None]:
+        return record.scale(), record.min() if self._layout.scheme.min_sign else None
+
+
 def multiply_loud(
     f: Function,
     isa: Isa,
     layout: Layout,
     panels: int,
-    decodes_ahead: bool,
+    method: Method,
     *,
     weights: Value,
     panel_stride: Value,
@@ -148,39 +193,23 @@ def multiply_loud(
     blocks: Value,
     totals_at: Value,
     rows: Value,
+    upcoming: Value,
 ) -> None:
-    """Add some blocks' buckets to a band's totals, which are float32 [token][panel][lane].
-
-    With `decodes_ahead`, all of a block's group scales and mins are decoded first, which pays for long lists.
-    """
-    scheme = layout.scheme
+    """Add some blocks' buckets to a band's totals, which are float32 [token][panel][lane]."""
     streams = [weights + (live - 1).min(panel) * panel_stride for panel in range(panels)]
+    block_bytes, lines = BLOCK // layout.scheme.block_size * layout.record_bytes, Pointer(upcoming)
     with f.range(blocks) as block:
         first, end = (bucket := buckets + block * bucket_stride) + ENTRY_BYTES, bucket.load(I64)
         with f.when(first < end):
-            starts = [
-                (stream + block * (BLOCK // scheme.block_size * layout.record_bytes)).opaque()
-                for stream in streams
-            ]
-            tables = [
-                FloatOperands(isa, layout, PackedRecord(isa, layout, s)) for s in starts if decodes_ahead
+            readers = [
+                _Weights(isa, layout, method, (stream + block * block_bytes).opaque()) for stream in streams
             ]
             with f.range(end, start=first, step=ENTRY_BYTES) as entry:
                 index, token = ((entry + at).load(I16).to(I64, signed=False) for at in (4, 6))
                 column = _Column(isa, layout, rows + index)
                 value, totals = isa.broadcast_one(entry, F32), totals_at + token * _TOKEN_UNIT
-                for panel, start in enumerate(starts):
-                    record = PackedRecord(isa, layout, start + column.record_at)
-                    if tables:
-                        scale = tables[panel].scale(column.group_at)
-                        low = tables[panel].min(column.group_at) if scheme.min_sign else None
-                    else:
-                        scale, low = record.scale(), record.min() if scheme.min_sign else None
-                        if scheme.group_scales:
-                            scale *= column.level("group_scales", start, record)
-                        if low is not None and scheme.group_mins:
-                            low *= column.level("group_mins", start, record)
-                    code = column.level("codes", start, record)
-                    weight = code * scale if low is None else isa.fma(code, scale, low)
+                if method.prefetches:
+                    prefetch_panels(lines.take(CACHE_LINE), panel_stride, panels)
+                for panel, reader in enumerate(readers):
                     total = totals + panel * isa.vector_bytes
-                    total.store(isa.fma(weight, value, total.load(isa.floats)))
+                    total.store(isa.fma(reader.at(column), value, total.load(isa.floats)))

@@ -18,7 +18,6 @@ from qbench_kernels.cpu.layout import Layout
 from qbench_kernels.cpu.sweep import Tile
 
 _MOST_TILES_PACED_BY_STRIPS = 8
-_TOKENS_FOR_TABLES = 4  # with more, a block has enough loud values to repay decoding all its group scales
 
 
 @dataclass(frozen=True)
@@ -191,9 +190,8 @@ def _choose_operands(nest: loops.Nest, problem: Problem, config: Config) -> None
         unpacked_bytes = operands.unpacked_int_bytes(isa, layout, plan)
         nest.prepare = native.address(activations.quantize_token, isa, record)
         nest.record_bytes = record.nbytes
-        has_tables = bool(layout.scheme.group_scales) and problem.block_size == record_size
-        decodes_ahead = has_tables and problem.tokens > _TOKENS_FOR_TABLES
-        nest.loud = native.address(loud.multiply_loud, isa, layout, config.panels, decodes_ahead)
+        method = loud.Method.of(layout.scheme, problem.tokens)
+        nest.loud = native.address(loud.multiply_loud, isa, layout, config.panels, method)
         rows = loud.directory(layout).rows
         nest.directory, nest.directory_stride = memory.address(rows), rows.strides[0]
     else:

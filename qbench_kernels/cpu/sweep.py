@@ -79,22 +79,24 @@ class Cursor:
         self._sweep.store_fields(Sweep, upcoming=self._upcoming.get())
 
     def prefetch_for_strip(self) -> None:
-        """Into the second level, which can wait for many more lines at once than the first."""
         if self._tile.strip_lines:
-            line = self._upcoming.take(self.given.pace)
-            for _ in self.streams:
-                for at in range(self._tile.strip_lines):
-                    (line + at * CACHE_LINE).prefetch(level=2)
-                line = (line + self.given.upcoming_stride).opaque()
+            first = self._upcoming.take(self.given.pace)
+            prefetch_panels(first, self.given.upcoming_stride, self._tile.panels, self._tile.strip_lines)
 
     def prefetch_for_block(self) -> None:
         """Where a strip's share is a small part of a line, those of a block of activations go together."""
         if not self._tile.strip_lines:
             first = self._upcoming.take(self.given.pace * (BLOCK // 32))
             with self._f.range(self._upcoming.get(), start=first, step=CACHE_LINE) as line:
-                for _ in self.streams:
-                    line.prefetch(level=2)
-                    line += self.given.upcoming_stride
+                prefetch_panels(line, self.given.upcoming_stride, self._tile.panels)
+
+
+def prefetch_panels(address: Value, stride: Value, panels: int, lines: int = 1) -> None:
+    """Into the second level, which can wait for many more lines at once than the first."""
+    for panel in range(panels):
+        address = (address + stride).opaque() if panel else address
+        for line in range(lines):
+            (address + line * CACHE_LINE).prefetch(level=2)
 
 
 class Pointer(Variable):

@@ -31,6 +31,7 @@ _BUSY_SHARE = 0.2  # of the cores, taken by other processes
 _WIDE_SPREAD = 0.15
 
 _COLUMNS = 4096
+_LOUD_SPACING = 171  # columns, about as in trained models
 _POOL_CACHES, _MOST_BYTES = 4, 256 << 20  # the weights fill so many last-level caches
 _EVERY_BYTE = 0x21  # as a scale it is a normal number, and no other value changes the speed
 # For each class: a format, a batch, and a thread's rows. The most to be gained comes first.
@@ -72,11 +73,11 @@ def run(isa: Isa) -> Outcome:
 
 
 def _entrants(isa: Isa, work: Work, chosen: Mapping[Work, Choice]) -> list[Choice]:
-    """Long blocks compile slowly, so they try only the first number of streams and the short blocks' best."""
+    """Long blocks compile slowly. They try the first number of streams, and a smaller one that won before."""
     found = configs.choices(isa, work)
     if work is not Work.ONE_LONG:
         return found
-    counts = found[0].panels, chosen.get(Work.ONE_SHORT, found[0]).panels
+    counts = found[0].panels, min(found[0].panels, chosen.get(Work.ONE_SHORT, found[0]).panels)
     return [choice for choice in found if choice.panels in counts]
 
 
@@ -84,6 +85,7 @@ def _race(
     products: Mapping[Choice, Product], problem: Problem, weights: _ColdWeights
 ) -> dict[Choice, timing.Timing]:
     x = np.random.default_rng(0).uniform(-1, 1, (problem.tokens, problem.cols)).astype(np.float32)
+    x[:, ::_LOUD_SPACING] *= 100
     y = np.empty((problem.tokens, problem.rows), np.float32)
 
     def call(product: Product) -> None:

@@ -127,14 +127,59 @@ def test_every_candidate_gives_the_same_bits(tokens):
     assert all(np.array_equal(first, other) for other in others)
 
 
-def test_wide_vectors_prefetch_long_blocks_and_unpack_for_many_tokens():
-    def default(name, tokens, rows=2048):
-        layout = Layout(BY_NAME[name].scheme, WIDE.lanes)
-        return configs.default(Problem(WIDE, layout, "int8", rows, 2048, tokens, 2))
+def problem_of(name, tokens, target=WIDE, rows=2048):
+    return Problem(target, Layout(BY_NAME[name].scheme, target.lanes), "int8", rows, 2048, tokens, 2)
 
-    assert default("q4_k", 1).prefetch >= 2048
-    assert default("q4_k", 1, rows=64).prefetch == default("q8_0", 1).prefetch == 0
-    assert default("q4_0", 64).unpack and default("q6_k", 40).unpack and not default("q4_0", 40).unpack
+
+def test_the_format_and_the_size_amend_the_choice():
+    def default(name, tokens, **options):
+        return configs.default(problem_of(name, tokens, **options))
+
+    assert default("q4_k", 1).prefetch and not default("q4_k", 1, rows=64).prefetch
+    assert default("q4_0", 64).unpack and not default("q4_0", 16).unpack and not default("q8_0", 512).unpack
+    assert default("q6_k", 12).unpack and default("q4_k", 24).unpack and not default("q4_k", 12).unpack
+    avx2 = isa.known()["avx2"]
+    assert (default("q4_0", 8, target=avx2).panels, default("iq4_xs", 8, target=avx2).panels) == (2, 1)
+
+
+@pytest.mark.parametrize("target", isa.known().values(), ids=lambda target: target.name)
+def test_no_batch_ends_in_a_much_narrower_tile_or_multiplies_padding(target, monkeypatch):
+    monkeypatch.setattr(native, "address", lambda *key: 1)
+    for tokens in range(1, 70):
+        problem = problem_of("q4_0", tokens, target)
+        nest = plan.Plan(problem, configs.default(problem)).nest
+        widths = [nest.wide_tokens] * nest.wide_tiles + [nest.narrow_tokens] * nest.narrow_tiles
+        widths += [nest.short_tokens] * bool(nest.short_tokens)
+        assert sum(widths) == tokens and max(widths) - min(widths) < 2 * target.step_for(max(widths)).tokens
+
+
+@pytest.mark.parametrize("tokens", [1, 4, 8, 12, 32, 128])
+@pytest.mark.parametrize("target", ["avx2", "avx512vnni", "neon"])
+def test_the_hints_of_a_pass_cover_all_its_weights(target, tokens):
+    problem = problem_of("q6_k", tokens, isa.known()[target])
+    _, tile = plan.microkernel_of(problem, configs.default(problem))
+    tiles, strip_bytes = -(-tokens // tile.tokens), problem.layout.record_bytes / problem.layout.strips
+    assert tiles * tile.strip_lines * 64 >= strip_bytes if tokens <= 32 else tile.strip_lines == 0
+
+
+@pytest.mark.parametrize(("work", "tokens"), list(zip(configs.Work, [1, 1, 3, 7, 13, 37], strict=True)))
+def test_every_choice_for_wide_vectors_gives_the_same_bits(work, tokens):
+    w, x = random_tensor("q4_0", 150, 1312), gaussian(tokens, 1312)
+    x[:, 5::200] *= 50
+    problem = Problem(WIDE, Layout(BY_NAME["q4_0"].scheme, WIDE.lanes), "int8", 150, 1312, tokens, 2)
+    tiles = {(each.panels, each.tokens, each.unpack): each for each in configs.choices(WIDE, work)}
+    first, *others = (multiply(WIDE, w, x, "int8", configs.configure(problem, c)) for c in tiles.values())
+    assert_product(first, x, w)
+    assert others and all(np.array_equal(first, other) for other in others)
+
+
+@pytest.mark.parametrize("config", [PACKED, UNPACKED])
+def test_loud_values_beyond_the_segments_that_have_a_bit(config):
+    w, x = random_tensor("q4_0", 8, 70 * 1024 + 32), gaussian(2, 70 * 1024 + 32).clip(-2, 2)
+    for columns in ([], [61 * 1024], [3, 62 * 1024, 63 * 1024 + 5, 66 * 1024], [-1]):
+        loud = x.copy()
+        loud[1, columns] = 1e5
+        assert_product(multiply(BEST, w, loud, "int8", config), loud, w)
 
 
 @pytest.mark.parametrize("target", [target for target in NATIVE if target is not BEST], ids=lambda t: t.name)
