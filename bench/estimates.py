@@ -28,7 +28,7 @@ _ITERATIONS = 20
 
 
 def block_trace(assembly: str, block_size: int) -> list[str]:
-    """The instructions that one block of activations takes, without the prefetching.
+    """The instructions that one block of activations takes, in the basic blocks that use vectors.
 
     The loops are over tiles, blocks of activations, blocks of weights if those are shorter, and strips.
     """
@@ -36,7 +36,7 @@ def block_trace(assembly: str, block_size: int) -> list[str]:
     trace = []
     for block in listing.blocks(assembly):
         depths = re.findall(r"Depth=(\d)$", block.partition("\n\t")[0].split("Child Loop")[0], re.M)
-        if depths and not re.search(r"^\t(prefetch|prfm)", block, re.M):
+        if depths and re.search(r"%[xyz]mm|\b[qv]\d+\b", block):
             lines = [line for line in block.splitlines() if re.match(r"\t[a-z{]", line)]
             trace += lines * repeats[int(depths[-1]) - 1]
     return trace

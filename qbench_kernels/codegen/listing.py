@@ -9,7 +9,7 @@ from dataclasses import dataclass
 _COMMENT = r"(?:#+|//|;)"  # x86, Arm, and Arm on macOS
 _BLOCK_START = re.compile(rf"^(?=\.?LBB\d+_\d+:|{_COMMENT} %bb\.\d+:|\.?Lfunc_end)", re.MULTILINE)
 _INSTRUCTION = re.compile(r"^\t(?:\{\w+\}\s+)?([a-z][\w.]*)(.*)", re.MULTILINE)
-_PREFETCH = re.compile("prefetch|prfu?m")
+_VECTOR = re.compile(r"%[xyz]mm|\b[qv]\d+\b")
 # Marks around the empty inline assembly that pins a value's place.
 _PIN = re.compile(rf"^\s*{_COMMENT} ?(APP|NO_APP|InlineAsm Start|InlineAsm End)\n", re.MULTILINE)
 
@@ -32,8 +32,8 @@ def blocks(assembly: str) -> list[str]:
 
 
 def inner_loop(assembly: str) -> Loop:
-    """The longest of the loops that hold no other, not counting those that only prefetch."""
-    parts, loops, children = blocks(assembly), {}, {}
+    """The longest of the loops that hold no other, not counting those without vectors, which prefetch."""
+    parts, loops, children, scalar = blocks(assembly), {}, {}, set()
     for header in (block for block in parts if "Loop Header" in block):
         label = header.partition(":")[0]
         name = label.lstrip(".L")
@@ -42,10 +42,7 @@ def inner_loop(assembly: str) -> Loop:
         spills, reloads = (sum(word in operands for _, operands in found) for word in ("Spill", "Reload"))
         loops[name] = Loop(label, Counter(mnemonic for mnemonic, _ in found), spills, reloads)
         children[name] = set(re.findall(r"Child Loop (\w+)", header))
-    prefetching = {
-        name
-        for name, loop in loops.items()
-        if not children[name] and any(map(_PREFETCH.match, loop.instructions))
-    }
-    inner = (loop for name, loop in loops.items() if children[name] <= prefetching)
+        if not children[name] and not any(_VECTOR.search(operands) for _, operands in found):
+            scalar.add(name)
+    inner = (loop for name, loop in loops.items() if children[name] <= scalar)
     return max(inner, key=lambda loop: loop.instructions.total())

@@ -63,6 +63,7 @@ class Choice:
 
 
 Choices = Mapping[Work, Choice]
+_WIDE_BYTES = Choice(2, 6)  # on Zen 5, codes that fill a byte gain nothing from a copy
 
 
 def choices(isa: Isa, work: Work) -> list[Choice]:
@@ -99,8 +100,11 @@ def default(problem: Problem, chosen: Choices | None = None) -> Config:
     if work is not Work.FEW and arithmetic.derive(problem.layout.scheme, problem.isa).moves_sign:
         # Its weights take two registers each, with and without their signs, so a larger tile would spill.
         choice = min(known, key=lambda each: each.panels * (each.tokens + 2))
-    if work in (Work.DOZENS, Work.MANY) and (unpack := _always_or_never_unpack(problem)) is not None:
-        choice = replace(choice, unpack=unpack)
+    if work in (Work.DOZENS, Work.MANY):
+        if problem.layout.scheme.codes.bits == 8 and problem.isa.vector_bytes >= CACHE_LINE:
+            choice = _WIDE_BYTES
+        elif _must_unpack(problem):
+            choice = replace(choice, unpack=True)
     return configure(problem, choice)
 
 
@@ -140,14 +144,11 @@ def configure(problem: Problem, choice: Choice) -> Config:
     return replace(config, span=1 << span.bit_length() - 1, chunk=_CHUNK_BYTES // column_bytes)
 
 
-def _always_or_never_unpack(problem: Problem) -> bool | None:
-    """Bytes need no unpacking. It is None for a mask and a shift, which some CPUs do beside the products."""
+def _must_unpack(problem: Problem) -> bool:
+    """Some CPUs do a mask and a shift beside the products for nothing, but no table or second piece."""
     scheme = problem.layout.scheme
-    if scheme.codes.bits == 8:
-        return False
-    if scheme.codes.table or scheme.codes.bits.bit_count() > 1:
-        return True
-    return True if scheme.group_scales and problem.tokens > _TOKENS_TO_REPAY_SCALES else None
+    has_costly_scales = bool(scheme.group_scales) and problem.tokens > _TOKENS_TO_REPAY_SCALES
+    return bool(scheme.codes.table) or scheme.codes.bits.bit_count() > 1 or has_costly_scales
 
 
 def _float_choices(problem: Problem) -> list[Choice]:

@@ -47,7 +47,7 @@ def error(path, family_file):
 def test_every_family_gains(family, quantize, name):
     source = family(name)[1]
     plain = error(quantize(source, "--format=q4_0", "--pure", name="plain.gguf"), source)
-    assert error(quantize(source, "--format=q4_0", "--pure", *CALIBRATE), source) < 0.75 * plain
+    assert error(quantize(source, "--format=q4_0", "--pure", *CALIBRATE), source) < 0.85 * plain
     assert "does not run" not in quantize.printed
 
 

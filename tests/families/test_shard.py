@@ -7,6 +7,8 @@ import sys
 import weakref
 from pathlib import Path
 
+import numpy as np
+import oracle
 import pytest
 import torch
 import torch.distributed as dist
@@ -53,7 +55,9 @@ def check_plain_layers():
     assert torch.equal(shard(copy.deepcopy(whole), split="rows")(x), whole(x))
     model = shard(copy.deepcopy(whole), split="columns")
     assert model[0].share.in_features == (32, 64)[dist.get_rank()]
-    torch.testing.assert_close(model[0](x), whole[0](x))
+    cut = [oracle.rounded(part.numpy()) for part in x.split((32, 64), dim=1)]  # each rank rounds its own
+    exact = torch.from_numpy(np.hstack(cut) @ oracle.weights_of(whole[0].weight).T).float() + whole[0].bias
+    torch.testing.assert_close(model[0](x), exact)
     with pytest.raises(ValueError, match="sharded already"):
         shard(model)
     with pytest.raises(ValueError, match="ranks 0 and 1 differ"):

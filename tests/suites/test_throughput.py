@@ -66,7 +66,7 @@ def test_an_engine_goes_back_to_its_depth(family, name, engine):
         found.append(engine.run(IDS[:, depth:], 1).copy())
         if depth:
             engine.run(IDS[:, :1], 3)
-    assert nmse(found[0], exact) < 0.02
+    assert nmse(found[0], exact) < 0.05  # rounding alone can turn a random router to another expert
     assert nmse(found[1], found[0]) < 1e-9
     assert not engine.remark
 
