@@ -84,7 +84,7 @@ def measure(
 
     samplers = {name: sampler(run, clock=clock).seconds for name, run in candidates.items()}
     timings = {}
-    with _no_garbage_collection():
+    with no_garbage_collection():
         for name, take in samplers.items():
             if settle:
                 settle()
@@ -209,7 +209,7 @@ def _calibrate(take: Callable[[int], float], sample_seconds: float, clock: Clock
 
 
 @contextlib.contextmanager
-def _no_garbage_collection() -> Iterator[None]:
+def no_garbage_collection() -> Iterator[None]:
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -35,7 +35,7 @@ def info() -> None:
         "Available sets": ", ".join(each.name for each in isa.available()),
         "Kernel settings": printable(probe),
         **{
-            f"  {work}": probed.chosen.get(work) or configs.choices(trusted_isa(), work)[0]
+            f"  {work}": probed.chosen.get(work) or f"{configs.choices(trusted_isa(), work)[0]} (default)"
             for work in configs.Work
         },
         "Caches": ", ".join(caches) or "unknown",

@@ -228,6 +228,7 @@ class Function:
     """A function of 64-bit integers that is being written."""
 
     def __init__(self, name: str, arguments: Sequence[str], module: ir.Module | None = None) -> None:
+        self._constants: dict[tuple[Type, str], ir.Constant] = {}
         self.module = module or ir.Module(name)
         function = ir.Function(self.module, ir.FunctionType(I64.llvm, [I64.llvm] * len(arguments)), name)
         function.attributes.add("nounwind")
@@ -254,8 +255,11 @@ class Function:
         self.builder.call(self.declare(intrinsic, ir.VoidType(), arguments), arguments)
 
     def constant(self, of: Type, value: float | Sequence[float]) -> Value:
-        elements = value if isinstance(value, Sequence) or of.count == 1 else [value] * of.count
-        return Value(self, ir.Constant(of.llvm, elements), of)
+        # Made once, since llvmlite is slow to build and print a vector. Only a repr tells 0.0 from -0.0.
+        if (key := (of, repr(value))) not in self._constants:
+            elements = value if isinstance(value, Sequence) or of.count == 1 else [value] * of.count
+            self._constants[key] = ir.Constant(of.llvm, elements)
+        return Value(self, self._constants[key], of)
 
     def declare(self, name: str, result: ir.Type, arguments: Sequence[Any]) -> ir.Function:
         signature = ir.FunctionType(result, [argument.type for argument in arguments])

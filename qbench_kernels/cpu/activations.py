@@ -192,7 +192,7 @@ class _Block:
 
 
 def _doubled(magnitude: Value) -> Value:
-    """Done often enough, it passes even NaN."""
+    """Twice a float32, as bits. Twice the largest is above every NaN, so loops that raise a limit end."""
     return magnitude.min(_LARGEST) + _DOUBLE
 
 

@@ -71,15 +71,16 @@ def choices(isa: Isa, work: Work) -> list[Choice]:
     has_room, is_wide = isa.registers > 16, isa.vector_bytes >= CACHE_LINE
     if work.is_one_token:
         # Each panel is a stream from memory.
-        distances = (1024, 0, 256, 4096) if is_wide else (256, 0, 1024, 4096)
-        return [Choice(panels, 1, False, ahead) for panels in (4, 8, 1, 2) for ahead in distances]
+        distances = (1024, 256, 4096) if is_wide else (256, 1024, 4096)
+        return [Choice(panels, 1, False, ahead) for panels in (4, 8, 1) for ahead in distances]
     if work is Work.FEW:
-        return _one_pass(isa, 4, 2, 4, 1) if has_room else _one_pass(isa, 4, 2, 1)
+        return _one_pass(isa, 4, 2, 4, 1) if has_room else _one_pass(isa, 4, 2)
     if work is Work.SEVERAL:
         return _one_pass(isa, 8, 1, 2) if has_room else [Choice(2, 4), *_one_pass(isa, 8, 1)]
     first, second = ((3, 4), (2, 6)) if is_wide else ((2, 4), (3, 4)) if has_room else ((2, 4), (2, 5))
-    unpack = work is Work.MANY
-    return [Choice(*first, unpack), Choice(*second, unpack), Choice(*first, not unpack)]
+    if work is Work.DOZENS:
+        return [Choice(*first), Choice(*first, True), *[Choice(*second)] * has_room]
+    return [Choice(*first, True), Choice(*second, True), *[Choice(*first)] * has_room]
 
 
 def _one_pass(isa: Isa, tokens: int, *panels: int) -> list[Choice]:
@@ -108,14 +109,16 @@ def default(problem: Problem, chosen: Choices | None = None) -> Config:
     return configure(problem, choice)
 
 
-def candidates(problem: Problem) -> list[Config]:
-    """An unprobed machine's default, every other choice, and changes to the blocking and the work split."""
-    first = default(problem)
+def candidates(problem: Problem, chosen: Choices | None = None) -> list[Config]:
+    """The default first, then every other choice, and changes to the default's blocking and work split."""
+    first = default(problem, chosen)
     others = (
         _float_choices(problem) if problem.precision == "float" else choices(problem.isa, Work.of(problem))
     )
     found = [first, *(configure(problem, choice) for choice in others)]
     found += [replace(first, item_rows=rows) for rows in (first.item_rows // 2, first.item_rows * 4)]
+    if first.prefetch:
+        found.append(replace(first, prefetch=0))
     if first.span:
         found += [replace(first, span=span) for span in (first.span // 2, first.span * 2)]
     found += [

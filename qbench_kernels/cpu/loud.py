@@ -25,7 +25,8 @@ from qbench_kernels.planes import Scheme
 
 SEGMENT = 4 * BLOCK  # columns
 _LAST_BIT = 62
-_TOKEN_UNIT = 8  # bytes of totals, so that a token's place fits in an int16 and x86 scales it for nothing
+_TOKEN_UNIT = 8  # bytes of totals, so that a token's place fits in a uint16 and x86 scales it for nothing
+MOST_TOTALS_BYTES = _TOKEN_UNIT << 16  # of a band, for all of an item's tokens
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ def int8_microkernel(f: Function, isa: Isa, layout: Layout, tile: Tile, *, sweep
     with cursor.tiles(kernel.record.nbytes) as (x, totals):
         streams, records = [Pointer(stream) for stream in cursor.streams], Pointer(x)
         with f.range(given.columns, step=BLOCK) as column:
-            cursor.prefetch_for_block()
+            cursor.prefetch_for_block(layout.strip_size)
             record = records.take(given.x_stride)
             if block_size == BLOCK:
                 kernel.add_to_totals(
@@ -70,7 +70,7 @@ class _Kernel:
         self._spare = isa.registers - len(tile.cells) - tile.panels * tile.step.columns // 4 - 4
         self._spare -= tile.tokens * isa.holds_activations
         self._spare -= 2 * (isa.accumulator_bits == 16)  # a factor of one to widen by, and another product
-        # Otherwise the sums are the accumulators.
+        # Whether a block's sums need room of their own, or the products go straight into them.
         self._sums_apart = layout.strips > 1 and not (plan.moves_sign or plan.folds)
 
     def new_parts(self) -> _Running:

@@ -15,7 +15,7 @@ from qbench_kernels.codegen.vector import CACHE_LINE, Function, Value, Variable
 from qbench_kernels.cpu.trust import trusted_isa
 
 _ITEM_BYTES = 1 << 20
-_MOST_STREAMS = 8  # with no prefetch hints, which on Zen cost a sixth of the bandwidth
+_MOST_STREAMS = 8
 _ITEMS_PER_THREAD = 16
 _ITERATIONS = 1 << 14
 _CHAINS = 12  # independent sums: enough to hide a multiply's latency, few enough for 16 registers
@@ -67,6 +67,7 @@ def _probe(emit: native.Emitter, data: np.ndarray, items: int, work_per_item: in
 
 
 def _read(f: Function, isa: Isa, streams: int, *, item: Value) -> None:
+    """With no prefetch hints, which on Zen cost a sixth of the bandwidth."""
     frame = Frame(item)
     (data,) = frame.operands(1)
     total, share = Variable(f.constant(isa.ints, 0)), _stream_bytes(streams)

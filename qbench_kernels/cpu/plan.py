@@ -104,11 +104,9 @@ class Plan:
         if experts:
             width = widest.tokens + -widest.tokens % widest.step.tokens
             tiles = [(width, _ceil_div(problem.tokens, width)), (0, 0), (0, 0)]
-        (
-            (nest.wide_tokens, nest.wide_tiles),
-            (nest.narrow_tokens, nest.narrow_tiles),
-            (nest.short_tokens, _),
-        ) = tiles
+        nest.wide_tokens, nest.wide_tiles = tiles[0]
+        nest.narrow_tokens, nest.narrow_tiles = tiles[1]
+        nest.short_tokens = tiles[2][0]
         nest.wide_kernel, nest.narrow_kernel, nest.short_kernel = (
             native.address(emit, self.isa, layout, replace(widest, tokens=tokens)) if count else 0
             for tokens, count in tiles
@@ -118,6 +116,7 @@ class Plan:
         _split_work(nest, problem, config, tile_count, experts)
 
         self.item_tokens: int = nest.item_tiles * max(tokens for tokens, count in tiles if count)
+        assert self.item_tokens * config.panels * self.isa.vector_bytes <= loud.MOST_TOTALS_BYTES
         bands = nest.item_bands if nest.chunk < nest.columns else 1
         nest.totals_at = in_lines(nest.tile_panels * (nest.span >> nest.block_shift) * nest.unpacked_bytes)
         nest.buckets_at = nest.totals_at + in_lines(
@@ -172,7 +171,7 @@ def _strip_lines(problem: Problem, config: Config) -> int:
         return 0
     if tiles > _MOST_TILES_PACED_BY_STRIPS:
         return int(problem.precision == "float")
-    # Each number is a kernel to compile, so three tiles stand for more.
+    # Each number of lines is another kernel to compile, so more than three tiles share the kernel for three.
     return _ceil_div(_strip_bytes(problem.layout), min(tiles, 3) * CACHE_LINE)
 
 

@@ -83,10 +83,10 @@ class Cursor:
             first = self._upcoming.take(self.given.pace)
             prefetch_panels(first, self.given.upcoming_stride, self._tile.panels, self._tile.strip_lines)
 
-    def prefetch_for_block(self) -> None:
+    def prefetch_for_block(self, strip_size: int) -> None:
         """Where a strip's share is a small part of a line, those of a block of activations go together."""
         if not self._tile.strip_lines:
-            first = self._upcoming.take(self.given.pace * (BLOCK // 32))
+            first = self._upcoming.take(self.given.pace * (BLOCK // strip_size))
             with self._f.range(self._upcoming.get(), start=first, step=CACHE_LINE) as line:
                 prefetch_panels(line, self.given.upcoming_stride, self._tile.panels)
 

@@ -33,7 +33,7 @@ def races(monkeypatch):
 
     monkeypatch.setattr(timing, "measure", measure)
     monkeypatch.setattr(probe, "run", lambda isa: probe.Outcome({}, ""))
-    monkeypatch.setattr(configs, "candidates", lambda problem: [configs.default(problem), rival(problem)])
+    monkeypatch.setattr(configs, "candidates", lambda problem, _: [configs.default(problem), rival(problem)])
     yield held
     tuning.client._tuner.cache_clear()
     tuning.client._contenders.cache_clear()

@@ -121,6 +121,15 @@ def test_only_a_provisional_result_is_tried_again_and_at_most_daily(probes, monk
     assert found == counts
 
 
+def test_a_process_with_twice_the_threads_probes_again(probes, monkeypatch):
+    counts = []
+    for threads in (1, 1, 4, 6, 1):
+        monkeypatch.setattr(preferences, "get_num_threads", lambda threads=threads: threads)
+        in_new_process()
+        counts.append(probes.count)
+    assert counts == [1, 1, 2, 2, 2]
+
+
 def test_an_interrupted_probe_is_run_again(probes, monkeypatch):
     def interrupt(isa):
         raise KeyboardInterrupt
@@ -187,3 +196,32 @@ def test_a_probe_that_runs_out_of_time_compiles_nothing_more(monkeypatch):
     monkeypatch.setattr(probe, "_BUSY_SHARE", float("inf"))
     monkeypatch.setattr(probe, "Plan", None)
     assert RUN(trusted_isa()) == probe.Outcome({}, "time ran out")
+
+
+def test_little_memory_or_a_failure_leaves_the_defaults(monkeypatch):
+    def refuse(**_):
+        raise PermissionError("no statistics")
+
+    monkeypatch.setattr(probe.psutil, "cpu_times", refuse)
+    assert RUN(trusted_isa()) == probe.Outcome({}, "it failed: no statistics")
+    monkeypatch.setattr(probe.machine, "available_memory", lambda: 200 << 20)
+    assert RUN(trusted_isa()) == probe.Outcome({}, "there was too little memory")
+
+
+FORK_AFTER_THE_PROBE = """
+import os, signal, torch, qbench
+from qbench._backends.cpu import probe
+from qbench_kernels.cpu.trust import trusted_isa
+qbench.set_num_threads(2), torch.set_num_threads(2)
+probe._SECONDS, probe._CASES = 600, dict([next(iter(probe._CASES.items()))])
+assert probe.run(trusted_isa()).chosen
+if not os.fork():
+    signal.alarm(60)
+    os._exit(int(torch.ones(1 << 22).sum() != 1 << 22))
+assert os.wait()[1] == 0
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_torch_works_in_a_child_that_is_forked_after_the_probe():
+    assert subprocess.run([sys.executable, "-c", FORK_AFTER_THE_PROBE]).returncode == 0

@@ -15,6 +15,7 @@ import llvmlite
 from qbench.tune import _cache, _checksum, _key, _tuner
 from qbench_kernels import cache, codegen, formats, locks
 from qbench_kernels.codegen.isa.base import Isa
+from qbench_kernels.codegen.threads import get_num_threads
 from qbench_kernels.cpu import configs
 from qbench_kernels.cpu.configs import Choice, Work
 from qbench_kernels.files import atomic_write
@@ -28,10 +29,14 @@ class Preferences:
     chosen: dict[Work, Choice] = dataclasses.field(default_factory=dict)
     probed_at: float = 0  # seconds since the epoch, or zero for never
     doubt: str = ""  # why they are provisional, or why there was no probe
+    threads: int = 0
 
     @property
     def is_due(self) -> bool:
-        return not self.probed_at or (bool(self.doubt) and abs(time.time() - self.probed_at) > _RETRY_SECONDS)
+        """A worker with a thread or two must not decide for a process that has the whole machine."""
+        if not self.probed_at or get_num_threads() >= 2 * self.threads:
+            return True
+        return bool(self.doubt) and abs(time.time() - self.probed_at) > _RETRY_SECONDS
 
 
 def preferences(isa: Isa) -> Preferences:
@@ -65,25 +70,27 @@ def _probe(path: Path, isa: Isa) -> Preferences | str:
                 return stored
             _write(path, stored)  # a result that cannot be kept would cost every process its time
             outcome = probe.run(isa)
-            _write(path, found := Preferences(outcome.chosen, time.time(), outcome.doubt))
+            _write(path, found := Preferences(outcome.chosen, time.time(), outcome.doubt, get_num_threads()))
             return found
     except filelock.Timeout:
         return "another process is probing"
     except (OSError, NotImplementedError):  # the latter is from a file system without locks
         return "the cache cannot be written"
-    except MemoryError:
-        return "there is too little memory"
 
 
 def _read(path: Path, isa: Isa) -> Preferences:
     """A file that is missing or damaged reads as no probe at all."""
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+    with contextlib.suppress(
+        OSError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError
+    ):
         document = json.loads(path.read_bytes())
         chosen = {
             Work(work): {str(choice): choice for choice in configs.choices(isa, Work(work))}[name]
             for work, name in document["chosen"].items()
         }
-        return Preferences(chosen, float(document["probed_at"]), str(document["doubt"]))
+        return Preferences(
+            chosen, float(document["probed_at"]), str(document["doubt"]), int(document["threads"])
+        )
     return Preferences()
 
 

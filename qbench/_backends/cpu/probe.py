@@ -8,6 +8,7 @@ import itertools
 import statistics
 import time
 from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -23,8 +24,8 @@ from qbench_kernels.cpu.plan import Plan, Problem
 from qbench_kernels.cpu.product import Product
 from qbench_kernels.formats import BY_NAME
 
-_SECONDS = 1.7  # after which nothing more is compiled, so that all ends within two
-_RACE_SECONDS = 0.06
+_SECONDS = 1.6  # after which nothing more is compiled, so that all ends within two
+_RACE_SECONDS = 0.05
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 25
 _LEAD = 1.02  # that a rival needs over the first choice, in three rounds of four
 _BUSY_SHARE = 0.2  # of the cores, taken by other processes
@@ -33,6 +34,7 @@ _WIDE_SPREAD = 0.15
 _COLUMNS = 4096
 _LOUD_SPACING = 171  # columns, about as in trained models
 _POOL_CACHES, _MOST_BYTES = 4, 256 << 20  # the weights fill so many last-level caches
+_SPARE_BYTES, _STACK_BYTES = 256 << 20, 8 << 20  # LLVM and OpenMP end the process if they run out
 _EVERY_BYTE = 0x21  # as a scale it is a normal number, and no other value changes the speed
 # For each class: a format, a batch, and a thread's rows. The most to be gained comes first.
 _CASES = {
@@ -52,20 +54,34 @@ class Outcome:
 
 
 def run(isa: Isa) -> Outcome:
-    deadline, neighbours, weights = time.perf_counter() + _SECONDS, _Neighbours(), _ColdWeights()
+    """In a thread of its own, whose OpenMP pool ends with it. One that stayed would hang a forked torch."""
+    pool_bytes = min(_POOL_CACHES * machine.last_level_cache_bytes(), _MOST_BYTES)
+    if machine.available_memory() < pool_bytes + _SPARE_BYTES + _STACK_BYTES * get_num_threads():
+        return Outcome({}, "there was too little memory")
+    try:
+        # Emitting code makes many objects, and a full collection can take a tenth of the time that there is.
+        with timing.no_garbage_collection(), ThreadPoolExecutor(2) as threads:
+            weights = threads.submit(_ColdWeights, pool_bytes)  # while the first kernels compile
+            return threads.submit(_race_all, isa, pool_bytes, weights).result()
+    except (OSError, MemoryError, RuntimeError) as error:  # the last is for a thread that cannot start
+        return Outcome({}, f"it failed: {error}")
+
+
+def _race_all(isa: Isa, pool_bytes: int, weights: Future[_ColdWeights]) -> Outcome:
+    deadline, neighbours = time.perf_counter() + _SECONDS, _Neighbours()
     chosen: dict[Work, Choice] = {}
     spreads, is_complete = [], True
     for work, (name, tokens, rows) in _CASES.items():
         layout, threads = layout_for(BY_NAME[name].scheme, isa.lanes), get_num_threads()
         row_bytes = _COLUMNS // layout.scheme.block_size * layout.record_bytes // isa.lanes
-        rows = min(rows * threads, weights.nbytes // 4 // row_bytes)
+        rows = min(rows * threads, pool_bytes // 4 // row_bytes)
         problem = Problem(isa, layout, "int8", rows, _COLUMNS, tokens, threads)
         entrants = _entrants(isa, work, chosen)
         in_time = itertools.takewhile(lambda _: time.perf_counter() < deadline, entrants)
         products = {choice: Product(Plan(problem, configs.configure(problem, choice))) for choice in in_time}
         is_complete &= len(products) == len(entrants)
         if len(products) > 1:
-            timings = _race(products, problem, weights)
+            timings = _race(products, problem, weights.result())
             chosen[work] = _best(timings)
             spreads.append(timings[chosen[work]].spread)
     is_busy = neighbours.share() > _BUSY_SHARE or statistics.median(spreads or [0]) > _WIDE_SPREAD
@@ -114,15 +130,12 @@ def _best(timings: Mapping[Choice, timing.Timing]) -> Choice:
 class _ColdWeights:
     """Each call gets the next part of a pool that no cache can hold, as a model's layers do."""
 
-    def __init__(self) -> None:
-        self.nbytes = min(
-            _POOL_CACHES * machine.last_level_cache_bytes(), _MOST_BYTES, machine.available_memory() // 4
-        )
-        self._pool, self._used = memory.zeros(self.nbytes), 0
+    def __init__(self, nbytes: int) -> None:
+        self._pool, self._used = memory.zeros(nbytes), 0
         self._pool.fill(_EVERY_BYTE)
 
     def take(self, nbytes: int) -> int:
-        start = self._used if self._used + nbytes <= self.nbytes else 0
+        start = self._used if self._used + nbytes <= self._pool.nbytes else 0
         self._used = start + nbytes
         return memory.address(self._pool) + start
 

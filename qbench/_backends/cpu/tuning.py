@@ -20,17 +20,13 @@ class _CpuClient(MatmulClient):
     most_tokens = 512
 
     def default(self, problem: Problem) -> Config:
-        return configs.default(
-            problem, preferences(problem.isa).chosen if problem.precision == "int8" else None
-        )
+        return configs.default(problem, _chosen(problem))
 
     def rivals(self, problem: Problem) -> dict[str, Config]:
         def name(config: Config) -> str:
             return " ".join(f"{field}={value}" for field, value in dataclasses.asdict(config).items())
 
-        return {
-            name(config): config for config in configs.candidates(problem) if config != self.default(problem)
-        }
+        return {name(config): config for config in configs.candidates(problem, _chosen(problem))[1:]}
 
     def trial(self, problem: Problem) -> tuple[Any, ...]:
         from qbench._backends.cpu.trial import Trial  # an untuned call need not import all that measures
@@ -51,6 +47,10 @@ class _CpuClient(MatmulClient):
 
 
 client = _CpuClient()
+
+
+def _chosen(problem: Problem) -> configs.Choices:
+    return preferences(problem.isa).chosen if problem.precision == "int8" else {}
 
 
 def is_outdated(winner: Winner) -> bool:
