@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 from qbench_kernels.codegen.isa.base import Isa
 from qbench_kernels.codegen.vector import CACHE_LINE
-from qbench_kernels.cpu import arithmetic, operands
+from qbench_kernels.cpu import operands
 from qbench_kernels.cpu.activations import BLOCK
 from qbench_kernels.cpu.plan import Config, Problem, arithmetic_of
 
@@ -76,11 +76,13 @@ def choices(isa: Isa, work: Work) -> list[Choice]:
     if work is Work.FEW:
         return _one_pass(isa, 4, 2, 4, 1) if has_room else _one_pass(isa, 4, 2)
     if work is Work.SEVERAL:
-        return _one_pass(isa, 8, 1, 2) if has_room else [Choice(2, 4), *_one_pass(isa, 8, 1)]
+        return _one_pass(isa, 8, 1, 2) if has_room else _one_pass(isa, 8, 1)
     first, second = ((3, 4), (2, 6)) if is_wide else ((2, 4), (3, 4)) if has_room else ((2, 4), (2, 5))
     if work is Work.DOZENS:
         return [Choice(*first), Choice(*first, True), *[Choice(*second)] * has_room]
-    return [Choice(*first, True), Choice(*second, True), *[Choice(*first)] * has_room]
+    if isa.accumulator_bits == 16:  # its products need registers too, and a larger tile spills 8-bit codes
+        return [Choice(*first, True), Choice(*first)]
+    return [Choice(*first, True), Choice(*second, True), Choice(*first)]
 
 
 def _one_pass(isa: Isa, tokens: int, *panels: int) -> list[Choice]:
@@ -93,14 +95,10 @@ def default(problem: Problem, chosen: Choices | None = None) -> Config:
     if problem.precision == "float":
         return configure(problem, _float_choices(problem)[0])
     work = Work.of(problem)
-    known = choices(problem.isa, work)
-    choice = (chosen or {}).get(work, known[0])
+    choice = (chosen or {}).get(work) or choices(problem.isa, work)[0]
     if work.is_one_token:
         is_cached = problem.rows * problem.cols < _CACHED_WEIGHTS
         return configure(problem, replace(choice, prefetch=0) if is_cached else choice)
-    if work is not Work.FEW and arithmetic.derive(problem.layout.scheme, problem.isa).moves_sign:
-        # Its weights take two registers each, with and without their signs, so a larger tile would spill.
-        choice = min(known, key=lambda each: each.panels * (each.tokens + 2))
     if work in (Work.DOZENS, Work.MANY):
         if problem.layout.scheme.codes.bits == 8 and problem.isa.vector_bytes >= CACHE_LINE:
             choice = _WIDE_BYTES

@@ -118,8 +118,10 @@ class _Kernel:
 
     def _starts(self, record: Value, run: Value) -> dict[int, Value]:
         """Each token's first value for an accumulator, unless that is zero."""
-        at, tokens = record + run * 4 + self.record.starts_at, range(self._tile.tokens)
-        return {t: self._isa.broadcast_one(self._of(at, t), I32) for t in tokens if self.record.zero_point}
+        if not self.record.zero_point:
+            return {}
+        at = (record + run * 4).opaque() + self.record.starts_at
+        return {t: self._isa.broadcast_one(self._of(at, t), I32) for t in range(self._tile.tokens)}
 
     def _add_run(
         self,
@@ -169,11 +171,12 @@ class _Kernel:
                 for p, panel in list(enumerate(panels))[first : first + together]
             }
             # Or LLVM keeps every token's sums of codes from the panels before, and spills them.
-            sums_at = (record.opaque() if first else record) + block * sums_bytes + self.record.sums_at
+            sums_at = (record + block * sums_bytes).opaque() if sums_bytes else record
             for t in range(tile.tokens):
                 kind = F32 if self.record.sums_are_floats else I32
                 x_sums = [
-                    isa.broadcast_one(self._of(sums_at, t) + at, kind) for at in range(0, sums_bytes, 4)
+                    isa.broadcast_one(self._of(sums_at, t) + self.record.sums_at + at, kind)
+                    for at in range(0, sums_bytes, 4)
                 ]
                 for p, (scale, low, pairs) in held.items():
                     whole = sums[t, p] if self._plan.in_floats else sums[t, p].to(F32)

@@ -140,7 +140,6 @@ def test_the_format_and_the_size_amend_the_choice():
     assert default("q6_k", 12).unpack and default("q4_k", 24).unpack and not default("q4_k", 12).unpack
     avx2 = isa.known()["avx2"]
     assert default("q8_0", 512, target=avx2).unpack
-    assert (default("q4_0", 8, target=avx2).panels, default("iq4_xs", 8, target=avx2).panels) == (2, 1)
 
 
 @pytest.mark.parametrize("target", isa.known().values(), ids=lambda target: target.name)
