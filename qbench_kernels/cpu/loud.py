@@ -210,7 +210,8 @@ def multiply_loud(
                 column = _Column(isa, layout, rows + index)
                 value, totals = isa.broadcast_one(entry, F32), totals_at + token * _TOKEN_UNIT
                 if method.prefetches:
-                    prefetch_panels(lines.take(CACHE_LINE), panel_stride, panels)
+                    prefetch_panels(lines.get(), panel_stride, panels)
+                    lines.advance(CACHE_LINE)
                 for panel, reader in enumerate(readers):
                     total = totals + panel * isa.vector_bytes
                     total.store(isa.fma(reader.at(column), value, total.load(isa.floats)))

@@ -29,7 +29,7 @@ def int8_microkernel(f: Function, isa: Isa, layout: Layout, tile: Tile, *, sweep
         streams, records = [Pointer(stream) for stream in cursor.streams], Pointer(x)
         with f.range(given.columns, step=BLOCK) as column:
             cursor.prefetch_for_block(layout.strip_size)
-            record = records.take(given.x_stride)
+            record = records.get()
             if block_size == BLOCK:
                 kernel.add_to_totals(
                     totals, record, kernel.multiply(cursor, streams, record, column.like(0), None)
@@ -40,6 +40,7 @@ def int8_microkernel(f: Function, isa: Isa, layout: Layout, tile: Tile, *, sweep
                     for cell, part in kernel.multiply(cursor, streams, record, block, parts):
                         parts[cell] = part
                 kernel.add_to_totals(totals, record, ((cell, parts[cell]) for cell in tile.cells))
+            records.advance(given.x_stride)
 
 
 class _Running:
@@ -84,13 +85,9 @@ class _Kernel:
         isa, layout, plan, cells = self._isa, self._layout, self._plan, self._tile.cells
         panels: Sequence[UnpackedInts]
         if self._tile.unpacked:
-            panels = [
-                UnpackedInts(isa, layout, plan, s.take(unpacked_int_bytes(isa, layout, plan)))
-                for s in streams
-            ]
+            panels = [UnpackedInts(isa, layout, plan, stream.get()) for stream in streams]
         else:
-            packed = [PackedRecord(isa, layout, stream.take(layout.record_bytes)) for stream in streams]
-            panels = [IntOperands(isa, layout, plan, each) for each in packed]
+            panels = [IntOperands(isa, layout, plan, PackedRecord(isa, layout, s.get())) for s in streams]
         zero = self._f.constant(isa.floats if plan.in_floats else isa.ints, 0)
         starts = self._starts(record, block.like(0)) if plan.folds else {}
         firsts = {cell: starts.get(cell[0], zero) for cell in cells}
@@ -99,7 +96,11 @@ class _Kernel:
             cursor.prefetch_for_strip()
             for first in range(0, layout.strip_size, plan.run):
                 self._add_run(sums, panels, record, block * layout.strips + strip, strip, first)
-        return self._scaled(sums, panels, record, block, parts)
+        yield from self._scaled(sums, panels, record, block, parts)
+        for stream in streams:
+            stream.advance(
+                unpacked_int_bytes(isa, layout, plan) if self._tile.unpacked else layout.record_bytes
+            )
 
     def add_to_totals(
         self, totals: dict[Cell, Value], record: Value, parts: Iterator[tuple[Cell, Value]]

@@ -80,13 +80,15 @@ class Cursor:
 
     def prefetch_for_strip(self) -> None:
         if self._tile.strip_lines:
-            first = self._upcoming.take(self.given.pace)
+            first = self._upcoming.get()
             prefetch_panels(first, self.given.upcoming_stride, self._tile.panels, self._tile.strip_lines)
+            self._upcoming.advance(self.given.pace)
 
     def prefetch_for_block(self, strip_size: int) -> None:
         """Where a strip's share is a small part of a line, those of a block of activations go together."""
         if not self._tile.strip_lines:
-            first = self._upcoming.take(self.given.pace * (BLOCK // strip_size))
+            first = self._upcoming.get()
+            self._upcoming.advance(self.given.pace * (BLOCK // strip_size))
             with self._f.range(self._upcoming.get(), start=first, step=CACHE_LINE) as line:
                 prefetch_panels(line, self.given.upcoming_stride, self._tile.panels)
 
@@ -94,7 +96,8 @@ class Cursor:
 def prefetch_panels(address: Value, stride: Value, panels: int, lines: int = 1) -> None:
     """Into the second level, which can wait for many more lines at once than the first."""
     for panel in range(panels):
-        address = (address + stride).opaque() if panel else address
+        if panel:  # an odd one is reached with the stride as an index
+            address = address + stride if panel % 2 else (address + stride).opaque()
         for line in range(lines):
             (address + line * CACHE_LINE).prefetch(level=2)
 
@@ -102,7 +105,6 @@ def prefetch_panels(address: Value, stride: Value, panels: int, lines: int = 1) 
 class Pointer(Variable):
     """An address that moves on by itself, which spares a loop from working it out of its index."""
 
-    def take(self, nbytes: Value | int) -> Value:
-        here = self.get().opaque()
-        self.set(here + nbytes)
-        return here
+    def advance(self, nbytes: Value | int) -> None:
+        """After its last use, so that LLVM needs no copy of it."""
+        self.set((self.get() + nbytes).opaque())
