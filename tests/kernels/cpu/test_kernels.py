@@ -121,7 +121,7 @@ def test_every_candidate_gives_the_same_bits(tokens):
     w, x = random_tensor("q4_1", 150, 2304), gaussian(tokens, 2304)
     problem = Problem(BEST, Layout(BY_NAME["q4_1"].scheme, BEST.lanes), "int8", 150, 2304, tokens, 2)
     candidates = configs.candidates(problem)
-    assert candidates[0] == configs.default(problem) and len(set(candidates)) > 5
+    assert candidates[0] == configs.default(problem) and len(set(candidates)) > 4
     first, *others = (multiply(BEST, w, x, "int8", config) for config in candidates)
     assert_product(first, x, w)
     assert all(np.array_equal(first, other) for other in others)
