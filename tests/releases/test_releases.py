@@ -13,6 +13,7 @@ import pytest
 import torch
 import typer
 from torch import nn
+from transformers import AutoModelForCausalLM
 
 import qbench
 from qbench import bench, cli, tune
@@ -22,7 +23,17 @@ from qbench.nn import QLinear, load_gguf, quantize_module
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/api.json"))
 IDS = torch.tensor([[5, 61, 17, 0, 99, 30]])
 
-pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+
+@pytest.fixture(params=RELEASES, ids=lambda path: path.name)
+def release(request):
+    return request.param
+
+
+def stored(*patterns):
+    """For a kind of file that not every release wrote."""
+    paths = [path for release in RELEASES for pattern in patterns for path in sorted(release.glob(pattern))]
+    assert paths
+    return pytest.mark.parametrize("path", paths, ids=lambda path: f"{path.parent.name}/{path.name}")
 
 
 def assert_output(model, release, name):
@@ -97,22 +108,62 @@ def test_a_gguf_file_and_the_state_of_its_model(release, name):
     assert_output(model, release, name)
 
 
+@stored("pretrained*")
+def test_a_pretrained_model_in_a_folder_or_whole(path, caplog):
+    load = (
+        AutoModelForCausalLM.from_pretrained
+        if path.is_dir()
+        else functools.partial(torch.load, weights_only=False)
+    )
+    with caplog.at_level("INFO", "qbench.nn"):
+        assert_output(load(path), path.parent, "pretrained")
+    assert "LlamaForCausalLM runs natively" in caplog.messages
+
+
+@stored("adapted.pt")
+def test_a_model_with_an_adapter(path):
+    model = torch.load(path, weights_only=False)
+    assert_output(model, path.parent, "adapted")
+    assert_output(pickle.loads(pickle.dumps(model)), path.parent, "adapted")
+
+
+@stored("embedder.pt")
+def test_an_embedder(path):
+    model = torch.load(path, weights_only=False)
+    assert_output(lambda ids: model(ids % model.config.vocab_size).pooler_output, path.parent, "embedder")
+
+
+@stored("tokenizer.pickle")
+def test_a_tokenizer(path):
+    tokenizer, text = pickle.loads(path.read_bytes()), "the naïve 猫\n"
+    assert tokenizer.decode(tokenizer.encode(text), skip_special_tokens=True) == text
+    assert pickle.loads(pickle.dumps(tokenizer)).encode(text) == tokenizer.encode(text)
+
+
+@stored("perplexity.json", "throughput.json")
+def test_a_stored_run_of_a_model(path, capsys):
+    assert_run_opens(path, ".gguf", capsys)
+
+
 def test_a_stored_run(release, capsys):
-    path = release / "run.json"
+    assert_run_opens(release / "run.json", "q4_0", capsys)
+
+
+def assert_run_opens(path, word, capsys):
     runs = [each for each in json.loads(path.read_text())["benchmarks"] if each["run_type"] == "iteration"]
     timed = [entry for entry in reading.read(path).entries if entry.timing]
     assert sum(len(entry.timing.samples) for entry in timed) == len(runs)
     for arguments in (["show", path], ["compare", path, path]):
         with pytest.raises(SystemExit) as ended:
             cli.main(list(map(str, arguments)))
-        assert not ended.value.code and "q4_0" in capsys.readouterr().out
+        assert not ended.value.code and word in capsys.readouterr().out
 
 
 def test_a_tuning_cache(release, tmp_path, monkeypatch):
     monkeypatch.setenv("QBENCH_CACHE_DIR", str(tmp_path))
     (file,) = shutil.copytree(release / "tuning", tmp_path / "tuning").iterdir()
-    stored = json.loads(file.read_text())["winners"]
-    assert [vars(each) | {"bucket": list(each.bucket)} for each in tune.winners()] == stored
+    winners = json.loads(file.read_text())["winners"]
+    assert [vars(each) | {"bucket": list(each.bucket)} for each in tune.winners()] == winners
 
 
 def test_a_file_of_benchmarks(release):
