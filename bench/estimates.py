@@ -36,7 +36,7 @@ def block_trace(assembly: str, block_size: int) -> list[str]:
     trace = []
     for block in listing.blocks(assembly):
         depths = re.findall(r"Depth=(\d)$", block.partition("\n\t")[0].split("Child Loop")[0], re.M)
-        if depths and re.search(r"%[xyz]mm|\b[qv]\d+\b", block):
+        if depths and listing.uses_vectors(block):
             lines = [line for line in block.splitlines() if re.match(r"\t[a-z{]", line)]
             trace += lines * repeats[int(depths[-1]) - 1]
     return trace

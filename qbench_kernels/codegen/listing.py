@@ -26,6 +26,10 @@ def without_pins(assembly: str) -> str:
     return _PIN.sub("", assembly)
 
 
+def uses_vectors(assembly: str) -> bool:
+    return bool(_VECTOR.search(assembly))
+
+
 def blocks(assembly: str) -> list[str]:
     """Its basic blocks, each with the comments that say which loops it is in."""
     return _BLOCK_START.split(assembly)
@@ -42,7 +46,7 @@ def inner_loop(assembly: str) -> Loop:
         spills, reloads = (sum(word in operands for _, operands in found) for word in ("Spill", "Reload"))
         loops[name] = Loop(label, Counter(mnemonic for mnemonic, _ in found), spills, reloads)
         children[name] = set(re.findall(r"Child Loop (\w+)", header))
-        if not children[name] and not any(_VECTOR.search(operands) for _, operands in found):
+        if not children[name] and not any(uses_vectors(operands) for _, operands in found):
             scalar.add(name)
     inner = (loop for name, loop in loops.items() if children[name] <= scalar)
     return max(inner, key=lambda loop: loop.instructions.total())

@@ -116,12 +116,11 @@ class Plan:
         _split_work(nest, problem, config, tile_count, experts)
 
         self.item_tokens: int = nest.item_tiles * max(tokens for tokens, count in tiles if count)
-        assert self.item_tokens * config.panels * self.isa.vector_bytes <= loud.MOST_TOTALS_BYTES
+        totals_bytes = self.item_tokens * config.panels * self.isa.vector_bytes  # of a band
+        assert totals_bytes <= loud.MOST_TOTALS_BYTES
         bands = nest.item_bands if nest.chunk < nest.columns else 1
         nest.totals_at = in_lines(nest.tile_panels * (nest.span >> nest.block_shift) * nest.unpacked_bytes)
-        nest.buckets_at = nest.totals_at + in_lines(
-            bands * self.item_tokens * nest.tile_panels * self.isa.vector_bytes
-        )
+        nest.buckets_at = nest.totals_at + in_lines(bands * totals_bytes)
         blocks, has_lists = _ceil_div(problem.cols, 1 << nest.record_shift), bool(nest.loud)
         self.scratch_bytes: int = nest.buckets_at + has_lists * blocks * loud.bucket_bytes(self.item_tokens)
         self.bytes_per_token: int = blocks * nest.record_bytes + has_lists * activations.list_bytes(
