@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from qbench._errors import import_for_models
+from qbench._families.tokens import chat
 from qbench._families.tokens.vocabulary import Vocabulary
-from qbench.nn import _chat
 
 _transformers = import_for_models("transformers")
 _Backend = _transformers.PreTrainedTokenizerFast
@@ -14,7 +14,7 @@ _Backend = _transformers.PreTrainedTokenizerFast
 
 # `save_pretrained` writes the class's name, and by this one `AutoTokenizer` finds the base class.
 class TokenizersBackend(_Backend):  # type: ignore[misc, valid-type]
-    apply_chat_template = _chat.bounded(_Backend.apply_chat_template)
+    apply_chat_template = chat.bounded(_Backend.apply_chat_template, _transformers.utils.get_json_schema)
 
     @classmethod
     def around(cls, backend: Any, vocabulary: Vocabulary, *, name_or_path: str) -> TokenizersBackend:

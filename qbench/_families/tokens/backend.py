@@ -9,10 +9,10 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from qbench._families.tokens.pre_tokenizers import SPACE, PreTokenizer
+from qbench._families.tokens.special import TokenType
 from qbench._families.tokens.vocabulary import Vocabulary
 
 _MATCHED = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)  # in the text, before all else

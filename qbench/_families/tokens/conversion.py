@@ -9,11 +9,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
-from gguf import TokenType
 
 from qbench._families.tokens.pre_tokenizers import SPACE
 from qbench._families.tokens.recognition import pre_tokenizer_name
-from qbench._families.tokens.special import ALL_ENDS, END_TEXTS, PREFIX, ROLES
+from qbench._families.tokens.special import ALL_ENDS, END_TEXTS, PREFIX, ROLES, TokenType
 from qbench._families.tokens.vocabulary import TEMPLATE
 
 PADDING_SCORE = -10000.0

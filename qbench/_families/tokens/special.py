@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
-from gguf import TokenType
 
 PREFIX = "tokenizer.ggml."
 # From transformers' word for a role to GGUF's, whose spelling of "separator" is its own.
@@ -53,6 +53,17 @@ _HARMONY = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>")  # which
 _FLINT_ENDS = ("<|user|>", "<|observation|>")
 _HTML_SIGNS = ("<|tool_response>", '<rfl:parameter name="')  # where one is a token, </s> is an HTML tag
 _TEXTS = {*END_TEXTS, *_HARMONY, *_FLINT_ENDS, *_HTML_SIGNS, *(t for ts in _INFILL.values() for t in ts)}
+
+
+class TokenType(IntEnum):
+    """GGUF's numbers. The `gguf` package has them too, but is slow to import."""
+
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
 
 
 class SpecialTokens:

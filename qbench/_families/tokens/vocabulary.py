@@ -9,10 +9,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from gguf import TokenType
 
 from qbench._families.tokens.pre_tokenizers import ALWAYS_BOS, PRE_TOKENIZERS, PreTokenizer
-from qbench._families.tokens.special import PREFIX, SpecialTokens
+from qbench._families.tokens.special import PREFIX, SpecialTokens, TokenType
 
 TEMPLATE = "tokenizer.chat_template"
 _MODELS = ("llama", "gpt2", "gemma4", "bert", "t5")
@@ -78,6 +77,12 @@ class Vocabulary:
 
     def of_types(self, *types: TokenType) -> list[int]:
         return np.flatnonzero(np.isin(self.types, types)).tolist()
+
+    def named_roles(self) -> dict[str, int]:
+        """As transformers and chat templates name them. The end token pads if no other does."""
+        roles = {"pad": self.roles["eos"]} if "eos" in self.roles else {}
+        roles |= self.roles | ({"cls": self.roles["bos"]} if self.model == "bert" else {})
+        return {f"{role}_token": at for role, at in roles.items()}
 
     def strips(self, token: str) -> dict[str, bool]:
         """Whether a special token takes the blanks beside it. llama.cpp tells by the model's names."""
