@@ -22,11 +22,11 @@ import torch
 from divergence import CALIBRATION_CONTEXT, CALIBRATION_WINDOWS, mean_text, print_row, ratio_text
 from gguf_perplexity import load, log_probabilities
 
+from qbench._evaluate.models import use_threads
 from qbench._quantizer.pipeline import open_source
 from qbench._quantizer.text import calibration_windows, consecutive_chunks
 from qbench.cli.options import parse_list
 from qbench.nn import load_tokenizer
-from qbench.nn._text import use_threads
 
 QBENCH = (sys.executable, "-m", "qbench")
 OUT = object()  # stands for the file that a command writes

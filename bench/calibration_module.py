@@ -22,9 +22,11 @@ import torch
 from divergence import CALIBRATION_CONTEXT, mean_text, print_row, ratio_text
 from gguf_perplexity import SKIPPED
 
+from qbench._calibration.chunks import chunks_of
+from qbench._evaluate.models import open_model, use_threads
 from qbench.cli.options import parse_list
-from qbench.nn import _kinds, _text, quantize_module
-from qbench.nn._scoring import chunks_of
+from qbench.nn import quantize_module
+from qbench.nn._modules import kinds
 from qbench.peers import ggml
 from qbench_kernels.files import atomic_write
 
@@ -62,7 +64,7 @@ def importances(model: Any, batches: list[torch.Tensor], path: Path) -> dict[str
             sums[name] += inputs[0].flatten(0, -2).square().sum(0).double().numpy()
 
         for name, layer in (watched := copy.deepcopy(model)).named_modules():
-            if _kinds.is_layer(layer) and not isinstance(layer, torch.nn.Embedding):
+            if kinds.is_layer(layer) and not isinstance(layer, torch.nn.Embedding):
                 layer.register_forward_pre_hook(functools.partial(collect, name))
         for batch in batches:
             watched(batch, use_cache=False)
@@ -77,7 +79,7 @@ def rounded_by_ggml(model: Any, format: str, layers: list[str], importance: dict
     for name in sorted(layers, key=lambda name: name not in importance):
         if id((layer := model.get_submodule(name)).weight) not in done:
             done.add(id(layer.weight))
-            (matrix,) = _kinds.matrices(layer, "weight")
+            (matrix,) = kinds.matrices(layer, "weight")
             raw = ggml.quantize(matrix.numpy(), format, importance.get(name))
             matrix.copy_(torch.from_numpy(ggml.dequantize(raw, format)))
     return model
@@ -91,8 +93,8 @@ def main() -> None:
     parser.add_argument("--embeddings", action="store_true", help="also the token table and the output layer")
     divergence.add_options(parser)
     arguments = parser.parse_args()
-    _text.use_threads(arguments.threads)
-    model, tokenizer = _text.open_model(arguments.model, "float", "cpu")
+    use_threads(arguments.threads)
+    model, tokenizer = open_model(arguments.model, "float", "cpu")
     home = divergence.model_folder(arguments.work, arguments.model) / "module"
     home.mkdir(exist_ok=True)
 
@@ -109,7 +111,7 @@ def main() -> None:
     is_chosen = {
         name: arguments.embeddings if layer in ends else not isinstance(layer, torch.nn.Embedding)
         for name, layer in model.named_modules()
-        if _kinds.is_layer(layer)
+        if kinds.is_layer(layer)
     }
     layers, skipped = ([name for name in is_chosen if is_chosen[name] == flag] for flag in (True, False))
 

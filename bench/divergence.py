@@ -15,8 +15,7 @@ import numpy as np
 import torch
 from gguf_perplexity import CONTEXT, SKIPPED
 
-from qbench.nn._scoring import chunks_of
-from qbench.nn._text import read_text
+from qbench._calibration.chunks import chunks_of, read_text
 from qbench_kernels.files import atomic_write
 
 CALIBRATION_WINDOWS, CALIBRATION_CONTEXT = 32, 512  # as `qbench quantize --calibrate` takes by default

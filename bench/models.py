@@ -19,8 +19,10 @@ import torch
 import transformers
 
 import qbench
+from qbench._calibration.chunks import chunks_of
+from qbench._evaluate import scoring
 from qbench.cli import output
-from qbench.nn import QEmbedding, QLinear, _scoring, load_gguf, load_tokenizer
+from qbench.nn import QEmbedding, QLinear, load_gguf, load_tokenizer
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
@@ -65,8 +67,8 @@ def int8(arguments: argparse.Namespace) -> None:
     models = [load_gguf(arguments.model, precision=precision) for precision in ("int8", "float")]
     for name, text in texts.items():
         scores = [
-            _scoring.score(chunk, *(_scoring.predict(model, chunk) for model in models))
-            for chunk in _scoring.chunks_of(tokenizer, text, context=512, most=4)
+            scoring.score(chunk, *(scoring.predict(model, chunk) for model in models))
+            for chunk in chunks_of(tokenizer, text, context=512, most=4)
         ]
         *_, divergence, agreement = torch.cat(scores, 1).mean(1).tolist()
         rows.append((name, f"{divergence:.4f}", f"{agreement:.1%}"))

@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 
 import qbench
-import qbench.nn._file_tokenizer  # so that importing transformers is not timed
+import qbench.nn._gguf.file_tokenizer  # so that importing transformers is not timed
 from qbench._families.tokens import special_ids
 from qbench.nn import load_tokenizer
 

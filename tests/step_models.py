@@ -8,7 +8,8 @@ import torch
 import transformers
 from torch import nn
 
-from qbench.nn import _generate, quantize_module
+from qbench.nn import quantize_module
+from qbench.nn._native import generate
 
 VOCABULARY, WINDOW, SHORT_CONTEXT = 96, 7, 24
 SLIDING, FULL = "sliding_attention", "full_attention"
@@ -127,7 +128,7 @@ def packed_model(name, precision="float", **settings):
 
 
 def native(model, precision="float") -> nn.Module:
-    _generate.attach(model := copy.deepcopy(model), precision)
+    generate.attach(model := copy.deepcopy(model), precision)
     return model
 
 

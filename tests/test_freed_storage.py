@@ -7,7 +7,7 @@ from oracle import random_tensor
 
 import qbench
 from qbench.nn import QEmbedding, QLinear, quantize_module
-from qbench.nn._model_layers import ScaledQLinear
+from qbench.nn._modules.model_layers import ScaledQLinear
 
 W = random_tensor("q4_0", 8, 64)
 EXPERTS = qbench.QTensor.from_bytes(W.to_bytes(), "q4_0", (2, 4, 64))

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from qbench.nn._kv_cache import buffer_for
-from qbench.nn._sampling import Sampler
-from qbench.nn._step import Step
+from qbench.nn._native.kv_cache import buffer_for
+from qbench.nn._native.sampling import Sampler
+from qbench.nn._native.step import Step
 from qbench.runtime._decoder import Tokens
 from qbench_kernels.attention.cache import Attention
 

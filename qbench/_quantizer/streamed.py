@@ -19,10 +19,10 @@ from qbench._families.parts import Part
 from qbench._quantizer.source import Source
 from qbench.gguf._lazy import LazyTensor
 from qbench.gguf._writer import row_chunks
-from qbench.nn._file_tensors import floats
-from qbench.nn._load import Builder
-from qbench.nn._model_layers import regrouped
-from qbench.nn._stand_ins import embedding_scale, replace
+from qbench.nn._gguf.file_tensors import floats
+from qbench.nn._gguf.load import Builder
+from qbench.nn._modules.model_layers import regrouped
+from qbench.nn._modules.stand_ins import embedding_scale, replace
 
 _LOOKUP_ELEMENTS = 1 << 18  # rows of a table that lie this close share a read, which may have to open a file
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from qbench import _families
+from qbench._calibration.chunks import chunks_of, read_text
 from qbench._errors import blaming
 from qbench._families.mixes import MIXES
 from qbench._families.parts import EMBEDDING
@@ -19,10 +20,8 @@ from qbench._families.settings import MetadataKeys
 from qbench._quantizer import pipeline
 from qbench._quantizer.sampling import sample_windows
 from qbench._quantizer.source import Source
-from qbench.nn._load import load_gguf
-from qbench.nn._scoring import chunks_of
-from qbench.nn._text import read_text
-from qbench.nn._tokenizer import tokenizer_from
+from qbench.nn._gguf.load import load_gguf
+from qbench.nn._gguf.tokenizer import tokenizer_from
 
 _MOST_WEIGHTS_AT_8_BITS = 3e9
 

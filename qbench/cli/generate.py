@@ -45,16 +45,18 @@ def generate(
     import torch
     import torch.distributed as dist
 
+    from qbench._evaluate.models import context_length, open_model, use_threads
+    from qbench._evaluate.scoring import check_finite
     from qbench.nn import _text, shard
 
-    _text.use_threads(threads)
+    use_threads(threads)
     start, is_sharded = time.perf_counter(), _text.is_under_torchrun()
     if is_sharded and device == "cuda":
         device = f"cuda:{os.environ['LOCAL_RANK']}"
-    model, tokenizer = _text.open_model(source, precision, device, stay_on_cpu=is_sharded)
+    model, tokenizer = open_model(source, precision, device, stay_on_cpu=is_sharded)
     ids = _text.encode_prompt(tokenizer, prompt, chat=chat)
-    if (room := _text.context_length(model) - len(ids)) < 1:
-        raise ValueError(f"the prompt's {len(ids)} tokens fill the context of {_text.context_length(model)}")
+    if (room := context_length(model) - len(ids)) < 1:
+        raise ValueError(f"the prompt's {len(ids)} tokens fill the context of {context_length(model)}")
     if max(ids) >= model.config.vocab_size:
         raise ValueError(f"the prompt has the token {max(ids)}, which the model's embedding lacks")
     seeds = [torch.seed() if seed is None else seed]
@@ -78,7 +80,7 @@ def generate(
             max_new_tokens=min(max_tokens, room),
             do_sample=bool(sampling),
             streamer=stream,
-            logits_processor=[lambda _, logits: _text.check_finite(logits)],
+            logits_processor=[lambda _, logits: check_finite(logits)],
             **sampling,
         )
     if is_sharded:

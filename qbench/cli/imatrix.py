@@ -41,12 +41,12 @@ def imatrix(
     out, text = expanded(out), expanded(text) if text else None
     target = checked_target(out)
     import_for_models("torch")
+    from qbench._evaluate.models import use_threads
     from qbench._quantizer.imatrix import write_imatrix
     from qbench._quantizer.importance import measure_importance
     from qbench._quantizer.pipeline import open_source
     from qbench._quantizer.resuming import folder_beside
     from qbench._quantizer.text import calibration_windows, consecutive_chunks
-    from qbench.nn._text import use_threads
 
     use_threads(threads)
     source = open_source(fetch_if_gguf(model), pre_tokenizer)

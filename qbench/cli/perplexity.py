@@ -13,8 +13,8 @@ from qbench.cli import options, output, recording, run
 from qbench.cli.generate import Device, Precision, Threads
 
 if TYPE_CHECKING:
+    from qbench._evaluate.comparison import Contender
     from qbench.bench.record import Entry
-    from qbench.nn._lineup import Contender
 
 # The lines for a single model: a label, the estimate's name, and its format.
 _LINES = (
@@ -50,16 +50,17 @@ def perplexity(
     outputs: recording.Outputs,
 ) -> None:
     """Report models' perplexity on a text, as llama.cpp does, and their KL divergence from a base model."""
+    from qbench._calibration.chunks import read_text
+    from qbench._evaluate.comparison import Lineup
+    from qbench._evaluate.models import use_threads
     from qbench._hub import expanded
     from qbench.bench.record import Record
-    from qbench.nn import _text
-    from qbench.nn._lineup import Lineup
 
     precision = options.parse_choices(precision, "--precision", ("int8", "float"))[0]
-    content, sources = _text.read_text(text), list(dict.fromkeys(sources))
+    content, sources = read_text(text), list(dict.fromkeys(sources))
     inputs = [text, *(expanded(each) for each in (*sources, base) if each)]
     outputs.check(*(Record({}, [], str(path)) for path in inputs))
-    _text.use_threads(threads)
+    use_threads(threads)
     lineup = Lineup(sources, base, precision, device)
     rows = lineup.chunks(content, context, chunks)
     setting = {

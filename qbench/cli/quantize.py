@@ -126,8 +126,8 @@ def quantize(
 
         @functools.cache
         def measurements() -> Measurements:
+            from qbench._evaluate.models import use_threads
             from qbench._quantizer.measured import Measurements
-            from qbench.nn._text import use_threads
 
             use_threads(threads)
             folder = stack.enter_context(resuming.folder_beside(target, resumes=not dry_run))

@@ -8,9 +8,9 @@ from typing import Any
 from torch import nn
 
 from qbench._checks import check_precision
-from qbench.nn._packing import encode, install
-from qbench.nn._plan import Plan
-from qbench.nn._pretrained import mark_packed
+from qbench.nn._packing.encoding import encode, install
+from qbench.nn._packing.plan import Plan
+from qbench.nn._transformers.pretrained import mark_packed
 
 
 def quantize_module(
@@ -38,7 +38,7 @@ def quantize_module(
     if calibration is None:
         packed = {id(getattr(at.module, at.name)): encode(at, chosen) for (at, *_), chosen in plan.chosen}
     else:
-        from qbench.nn._calibrated import calibrated  # it imports SciPy
+        from qbench.nn._packing.calibrated import calibrated  # it imports SciPy
 
         packed = calibrated(model, plan, calibration, precision)
     plan.warn()

@@ -1,7 +1,7 @@
 """What PEFT needs beyond a Linear: float weights to merge into or to train, and a count of the packed ones.
 
 PEFT has no registry of quantized layers, and a QTensor does not know its layer. So torch tells us when one of
-PEFT's wrappers adopts a layer of ours. Saved models name the functions here.
+PEFT's wrappers adopts a layer of ours.
 """
 
 from __future__ import annotations
@@ -15,9 +15,10 @@ import torch
 from torch import nn
 
 from qbench.formats import _fitting
-from qbench.nn import _kinds
-from qbench.nn._model_methods import frozen_weights
-from qbench.nn._stand_ins import dtype_of, layer_like, replace, unpacked
+from qbench.nn._modules import kinds
+from qbench.nn._modules.stand_ins import dtype_of, layer_like, replace, unpacked
+from qbench.nn._pickles import stored
+from qbench.nn._transformers.model_methods import frozen_weights
 from qbench.tensor import QTensor, quantize
 
 # As shares of what the adapter changed: q8_0's whole error, and what float16's takes back.
@@ -49,7 +50,7 @@ def _is_pefts(module: nn.Module) -> bool:
 
 
 def _is_ours(layer: nn.Module) -> bool:
-    return _kinds.is_frozen(layer) and isinstance(layer, nn.Linear | nn.Embedding)
+    return kinds.is_frozen(layer) and isinstance(layer, nn.Linear | nn.Embedding)
 
 
 def _trainable(module: nn.Module) -> nn.Module:
@@ -61,11 +62,13 @@ def _trainable(module: nn.Module) -> nn.Module:
     return module
 
 
+@stored
 def count_parameters(model: Any) -> tuple[int, int]:
     trainable, total = type(model).get_nb_trainable_parameters(model)
     return trainable, total + sum(weight.numel() for weight in frozen_weights(model))
 
 
+@stored
 def merge(wrapper: Any, *args: Any, **kwargs: Any) -> None:
     layer = wrapper.base_layer
     if not _is_ours(layer):
@@ -82,6 +85,7 @@ def merge(wrapper: Any, *args: Any, **kwargs: Any) -> None:
         replace(wrapper, "base_layer", merged)
 
 
+@stored
 def unmerge(wrapper: Any) -> None:
     """Back to the very weights that the layer had."""
     if not _is_ours(wrapper.base_layer):

@@ -10,8 +10,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from qbench.nn import _calls, _stand_ins, _text, load_gguf
-from qbench.nn._model_layers import ClampedExperts, GatedExperts, QExperts
+from qbench._evaluate.models import use_threads
+from qbench.nn import load_gguf
+from qbench.nn._modules import stand_ins
+from qbench.nn._modules.model_layers import ClampedExperts, GatedExperts, QExperts
+from qbench.nn._native import calls
 from qbench.peers.engine import Engine
 
 
@@ -40,7 +43,7 @@ class _Generating(Engine):
             output_logits=steps == 1,
             **self._cache,
         )
-        self._text, name = result.sequences[:, :-1], _calls.cache_field(type(result))
+        self._text, name = result.sequences[:, :-1], calls.cache_field(type(result))
         self._cache = {name: result[name]}
         return result.logits[0].numpy() if steps == 1 else None
 
@@ -59,7 +62,7 @@ class _Generating(Engine):
 
 class Qbench(_Generating):
     def __init__(self, path: Path, threads: int) -> None:
-        _text.use_threads(threads)
+        use_threads(threads)
         super().__init__(model := load_gguf(path))
         if model.can_generate():
             with torch.inference_mode(), model.forward.checked_once() as step:
@@ -70,7 +73,7 @@ class Transformers(_Generating):
     """Our loader decodes the weights, as transformers' own drops settings and lacks families."""
 
     def __init__(self, path: Path, threads: int) -> None:
-        _text.use_threads(threads)
+        use_threads(threads)
         super().__init__(_in_floats(load_gguf(path, fuse=False)))
         gc.collect()
 
@@ -81,9 +84,9 @@ def _in_floats(model: Any) -> Any:
         empty = type(model)(model.config)
     for name, module in list(model.named_modules()):
         if isinstance(module, GatedExperts | ClampedExperts):
-            _stand_ins.replace(model, name, _float_experts(module, empty.get_submodule(name)))
+            stand_ins.replace(model, name, _float_experts(module, empty.get_submodule(name)))
         elif isinstance(module, nn.Linear | nn.Embedding) and not isinstance(module.weight, nn.Parameter):
-            _stand_ins.replace(model, name, _stand_ins.unpacked(module, torch.float32))
+            stand_ins.replace(model, name, stand_ins.unpacked(module, torch.float32))
     if model.can_generate() and model.config.tie_word_embeddings:
         model.lm_head.weight = model.get_input_embeddings().weight
     return model

@@ -6,7 +6,7 @@ from family_models import DECODERS, IDS, family_model, outputs, save_checkpoint
 from oracle import nmse
 
 from qbench.nn import load_gguf
-from qbench.nn._step import Step
+from qbench.nn._native.step import Step
 
 
 def assert_native(path, monkeypatch):

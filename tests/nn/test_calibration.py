@@ -11,7 +11,7 @@ from tiny_models import nmse
 from torch import nn
 
 from qbench.nn import QLinear, quantize_module
-from qbench.nn._model_layers import QExperts
+from qbench.nn._modules.model_layers import QExperts
 
 
 def correlated(*shape, seed):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from qbench.nn._fitting import Inputs, Sample
+from qbench._calibration.fitting import Inputs, Sample
 
 
 def share_made_up(tokens):

@@ -12,8 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tiny_models import IDS, float_model, nmse, write
 
-from qbench.nn import _fingerprint, load_gguf, load_tokenizer
-from qbench.nn._sampling import Sampler
+from qbench.nn import load_gguf, load_tokenizer
+from qbench.nn._native import fingerprint
+from qbench.nn._native.sampling import Sampler
 
 BATCH = {
     "input_ids": torch.cat([IDS, IDS.flip(1)]),
@@ -144,7 +145,7 @@ def test_a_shallow_copy_generates_by_its_own_settings(models, steps):
 def test_a_changed_model_is_looked_for_once_in_a_call(models, monkeypatch):
     models[0].generate(IDS, max_new_tokens=1)
     checks = []
-    monkeypatch.setattr(_fingerprint.Fingerprint, "still_holds", lambda _: checks.append(1) or True)
+    monkeypatch.setattr(fingerprint.Fingerprint, "still_holds", lambda _: checks.append(1) or True)
     for beams in (1, 2):
         models[0].generate(IDS, max_new_tokens=5, num_beams=beams)
     assert len(checks) == 2

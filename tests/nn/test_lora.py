@@ -13,7 +13,7 @@ from torch import nn
 
 import qbench
 from qbench.nn import QLinear, load_gguf, quantize_module
-from qbench.nn._model_layers import RegroupedQLinear, ScaledQLinear
+from qbench.nn._modules.model_layers import RegroupedQLinear, ScaledQLinear
 
 pytestmark = pytest.mark.filterwarnings("ignore:some layers are not", "ignore:.*tie_word_embeddings")
 

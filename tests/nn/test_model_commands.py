@@ -13,8 +13,11 @@ import torch.nn.functional as F
 from tiny_models import float_model, rewritten, write
 
 import qbench
+from qbench._calibration.chunks import chunks_of
+from qbench._evaluate import comparison, scoring
+from qbench._evaluate.models import open_model
 from qbench.cli import main
-from qbench.nn import _lineup, _scoring, _text, load_tokenizer
+from qbench.nn import _text, load_tokenizer
 
 TEXT = "a quick brown fox\njumps über lazy dogs\n"  # no merges: its tokens are its bytes
 
@@ -120,7 +123,7 @@ def test_several_files_share_one_table(run, files, tmp_path):
 def test_the_base_runs_once_whether_or_not_all_fit(run, tmp_path, monkeypatch, free, most_loaded, loads):
     """40 kB leave room for the logits of two of the four chunks."""
     expected = table_of(run, tmp_path, SEVERAL)[0]
-    open_model, predict, alive, counts, passes = _text.open_model, _scoring.predict, weakref.WeakSet(), [], []
+    predict, alive, counts, passes = scoring.predict, weakref.WeakSet(), [], []
 
     def opened(*arguments):
         model, tokenizer = open_model(*arguments)
@@ -128,22 +131,22 @@ def test_the_base_runs_once_whether_or_not_all_fit(run, tmp_path, monkeypatch, f
         counts.append(len(alive))
         return model, tokenizer
 
-    monkeypatch.setattr(_lineup, "machine", types.SimpleNamespace(available_memory=lambda: free))
-    monkeypatch.setattr(_text, "open_model", opened)
-    monkeypatch.setattr(_scoring, "predict", lambda *given: passes.append(1) or predict(*given))
+    monkeypatch.setattr(comparison, "machine", types.SimpleNamespace(available_memory=lambda: free))
+    monkeypatch.setattr(comparison, "open_model", opened)
+    monkeypatch.setattr(scoring, "predict", lambda *given: passes.append(1) or predict(*given))
     assert table_of(run, tmp_path, SEVERAL)[0] == expected
     assert (max(counts), len(counts), len(passes)) == (most_loaded, loads, 3 * 4)
 
 
 def test_the_error_of_a_percentile_is_its_spread_over_samples():
     samples = torch.from_numpy(np.random.default_rng(0).exponential(size=(200, 4000)))
-    values, errors = np.transpose([_scoring._quantile(sample, 0.99) for sample in samples])
+    values, errors = np.transpose([scoring._quantile(sample, 0.99) for sample in samples])
     assert errors.mean() == pytest.approx(values.std(), rel=0.15)
 
 
 def test_a_tokenizer_in_python_cuts_the_text_too():
     tokenizer = pytest.importorskip("transformers").ByT5Tokenizer(extra_ids=0)
-    assert _scoring.chunks_of(tokenizer, TEXT, 8, 2).flatten().tolist() == tokenizer.encode(TEXT)[:16]
+    assert chunks_of(tokenizer, TEXT, 8, 2).flatten().tolist() == tokenizer.encode(TEXT)[:16]
 
 
 def test_a_base_may_have_a_padded_vocabulary(run, files, tmp_path):
@@ -223,7 +226,7 @@ def test_a_full_gpu_is_reported(run, monkeypatch):
     def load(*_, **__):
         raise torch.OutOfMemoryError("cuda:0 has no room")
 
-    monkeypatch.setattr(_text, "load_gguf", load)
+    monkeypatch.setattr("qbench._evaluate.models.load_gguf", load)
     assert run("generate q4.gguf --prompt a") == (1, "", "Error: cuda:0 has no room\n")
 
 
@@ -284,13 +287,13 @@ def test_a_text_is_tokenized_in_windows_and_only_as_far_as_needed(files, monkeyp
     tokenizer, lengths = load_tokenizer(files[0] / "q4.gguf"), []
     tokenizer.add_bos_token = tokenizer.add_eos_token = adds
     ids, call = tokenizer.encode(text), type(tokenizer).__call__
-    monkeypatch.setattr(_scoring, "_WINDOW", 250)
+    monkeypatch.setattr("qbench._calibration.chunks._WINDOW", 250)
     monkeypatch.setattr(
         type(tokenizer),
         "__call__",
         lambda self, part, **o: lengths.append(len(part)) or call(self, part, **o),
     )
-    assert _scoring.chunks_of(tokenizer, text, 10**6, None).tolist() == [ids]
+    assert chunks_of(tokenizer, text, 10**6, None).tolist() == [ids]
     lengths.clear()
-    assert _scoring.chunks_of(tokenizer, text * 100, 8, 1).tolist() == [ids[:8]]
+    assert chunks_of(tokenizer, text * 100, 8, 1).tolist() == [ids[:8]]
     assert sum(lengths) < 3 * len(text)

@@ -18,7 +18,7 @@ from transformers import AutoModel, AutoModelForCausalLM
 
 import qbench
 from qbench.nn import QbenchConfig, QEmbedding, QLinear, load_gguf, quantize_module
-from qbench.nn._model_layers import RegroupedQLinear
+from qbench.nn._modules.model_layers import RegroupedQLinear
 
 pytestmark = pytest.mark.filterwarnings("ignore:some layers are not")
 
@@ -54,14 +54,14 @@ def test_packing_while_loading_is_quantize_module(name, tmp_path):
 
 def test_the_float_model_never_exists(tmp_path, monkeypatch):
     float_model("llama").save_pretrained(tmp_path)
-    held, encode = [], qbench.nn._hf_quantizer.encode
+    held, encode = [], qbench.nn._transformers.quantizer.encode
 
     def watched(place, *rest):
         held.append(place.module)
         assert not any(each.weight.is_floating_point() and not each.weight.is_meta for each in held)
         return encode(place, *rest)
 
-    monkeypatch.setattr(qbench.nn._hf_quantizer, "encode", watched)
+    monkeypatch.setattr(qbench.nn._transformers.quantizer, "encode", watched)
     AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=QbenchConfig("q4_0"))
     assert len(held) == 16
 

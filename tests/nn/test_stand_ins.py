@@ -4,8 +4,8 @@ import transformers
 from torch import nn
 
 import qbench
-from qbench.nn._model_layers import FloatExperts, QExperts
-from qbench.nn._stand_ins import embedding_like, experts_like
+from qbench.nn._modules.model_layers import FloatExperts, QExperts
+from qbench.nn._modules.stand_ins import embedding_like, experts_like
 
 SIZES = {
     "vocab_size": 40,

@@ -14,7 +14,8 @@ from tiny_models import IDS, VOCABULARY, float_model, nmse, write
 from torch import nn
 
 import qbench
-from qbench.nn import QLinear, _step, load_gguf
+from qbench.nn import QLinear, load_gguf
+from qbench.nn._native import step
 from qbench.runtime import _binding
 from qbench_kernels.codegen.tables import Header
 
@@ -78,7 +79,7 @@ def test_a_sliding_window(tmp_path, steps):
 
 @pytest.mark.parametrize("kept", [0, 1, 13])
 def test_a_long_prompt_goes_in_chunks_and_short_tables(file, steps, monkeypatch, kept):
-    monkeypatch.setattr(_step, "_CHUNK_TOKENS", 20)
+    monkeypatch.setattr(step, "_CHUNK_TOKENS", 20)
     monkeypatch.setattr(_binding, "_TABLE_WORK", 1 << 16)
     model = load_gguf(file[0], precision="float")
     assert nmse(model(TEXT, logits_to_keep=kept).logits, file[1](TEXT, logits_to_keep=kept).logits) < 1e-10

@@ -10,7 +10,7 @@ import transformers
 from step_models import CONFIGS, SHORT_CONTEXT, VOCABULARY, WINDOW, native, packed_model, pair
 from tiny_models import nmse
 
-from qbench.nn import _kv_block, _step
+from qbench.nn._native import kv_block, step
 from qbench.runtime._decoder import MOST_COPIED, Decoder
 
 TEXT = torch.randint(VOCABULARY, (2, 60), generator=torch.Generator().manual_seed(0))
@@ -23,8 +23,8 @@ every_cache = pytest.mark.parametrize("name", [RECURRENT, "lfm2", SHARED])
 
 @pytest.fixture(autouse=True)
 def small_chunks_and_no_grad(monkeypatch):
-    monkeypatch.setattr(_step, "_CHUNK_TOKENS", 32)
-    monkeypatch.setattr(_kv_block, "_LEAST_ROOM", 4)
+    monkeypatch.setattr(step, "_CHUNK_TOKENS", 32)
+    monkeypatch.setattr(kv_block, "_LEAST_ROOM", 4)
     with torch.no_grad():
         yield
 

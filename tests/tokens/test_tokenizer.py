@@ -13,7 +13,7 @@ from vocabularies import CONTROL, NORMAL, UNUSED, USER, bpe, sentencepiece, word
 import qbench
 from qbench._families.tokens import special_ids
 from qbench.nn import _text, load_tokenizer
-from qbench.nn._tokenizer import metadata_of
+from qbench.nn._gguf.tokenizer import metadata_of
 
 TEXTS = vocabularies.texts(60, ["</s>", "<|user|>", "né"], seed=7)
 EXTRA = [("<|user|>", CONTROL), ("né", USER), ("[PAD1]", UNUSED)]

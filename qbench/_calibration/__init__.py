@@ -1,0 +1,1 @@
+"""Rounding a model's matrices for the least error on sample inputs."""

@@ -1,0 +1,1 @@
+"""Models and tokenizers from GGUF files, and back into them."""

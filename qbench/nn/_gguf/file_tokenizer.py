@@ -1,0 +1,53 @@
+"""The class of a GGUF file's tokenizer."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from qbench._errors import import_for_models
+from qbench._families.tokens import chat
+from qbench._families.tokens.vocabulary import Vocabulary
+from qbench.nn._pickles import stored
+
+_transformers = import_for_models("transformers")
+_Backend = _transformers.PreTrainedTokenizerFast
+
+
+# `save_pretrained` writes the class's name, and by this one `AutoTokenizer` finds the base class.
+@stored
+class TokenizersBackend(_Backend):  # type: ignore[misc, valid-type]
+    apply_chat_template = chat.bounded(_Backend.apply_chat_template, _transformers.utils.get_json_schema)
+
+    @classmethod
+    def around(cls, backend: Any, vocabulary: Vocabulary, *, name_or_path: str) -> TokenizersBackend:
+        self, is_encoder = cls.__new__(cls), vocabulary.model in ("bert", "t5")
+        self._tokenizer = backend  # as transformers' own classes do: one that is passed gets copied
+        _Backend.__init__(
+            self,
+            chat_template=vocabulary.chat_template,
+            clean_up_tokenization_spaces=False,
+            padding_side="right" if is_encoder else "left",  # as generation needs
+            model_input_names=[
+                "input_ids",
+                *["token_type_ids"] * (vocabulary.model == "bert"),
+                "attention_mask",
+            ],
+        )
+        self.name_or_path = name_or_path
+        self._add_bos_token, self._add_eos_token = vocabulary.first is not None, vocabulary.last is not None
+        roles = {"pad": vocabulary.roles["eos"]} if "eos" in vocabulary.roles else {}
+        roles |= vocabulary.roles | ({"cls": vocabulary.roles["bos"]} if vocabulary.model == "bert" else {})
+        # Named only now, or transformers would match each in the text, whatever its type in the file.
+        for role, at in roles.items():
+            setattr(self, f"{role}_token", backend.id_to_token(at))
+        return self
+
+    def add_tokens(self, new_tokens: Any, special_tokens: bool = False) -> int:
+        """Each is looked for in the text as that is given, as llama.cpp will once it is exported."""
+        tokens = new_tokens if isinstance(new_tokens, list | tuple) else [new_tokens]
+        tokens = [
+            _transformers.AddedToken(token, normalized=False) if isinstance(token, str) else token
+            for token in tokens
+            if token
+        ]
+        return super().add_tokens(tokens, special_tokens)

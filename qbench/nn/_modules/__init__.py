@@ -1,0 +1,1 @@
+"""The private kinds of layer, and which of torch's and transformers' modules each stands for."""

@@ -1,0 +1,1 @@
+"""A transformers model's `forward` and `generate`, on the native step."""

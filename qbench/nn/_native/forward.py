@@ -1,0 +1,134 @@
+"""A model's `forward`, which takes the native step where that gives what transformers would.
+
+A model that is saved with a wrapper around its `forward` names `NativeForward` here.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import inspect
+import logging
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
+
+import torch
+
+from qbench.nn import _pickles
+from qbench.nn._native import calls as _calls
+from qbench.nn._native import kv_cache as _kv_cache
+from qbench.nn._native.fingerprint import Fingerprint
+from qbench.nn._native.step import Step, new_cache
+from qbench_kernels.locks import lock_of
+
+log = logging.getLogger("qbench.nn")
+
+# The forward that a `generate` of this thread has found current, and its step.
+_checked = contextvars.ContextVar[tuple[Any, Step | str] | None]("checked", default=None)
+
+
+def forget_step(model: torch.nn.Module) -> None:
+    """Let go of the weights that a step holds, without waiting for the next call."""
+    for module in model.modules():
+        if isinstance(forward := vars(module).get("forward"), NativeForward):
+            forward.captured = None
+
+
+class Method:
+    """Stands for a method of one model. transformers and torch read its signature, its name and its code."""
+
+    model: Any
+    name: ClassVar[str]
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return types.MethodType(getattr(type(self.model), self.name), self.model)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("__name__", "__qualname__", "__code__", "__func__", "__self__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+
+class NativeForward(Method):
+    """`precision` decides the cache's type for a model that has no packed layer to ask."""
+
+    name = "forward"
+
+    def __init__(self, model: Any, precision: str) -> None:
+        self.model, self._precision = model, precision
+        self.captured: tuple[Fingerprint, Step | str] | None = None  # the step, or why there is none
+        self._last_reason: str | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _pickles.call, ("NativeForward", self.model, self._precision)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            names = list(inspect.signature(self.__wrapped__).parameters) if len(args) > 1 else ["input_ids"]
+            given = dict(zip(names, args, strict=False)) | kwargs
+            if len(given) == len(args) + len(kwargs) and (step := self.step_for(given)):
+                return self._run(step, given)
+        return type(self.model).forward(self.model, *args, **kwargs)
+
+    @contextlib.contextmanager
+    def checked_once(self) -> Iterator[Step | str]:
+        """Within this, calls of this thread do not look for a changed model."""
+        token = _checked.set((self, step := self._current_step()))
+        try:
+            yield step
+        finally:
+            _checked.reset(token)
+
+    def step_for(self, given: dict[str, Any]) -> Step | None:
+        """None if this call has to run as transformers wrote it. The log says so whenever that changes."""
+        found = _calls.obstacle(self.model, given) or self._current_step()
+        if isinstance(found, Step) and (cache := _calls.cache_in(given)) is not None:
+            found = _kv_cache.obstacle(cache, found.cached) or found
+        reason = found if isinstance(found, str) else ""
+        if reason != self._last_reason:
+            self._last_reason = reason
+            path = f"in transformers, since {reason}" if reason else "natively"
+            log.info("%s runs %s", type(self.model).__name__, path)
+        if reason and (captured := self.captured) and not (_checked.get() or captured[0].still_holds()):
+            self.captured = None  # it would keep old weights alive
+        return None if isinstance(found, str) else found
+
+    def _current_step(self) -> Step | str:
+        if (checked := _checked.get()) and checked[0] is self:
+            return checked[1]
+        with lock_of(self):
+            if (captured := self.captured) is None or not captured[0].still_holds():
+                self.captured = captured = None  # first, so that old weights go before new ones are repacked
+                self.captured = captured = Fingerprint(self.model), self._step_or_reason()
+            return captured[1]
+
+    def _step_or_reason(self) -> Step | str:
+        try:
+            return Step(self.model, self._precision)
+        except ValueError as error:
+            return str(error)
+
+    def _setting(self, given: dict[str, Any], name: str) -> Any:
+        return getattr(self.model.config, name) if given.get(name) is None else given[name]
+
+    def _run(self, step: Step, given: dict[str, Any]) -> Any:
+        model, cache = self.model, _calls.cache_in(given)
+        if cache is None and self._setting(given, "use_cache"):
+            cache = new_cache(model)
+        buffer, tokens = _calls.prepare(step, cache, given)
+        sequences, length = tokens.ids.shape
+        kept = min(given.get("logits_to_keep") or length, length)
+        logits = torch.empty((sequences, kept, step.vocabulary), dtype=torch.float32, device="cpu")
+        try:
+            step.run(tokens, buffer, logits.numpy())
+        except BaseException:
+            buffer.abandon(cache)
+            raise
+        if cache is not None:
+            buffer.publish(cache)
+        kind, labels = step.output_class, given.get("labels")
+        loss = None if labels is None else model.loss_function(logits, labels, step.vocabulary)
+        result = kind(loss=loss, logits=logits, **{_calls.cache_field(kind): cache})
+        return result if self._setting(given, "return_dict") else result.to_tuple()

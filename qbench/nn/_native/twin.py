@@ -1,0 +1,182 @@
+"""The copy of a model that is traced: the same layers and weights, with the step's operators in them.
+
+Attention comes in through transformers' interface, and the others as functions that a layer looks up by name.
+Neither the model nor transformers is changed, since other threads may be running them.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from qbench._errors import import_for_models
+from qbench._torch import private
+from qbench.nn._native import rotary as _rotary
+from qbench.runtime import _mixers
+from qbench.runtime._decoder import Tokens
+
+_ATTENTION = "qbench_step"  # in transformers' registries
+# Code from elsewhere may count, print or record as it runs, which a graph would not.
+_OWN_PACKAGES = ("torch", "qbench", "transformers", "kernels")  # the last decorates transformers' layers
+_IDLE_OPTIONS = {"position_ids", "use_cache", "cache_position", "output_router_logits", "return_dict"}
+_L2_EPSILON = 1e-6  # of the delta rule's queries and keys
+
+
+class Twin:
+    """Called, it gives the logits."""
+
+    output_class: Any
+
+    def __init__(self, model: Any) -> None:
+        transformers = import_for_models("transformers")
+        transformers.AttentionInterface.register(_ATTENTION, _attention)
+        transformers.AttentionMaskInterface.register(_ATTENTION, _mask)
+        self._original_config, self._config = model.config, copy.copy(model.config)
+        self._config._attn_implementation = _ATTENTION
+        self._model = self._clone(model)
+
+    def __call__(self, tokens: Tokens) -> torch.Tensor:
+        self._furthest = tokens.furthest
+        # With a mask, transformers does not look for sequences that are packed into one row.
+        inputs = {"input_ids": tokens.ids, "position_ids": tokens.positions, "attention_mask": tokens.mask}
+        output = self._model.forward(**inputs, use_cache=False, return_dict=True)
+        self.output_class = type(output)
+        return output.logits
+
+    def _clone(self, module: nn.Module) -> nn.Module:
+        twin = private.bare_copy(module, self._clone)
+        vars(twin).pop("forward", None)
+        if vars(twin).get("config") is self._original_config:
+            vars(twin)["config"] = self._config
+        if forward := _rotary.traceable_forward(module, lambda: self._furthest) or _with_operators(twin):
+            vars(twin)["forward"] = forward
+        return twin
+
+
+def is_unpatched(function: Any) -> bool:
+    """A patch may borrow a function's name, but not its globals."""
+    is_own = getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0] in _OWN_PACKAGES
+    return is_own and (not hasattr(function, "__wrapped__") or is_unpatched(function.__wrapped__))
+
+
+def _with_operators(module: nn.Module) -> Callable[..., Any] | None:
+    """The module's own forward, in which the names of `_FUNCTIONS` mean ours. None if it uses none."""
+    own = inspect.unwrap(type(module).forward)
+    if not (names := _FUNCTIONS.keys() & own.__code__.co_names & own.__globals__.keys()):
+        return None
+    for name in names:
+        function = own.__globals__[name]  # which the package `kernels` wraps in a module
+        if not is_unpatched(getattr(function, "forward", function)):
+            raise ValueError(f"{name} is not transformers' own")
+    scope = own.__globals__ | {name: functools.partial(_FUNCTIONS[name], module) for name in names}
+    forward = types.FunctionType(own.__code__, scope, own.__name__, own.__defaults__, own.__closure__)
+    forward.__kwdefaults__ = own.__kwdefaults__
+    return types.MethodType(forward, module)
+
+
+def _refuse_options(operator: str, options: dict[str, Any]) -> None:
+    for name, given in options.items():
+        if given is not None and given is not False and name not in _IDLE_OPTIONS:
+            raise ValueError(f"its {operator} takes {name}")
+
+
+@dataclass(frozen=True)
+class _Causal:
+    """Stands for a mask."""
+
+    window: int
+
+    def __getitem__(self, index: tuple[slice, ...]) -> _Causal:
+        """A model may take the rows of the tokens whose logits it keeps, and the twin keeps all."""
+        if not all(part in (slice(None), slice(0, None)) for part in index):
+            raise ValueError("it takes a part of its mask")
+        return self
+
+
+def _mask(*, mask_function: Any, local_size: int | None = None, **_: Any) -> _Causal:
+    window, reach = local_size or 0, local_size or 8
+    for query in torch.tensor([3 * reach // 2, 3 * reach - 2]):
+        # Where a mask can change: at the start, at a chunk's edges, at the window's edge and at the query.
+        edges = torch.stack([0 * query, query // reach * reach, query - reach, query])
+        keys = (edges[:, None] + torch.arange(-2, 3)).clamp(min=0).flatten()
+        wanted = (keys <= query) & (query - keys < (window or 3 * reach))
+        if not torch.equal(mask_function(0, 0, query, keys).expand_as(keys), wanted):
+            raise ValueError("its mask is neither causal nor a sliding window")
+    return _Causal(window)
+
+
+def _attention(
+    module: Any,
+    query: Any,
+    key: Any,
+    value: Any,
+    attention_mask: _Causal,
+    *,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    sliding_window: int | None = None,  # which the mask has too
+    softcap: float | None = None,
+    s_aux: Any = None,
+    **options: Any,
+) -> tuple[Any, None]:
+    _refuse_options("attention", options)
+    if dropout or not getattr(module, "is_causal", True) or not isinstance(attention_mask, _Causal):
+        raise ValueError("its attention is not plainly causal")
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    settings = {
+        "layer": module.layer_idx,
+        "scale": scale,
+        "window": attention_mask.window,
+        "softcap": softcap or 0.0,
+    }
+    return _mixers.attention(query, key, value, s_aux, **settings), None
+
+
+def _recurrent_mask(module: Any, *, attention_mask: Any, **_: Any) -> Any:
+    """transformers' own leaves the mask out for a single token, and here every token is a single one."""
+    return attention_mask
+
+
+def _convolution(
+    module: Any, conv1d: Any, x: Any, cache: None, layer: int, activation: str | None = None, **options: Any
+) -> Any:
+    """`x` is (batch, channels, tokens)."""
+    _refuse_options("convolution", options)
+    y = _mixers.convolution(x.transpose(1, 2), conv1d.weight.squeeze(1), layer=layer)
+    if conv1d.bias is not None:
+        y = y + conv1d.bias
+    if activation is not None:
+        y = import_for_models("transformers.activations").ACT2FN[activation](y)
+    return y.transpose(1, 2)
+
+
+def _delta_rule(
+    module: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    g: Any,
+    beta: Any,
+    use_qk_l2norm_in_kernel: bool = False,
+    **options: Any,
+) -> tuple[Any, None]:
+    _refuse_options("delta rule", options)
+    if use_qk_l2norm_in_kernel:
+        q, k = (x * torch.rsqrt((x * x).sum(-1, keepdim=True) + _L2_EPSILON) for x in (q, k))
+    return _mixers.delta_rule(q * q.shape[-1] ** -0.5, k, v, g.exp(), beta, layer=module.layer_idx), None
+
+
+# By transformers' names. Each takes the module that calls it, and then the original's arguments.
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "create_recurrent_attention_mask": _recurrent_mask,
+    "causal_conv1d_forward": _convolution,
+    "torch_chunk_gated_delta_rule": _delta_rule,
+}

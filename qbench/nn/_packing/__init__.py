@@ -1,0 +1,1 @@
+"""Choosing a format for each weight of a module, and packing the weights."""

@@ -1,0 +1,1 @@
+"""Packed layers that are split over several processes."""

@@ -1,0 +1,1 @@
+"""What transformers needs in order to load, count, resize and save a packed model."""

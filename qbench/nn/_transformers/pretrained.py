@@ -1,0 +1,29 @@
+"""mark_packed: what a transformers model needs once its layers have been swapped for ours."""
+
+from __future__ import annotations
+
+import sys
+
+from torch import nn
+
+from qbench.nn._modules import kinds
+from qbench.nn._transformers import model_methods
+
+
+def mark_packed(model: nn.Module) -> None:
+    """Have each transformers model in `model` count its packed weights, and save them so that they load."""
+    for module in model.modules():
+        if _is_model_of("diffusers.models", "ModelMixin", module):
+            model_methods.attach_counts(module)
+        elif _is_model_of("transformers", "PreTrainedModel", module):
+            from qbench.nn._transformers.quantizer import QbenchConfig, QbenchQuantizer
+
+            model_methods.attach(module)
+            config = QbenchConfig.from_dict({"format": None})
+            vars(module).setdefault("hf_quantizer", QbenchQuantizer(config))
+
+
+def _is_model_of(package: str, base: str, module: nn.Module) -> bool:
+    """With layers of ours. A package that nobody has imported has no models."""
+    kind = getattr(sys.modules.get(f"{package}.modeling_utils"), base, ())
+    return isinstance(module, kind) and any(map(kinds.is_frozen, module.modules()))
