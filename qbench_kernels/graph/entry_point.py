@@ -2,7 +2,7 @@
 
 It reads tensors through DLPack's exchange API. It takes only calls for which it has an entry, and hands
 every other to a Python function, which raises the errors and adds entries. Without it, a small graph
-takes twice as long. It reads CPython's objects at fixed offsets, so it serves only tested builds.
+takes twice as long. It reaches Python's objects only through the stable ABI, so it names no version.
 """
 
 from __future__ import annotations
@@ -11,9 +11,11 @@ import array
 import ctypes
 import functools
 import sys
+import sysconfig
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 
 from qbench_kernels.codegen import native, parallel, tables, threads
@@ -25,14 +27,12 @@ MOST_SLOTS = 64
 UNUSED_SLOT = MOST_SLOTS  # for an input that no step reads
 _NUMBER = -1  # in place of a tensor's rank
 
-_TESTED_BUILDS = ("cpython-311",)  # each of 64 bits, with the GIL, and not for debugging
-# Where CPython's objects keep their contents.
-_TYPE_AT, _FLOAT_AT, _ITEMS_AT, _BYTES_AT = 8, 16, tuple.__basicsize__, bytes.__basicsize__ - 1
 _METH_FASTCALL = 0x80
+# All in the stable ABI. PyObject_Vectorcall joined it in 3.12, with the signature that 3.11 exports.
 _PYTHON_API = (
-    "Py_IncRef Py_DecRef PyErr_Clear PyEval_SaveThread PyEval_RestoreThread PyDict_GetItem PyTuple_New "
-    "PyLong_FromSsize_t PyLong_AsSsize_t PyObject_Call PyObject_GetAttr "
-    "PyObject_Vectorcall PyObject_IsTrue"
+    "Py_IncRef Py_DecRef PyErr_Clear PyEval_SaveThread PyEval_RestoreThread PyTuple_New PyTuple_GetItem "
+    "PyTuple_SetItem PyLong_FromSsize_t PyLong_AsSsize_t PyFloat_AsDouble PyBytes_AsString PyObject_Type "
+    "PyObject_Call PyObject_Vectorcall PyObject_GetAttr PyObject_GetItem PyObject_IsTrue"
 )
 _OBJECTS = (
     "otherwise entries tensor_type is_negated storage_of offset_of size_of mode_probes allocate arenas "
@@ -49,6 +49,16 @@ class _Setup(ctypes.Structure):
     _fields_ = int64_fields(
         f"{_PYTHON_API} {_OBJECTS} describe run probes inputs batched outputs output_slot is_tuple"
     )
+
+
+class _Own(np.ndarray):
+    """The function's `self`: a `_Setup`, and the objects that it points to.
+
+    Generated code links to nothing, so it has to find the setup before it can call CPython. NumPy's stable
+    ABI allows that: an array's data pointer follows its object header.
+    """
+
+    objects: dict[str, Any]
 
 
 class _MethodDef(ctypes.Structure):
@@ -68,13 +78,9 @@ def _python(name: str, result: Any, *arguments: Any) -> Any:
 def describer(tensor_type: type) -> int:
     """The address of the function that fills in a DLTensor, or zero where an entry point cannot work."""
     capsule, name = getattr(tensor_type, "__dlpack_c_exchange_api__", None), b"dlpack_exchange_api"
-    is_tested = (
-        sys.implementation.cache_tag in _TESTED_BUILDS
-        and not getattr(sys, "abiflags", "")
-        and object.__basicsize__ == _FLOAT_AT
-    )
+    is_free_threaded = sysconfig.get_config_var("Py_GIL_DISABLED")  # which the stable ABI leaves out
     types = (ctypes.py_object, ctypes.c_char_p)
-    if not is_tested or not _python("PyCapsule_IsValid", ctypes.c_int, *types)(capsule, name):
+    if is_free_threaded or not _python("PyCapsule_IsValid", ctypes.c_int, *types)(capsule, name):
         return 0
     api = _python("PyCapsule_GetPointer", ctypes.c_void_p, *types)(capsule, name)
     is_version_1 = ctypes.c_uint32.from_address(api).value == 1
@@ -83,7 +89,8 @@ def describer(tensor_type: type) -> int:
 
 @functools.cache
 def _definition(isa: Isa) -> int:
-    definition = _MethodDef(b"compiled", native.address(_enter, isa), _METH_FASTCALL, None)
+    address = native.address(_enter, isa, object.__basicsize__)
+    definition = _MethodDef(b"compiled", address, _METH_FASTCALL, None)
     _python("Py_IncRef", None, ctypes.py_object)(definition)  # functions read it even as Python exits
     return ctypes.addressof(definition)
 
@@ -125,8 +132,10 @@ def make(
         probes=len(mode_probes),
         **numbers,
     )
+    own = np.frombuffer(bytes(setup), np.int64).view(_Own)
+    own.objects = objects
     new = _python("PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
-    return new(_definition(isa), (bytes(setup), objects), None)
+    return new(_definition(isa), own, None)
 
 
 def add_entry(
@@ -149,14 +158,9 @@ def _key(batch: Any, thread_count: Any) -> Any:
     return batch * (threads.MAX_THREADS + 1) + thread_count
 
 
-def _item(sequence: Value, index: Value | int) -> Value:
-    return sequence + _ITEMS_AT + index * 8
-
-
 class _Call:
-    def __init__(self, f: Function, *arguments: Value) -> None:
-        self.f, (own, self.arguments, self.count) = f, arguments
-        self.setup = (_item(own, 0).load(I64) + _BYTES_AT).fields(_Setup)
+    def __init__(self, f: Function, setup: Value, arguments: Value, count: Value) -> None:
+        self.f, self.setup, self.arguments, self.count = f, setup.fields(_Setup), arguments, count
         self.tensor = f.stack(_TENSOR_BYTES)
         self.held: list[Value] = []  # references, which every way out gives back
 
@@ -185,9 +189,14 @@ class _Call:
         self.setup.Py_DecRef.call(result)
         return converted
 
+    def require_type(self, candidate: Value, exact_type: Value) -> None:
+        found = self.setup.PyObject_Type.call(candidate)
+        self.setup.Py_DecRef.call(found)
+        self.hand_over_if(found.differs(exact_type))
+
     def describe(self, candidate: Value) -> Value:
         """Fill in `tensor`, and give the address of its data."""
-        self.hand_over_if((candidate + _TYPE_AT).load(I64).differs(self.setup.tensor_type))
+        self.require_type(candidate, self.setup.tensor_type)
         self.hand_over_if(self.setup.describe.call(candidate, self.tensor).to(I32).differs(0))
         return self.tensor.load(I64) + (self.tensor + _OFFSET_AT).load(I64)
 
@@ -195,7 +204,7 @@ class _Call:
         setup, batch = self.setup, Variable(self.count.like(0))
         self.hand_over_if(self.count.differs(setup.inputs))
         with self.f.range(setup.probes) as index:
-            probe = _item(setup.mode_probes, index).load(I64)
+            probe = setup.PyTuple_GetItem.call(setup.mode_probes, index)
             self.hand_over_if(self.ask(probe, setup.PyObject_IsTrue).to(I32).differs(0))
         with self.f.when(setup.batched > -1):
             self.describe((self.arguments + setup.batched * 8).load(I64))
@@ -205,17 +214,17 @@ class _Call:
             _key(batch.get(), self.ask(setup.thread_count, setup.PyLong_AsSsize_t))
         )
         self.fail_if(key.equals(0))
-        entry = setup.PyDict_GetItem.call(setup.entries, key)
+        entry = setup.PyObject_GetItem.call(setup.entries, key)
         setup.Py_DecRef.call(key)
         self.hand_over_if(entry.equals(0))
-        setup.Py_IncRef.call(entry)  # another thread may drop it while the table runs
-        self.held.append(entry)
+        self.held.append(entry)  # another thread may drop it while the table runs
         return entry
 
     def take_number(self, argument: Value, slot: Value) -> None:
-        self.hand_over_if((argument + _TYPE_AT).load(I64).differs(self.setup.float_type))
-        double = self.f.builder.bitcast((argument + _FLOAT_AT).load(I64).raw, ir.DoubleType())
-        slot.store(Value(self.f, self.f.builder.fptrunc(double, F32.llvm), F32))
+        self.require_type(argument, self.setup.float_type)
+        builder, signature = self.f.builder, ir.FunctionType(ir.DoubleType(), [I64.llvm])
+        as_double = builder.inttoptr(self.setup.PyFloat_AsDouble.raw, signature.as_pointer())
+        slot.store(Value(self.f, builder.fptrunc(builder.call(as_double, [argument.raw]), F32.llvm), F32))
 
     def take_tensor(self, argument_at: Value, slot: Value, rank: Value, reversed_shape: Value) -> None:
         setup, tensor = self.setup, self.tensor
@@ -247,10 +256,11 @@ class _Call:
         self.hand_over_if(size < reach)
 
 
-def _enter(f: Function, isa: Isa, *, own: Value, arguments: Value, count: Value) -> None:
-    call, slots = _Call(f, own, arguments, count), f.stack(8 * (MOST_SLOTS + 1))
+def _enter(f: Function, isa: Isa, header_bytes: int, *, own: Value, arguments: Value, count: Value) -> None:
+    call = _Call(f, (own + header_bytes).load(I64), arguments, count)
+    slots = f.stack(8 * (MOST_SLOTS + 1))
     setup, entry = call.setup, call.find_entry()
-    words = _item(entry, 0).load(I64) + _BYTES_AT
+    words = setup.PyBytes_AsString.call(setup.PyTuple_GetItem.call(entry, 0))
     position = Variable(words + 16)
     with f.range(call.count) as index:
         argument_at, here = call.arguments + index * 8, position.get()
@@ -264,7 +274,9 @@ def _enter(f: Function, isa: Isa, *, own: Value, arguments: Value, count: Value)
     arena = setup.PyObject_GetAttr.call(setup.arenas, setup.arena_name)
     call.fail_if(arena.equals(0))
     call.held.append(arena)
-    size, address = (setup.PyLong_AsSsize_t.call(_item(arena, place).load(I64)) for place in range(2))
+    size, address = (
+        setup.PyLong_AsSsize_t.call(setup.PyTuple_GetItem.call(arena, place)) for place in range(2)
+    )
     call.hand_over_if(size < (words + 8).load(I64))
     for number, value in {
         tables.IN_SLOTS: words.load(I64),
@@ -277,15 +289,15 @@ def _enter(f: Function, isa: Isa, *, own: Value, arguments: Value, count: Value)
     call.fail_if(results.equals(0))
     call.held.append(results)
     with f.range(setup.outputs) as index:
-        result = setup.PyObject_Call.call(setup.allocate, _item(entry, index + 2).load(I64), 0)
+        result = setup.PyObject_Call.call(setup.allocate, setup.PyTuple_GetItem.call(entry, index + 2), 0)
         call.fail_if(result.equals(0))
-        _item(results, index).store(result)
+        setup.PyTuple_SetItem.call(results, index, result)  # which takes over our reference
         (slots + (setup.output_slot + index) * 8).store(call.describe(result))
 
     state = setup.PyEval_SaveThread.call()
     setup.run.call(slots)
     setup.PyEval_RestoreThread.call(state)
-    result = setup.is_tuple.differs(0).select(results, _item(results, 0).load(I64))
+    result = setup.is_tuple.differs(0).select(results, setup.PyTuple_GetItem.call(results, 0))
     setup.Py_IncRef.call(result)
     call.leave(lambda: result)
     f.builder.position_at_end(f.builder.append_basic_block())  # for the return that ends every function

@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import sys
+import sysconfig
 import threading
 import tracemalloc
 import weakref
@@ -144,9 +145,10 @@ def test_code_comes_from_the_disk_and_serves_every_batch(monkeypatch, tmp_path):
 def test_calls_leak_no_references():
     x = torch.randn(4, 8)
     fast = compile(lambda x, k: (x.softmax(1) * k, x + 1), (x, 0.5))
-    watched = [x, fast(x, 0.5) and memory.arenas.arena, fast._program.bind(4)]
+    odd = type("Odd", (float,), {})(0.5)  # of a type that nothing else refers to
+    watched = [x, fast(x, 0.5) and memory.arenas.arena, fast._program.bind(4), type(odd)]
     before = list(map(sys.getrefcount, watched))
-    for inputs in [(x, 0.5), (x, 2), (torch._neg_view(x), 0.5), (torch.randn(8, 4).t(), 0.5)] * 10:
+    for inputs in [(x, 0.5), (x, 2), (x, odd), (torch._neg_view(x), 0.5), (torch.randn(8, 4).t(), 0.5)] * 10:
         results = fast(*inputs)
         assert_close(results, (inputs[0].softmax(1) * inputs[1], inputs[0] + 1))
         result = weakref.ref(results[0])
@@ -155,16 +157,39 @@ def test_calls_leak_no_references():
     assert list(map(sys.getrefcount, watched)) == before
 
 
-def test_the_native_entry_point_serves_only_tested_builds(monkeypatch):
-    monkeypatch.setattr(entry_point, "describer", entry_point.describer.__wrapped__)
+@pytest.mark.skipif(
+    not hasattr(torch.Tensor, "__dlpack_c_exchange_api__")
+    or bool(sysconfig.get_config_var("Py_GIL_DISABLED")),
+    reason="needs DLPack's exchange API and the GIL",
+)
+def test_usual_calls_never_reach_python(monkeypatch):
+    make, handed_on = entry_point.make, []
+
+    def watched(isa, *, otherwise, **rest):
+        return make(isa, otherwise=lambda *inputs: handed_on.append(inputs[1]) or otherwise(*inputs), **rest)
+
+    monkeypatch.setattr(entry_point, "make", watched)
     x = torch.randn(4, 8)
-    for builds in [(sys.implementation.cache_tag,)] * (sys.version_info[:2] == (3, 11)) + [()]:
-        monkeypatch.setattr(entry_point, "_TESTED_BUILDS", builds)
-        fast = compile(lambda x: x.softmax(1), (x,))
-        assert inspect.isbuiltin(fast.__call__) == bool(builds)
-        fast(x)
-        monkeypatch.setattr(fast._program, "run", None)  # the general way
-        assert_close(fast(x), x.softmax(1))
+    fast = compile(lambda x, k: (x.softmax(1) * k, x + k), (x, 0.5))
+    for k in (0.5, -1.25, 2, 3.0):
+        assert_close(fast(x, k), (x.softmax(1) * k, x + k))
+    assert handed_on == [0.5, 2]  # the first call makes the entry, and an int is not a float
+
+
+def test_the_native_entry_point_calls_only_the_stable_abi():
+    stable = pytest.importorskip("test.test_stable_abi_ctypes").SYMBOL_NAMES  # CPython's own list
+    assert set(entry_point._PYTHON_API.split()) - set(stable) <= {"PyObject_Vectorcall"}  # listed from 3.12
+
+
+def test_free_threaded_builds_check_their_calls_in_python(monkeypatch):
+    monkeypatch.setattr(entry_point, "describer", entry_point.describer.__wrapped__)
+    monkeypatch.setitem(sysconfig.get_config_vars(), "Py_GIL_DISABLED", 1)
+    x = torch.randn(4, 8)
+    fast = compile(lambda x: x.softmax(1), (x,))
+    assert not inspect.isbuiltin(fast.__call__)
+    fast(x)
+    monkeypatch.setattr(fast._program, "run", None)  # the general way
+    assert_close(fast(x), x.softmax(1))
 
 
 def test_the_portable_instruction_set(monkeypatch):
