@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
 
-from qbench_kernels.jit import device_function, kernel
+from qbench_kernels.codegen import memory, native
+from qbench_kernels.codegen.isa import portable
+from qbench_kernels.codegen.isa.base import Isa
+from qbench_kernels.codegen.tables import int64_fields
+from qbench_kernels.codegen.vector import I8, I32, I64, Function, Value
 
 
 @dataclass(frozen=True)
@@ -82,46 +83,47 @@ def squeeze(words: np.ndarray, bits: int) -> np.ndarray:
     return words
 
 
+class _WordMove(ctypes.Structure):
+    """*target |= ((*source >> down & mask) ^ flip) << up, on unaligned integers of `width` bytes."""
+
+    _fields_ = int64_fields("source down target up width mask flip")
+
+
+class _Side(ctypes.Structure):
+    """An array's address, and its strides from record to record."""
+
+    _fields_ = int64_fields("address outer middle inner")
+
+
 def _run(moves: np.ndarray, source: np.ndarray, target: np.ndarray) -> None:
     if source.shape[:3] != target.shape[:3]:
         raise ValueError(f"cannot move {source.shape[:3]} records into {target.shape[:3]}")
-    # Addresses, not arrays: one compiled signature then serves every stride and flag.
-    sides = [(array.ctypes.data, *array.strides[:3]) for array in (source, target)]
-    _move_all(moves, source.shape[:3], *sides)
+    sides = [_Side(memory.address(array), *array.strides[:3]) for array in (source, target)]
+    native.function(_move_all, portable.ISA)(
+        memory.address(moves), len(moves), *source.shape[:3], *map(ctypes.addressof, sides)
+    )
 
 
-@intrinsic
-def _move(_: Any, word: Any, source: Any, target: Any, down: Any, up: Any, mask: Any, flip: Any) -> Any:
-    """*target |= ((*source >> down & mask) ^ flip) << up, on unaligned integers of `word`'s type."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        kind = ir.IntType(word.bitwidth)
-        source, target = (builder.inttoptr(address, kind.as_pointer()) for address in arguments[1:3])
-        down, up, mask, flip = (builder.trunc(value, kind) for value in arguments[3:])
-        field = builder.xor(builder.and_(builder.lshr(builder.load(source, align=1), down), mask), flip)
-        builder.store(builder.or_(builder.load(target, align=1), builder.shl(field, up)), target, align=1)
-
-    return types.void(word, types.int64, types.int64, *[types.uint64] * 4), emit
-
-
-@device_function
-def _move_line(word: Any, move: np.ndarray, count: int, source: Any, target: Any) -> None:
-    down, up, mask, flip = move[1], move[3], move[5], move[6]
-    for index in range(count):
-        _move(word, source[0] + index * source[1], target[0] + index * target[1], down, up, mask, flip)
-
-
-@kernel
-def _move_all(moves: np.ndarray, shape: Any, source: Any, target: Any) -> None:
-    for i in range(shape[0]):
-        for j in range(shape[1]):
-            for index in range(len(moves)):
-                move = moves[index]
-                reads = (source[0] + i * source[1] + j * source[2] + np.int64(move[0]), source[3])
-                writes = (target[0] + i * target[1] + j * target[2] + np.int64(move[2]), target[3])
-                if move[4] == 8:
-                    _move_line(np.uint64(0), move, shape[2], reads, writes)
-                elif move[4] == 4:
-                    _move_line(np.uint32(0), move, shape[2], reads, writes)
-                else:
-                    _move_line(np.uint8(0), move, shape[2], reads, writes)
+def _move_all(
+    f: Function,
+    isa: Isa,
+    *,
+    moves: Value,
+    count: Value,
+    outer: Value,
+    middle: Value,
+    inner: Value,
+    source: Value,
+    target: Value,
+) -> None:
+    reads, writes = source.fields(_Side), target.fields(_Side)
+    with f.range(outer) as i, f.range(middle) as j, f.range(count) as index:
+        move = (moves + index * ctypes.sizeof(_WordMove)).fields(_WordMove)
+        first_read = reads.address + i * reads.outer + j * reads.middle + move.source
+        first_write = writes.address + i * writes.outer + j * writes.middle + move.target
+        for word in (I64, I32, I8):
+            down, up, mask, flip = (each.to(word) for each in (move.down, move.up, move.mask, move.flip))
+            with f.when(move.width.equals(word.nbytes)), f.range(inner) as k:
+                field = (first_read + k * reads.inner).load(word) >> down & mask ^ flip
+                place = first_write + k * writes.inner
+                place.store(place.load(word) | field << up)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import functools
-
 import numpy as np
 
-from qbench_kernels.jit import device_function, kernel
+from qbench_kernels.codegen import memory, native
+from qbench_kernels.codegen.isa import portable
+from qbench_kernels.codegen.isa.base import Isa
+from qbench_kernels.codegen.vector import F32, I8, I32, Function, Value
 from qbench_kernels.planes import Levels, Planes, scale_values
 
 
@@ -14,20 +15,15 @@ def decode(planes: Planes, out: np.ndarray) -> None:
     """Write the weights to `out`, a contiguous float32 array of the planes' shape."""
     scheme = planes.scheme
     scales = _factors(planes, "scales", scheme.group_scales, scheme.exponent)
-    mins = np.empty(0, np.float32)
     if scheme.min_sign:
         mins = _factors(planes, "mins", scheme.group_mins, 0) * np.float32(scheme.min_sign)
-    codes, offset = planes["codes"].reshape(-1), scheme.codes.offset
-    if scheme.codes.table:
-        codes, offset = _look_up(_pair_table(scheme.codes), codes.view(np.uint16)).view(np.uint8), 128
-    _decode(codes, np.float32(offset), scheme.group_size, scales, mins, out.reshape(-1))
-
-
-@functools.cache
-def _pair_table(levels: Levels) -> np.ndarray:
-    """For two codes read as one uint16, their two values plus 128."""
-    values = np.resize(np.array(levels.values) + 128, 256).astype(np.uint8)
-    return values[np.arange(16 << 8, dtype=np.uint16).view(np.uint8)].view(np.uint16)
+    else:
+        mins = scales  # which the kernel does not read
+    codes = np.ascontiguousarray(planes["codes"])
+    if not (out.flags.c_contiguous and out.dtype == np.float32 and out.size == codes.size):
+        raise ValueError(f"the weights need a contiguous float32 array of shape {planes.shape}")
+    kernel = native.function(_decode, portable.ISA, scheme.codes, scheme.group_size, bool(scheme.min_sign))
+    kernel(*map(memory.address, (codes, scales, mins, out)), len(scales))
 
 
 def _factors(planes: Planes, kind: str, levels: Levels | None, exponent: int) -> np.ndarray:
@@ -39,37 +35,26 @@ def _factors(planes: Planes, kind: str, levels: Levels | None, exponent: int) ->
         return (factors * np.array(levels.values, np.float32).take(planes[f"group_{kind}"])).reshape(-1)
 
 
-@kernel
-def _look_up(table: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    found = np.empty_like(indices)
-    for i in range(len(indices)):
-        found[i] = table[indices[i]]
-    return found
-
-
-@kernel
 def _decode(
-    codes: np.ndarray, offset: np.float32, size: int, scales: np.ndarray, mins: np.ndarray, out: np.ndarray
+    f: Function,
+    isa: Isa,
+    levels: Levels,
+    size: int,
+    has_mins: bool,
+    *,
+    codes: Value,
+    scales: Value,
+    mins: Value,
+    out: Value,
+    groups: Value,
 ) -> None:
-    # A constant length lets LLVM vectorize a group.
-    if size == 16:
-        _decode_groups(codes, offset, np.uint64(16), scales, mins, out)
-    else:
-        _decode_groups(codes, offset, np.uint64(32), scales, mins, out)
-
-
-@device_function
-def _decode_groups(
-    codes: np.ndarray,
-    offset: np.float32,
-    size: np.uint64,
-    scales: np.ndarray,
-    mins: np.ndarray,
-    out: np.ndarray,
-) -> None:
-    for group in range(np.uint64(len(scales))):
-        scale = scales[group]
-        # Adding -0.0 changes nothing, not even a zero's sign.
-        low = mins[group] if len(mins) else np.float32(-0.0)
-        for i in range(size):
-            out[group * size + i] = (np.float32(codes[group * size + i]) - offset) * scale + low
+    with f.range(groups) as group:
+        stored = (codes + group * size).load(I8 * size)
+        if levels.table:
+            values = isa.lookup(levels.table, stored).view(I8).to(I32)
+        else:
+            values = stored.to(I32, signed=False) - levels.offset
+        weights = values.to(F32) * (scales + group * 4).load(F32).splat(size)
+        if has_mins:
+            weights += (mins + group * 4).load(F32).splat(size)
+        (out + group * (4 * size)).store(weights)

@@ -18,7 +18,7 @@ from qbench_kernels.codegen.threads import for_each_chunk
 from qbench_kernels.encode import encode
 from qbench_kernels.formats.format import Format
 from qbench_kernels.formats.search import feedback
-from qbench_kernels.formats.search.codebooks import VECTOR, Codebook
+from qbench_kernels.formats.search.entries import VECTOR, Codebook
 from qbench_kernels.formats.search.feedback import Ladder, Runs
 from qbench_kernels.formats.search.lanes import LANES
 from qbench_kernels.hessian import Factors, Hessian

@@ -37,8 +37,13 @@ class ArmMachine:
     @contextlib.contextmanager
     def running(self):
         """Within this, kernels are compiled for the emulator, and tables run there."""
+        on_host = native.address
+
+        def address(emit, target, *parameters):  # the portable kernels pack and decode the weights
+            return (self._address if target.architecture else on_host)(emit, target, *parameters)
+
         with (
-            mock.patch.object(native, "address", self._address),
+            mock.patch.object(native, "address", address),
             mock.patch.object(parallel, "driver", lambda _: self._run),
         ):
             yield

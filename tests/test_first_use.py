@@ -35,14 +35,14 @@ def together(work):
 @pytest.fixture
 def repacks(monkeypatch):
     """Lists the repacks, and makes each last until every thread has had time to start its own."""
-    done, build = [], Panels.build
+    done, build = [], Panels.filled
 
     def slowly(*arguments):
         done.append(arguments)
         time.sleep(0.02)
         return build(*arguments)
 
-    monkeypatch.setattr(Panels, "build", slowly)
+    monkeypatch.setattr(Panels, "filled", slowly)
     return done
 
 
@@ -88,7 +88,7 @@ def test_once_builds_one_object():
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_fork_and_a_pickle_in_the_middle_of_a_repack(monkeypatch):
     w, begun, go_on = random_tensor("q4_0", 64, 256), threading.Event(), threading.Event()
-    build, parent = Panels.build, os.getpid()
+    build, parent = Panels.filled, os.getpid()
 
     def pausing(*arguments):
         if os.getpid() == parent and not begun.is_set():
@@ -96,7 +96,7 @@ def test_a_fork_and_a_pickle_in_the_middle_of_a_repack(monkeypatch):
             go_on.wait()
         return build(*arguments)
 
-    monkeypatch.setattr(Panels, "build", pausing)
+    monkeypatch.setattr(Panels, "filled", pausing)
     with ThreadPoolExecutor(1) as pool:
         first = pool.submit(qbench.qmatmul, X, w)
         begun.wait()

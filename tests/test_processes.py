@@ -5,8 +5,10 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import ml_dtypes
 import numpy as np
 import pytest
+import vocabularies
 from oracle import assert_qmatmul, gaussian, random_tensor
 
 import qbench
@@ -71,6 +73,26 @@ def test_torch_keeps_its_thread_count():
 def test_import_compiles_nothing_and_leaves_torch_out(tmp_path):
     finish(start("import sys, qbench; assert 'torch' not in sys.modules", QBENCH_CACHE_DIR=str(tmp_path)))
     assert not list(tmp_path.iterdir())
+
+
+def test_a_file_gets_from_text_to_a_product_without_slow_imports(tmp_path):
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in vocabularies.bpe("qwen2").items()}
+    metadata |= {"general.architecture": "llama", "tokenizer.chat_template": "{{ messages[0].content }}"}
+    tensors = {"w": random_tensor("q4_0", 32, 256), "unused": np.ones(4, ml_dtypes.bfloat16)}
+    qbench.save_gguf(tmp_path / "m.gguf", tensors, metadata)
+    program = """
+import os, sys, numpy as np, qbench
+from qbench import _families
+from qbench._families.tokens.codec import Codec
+file = qbench.open_gguf(os.environ["MODEL"])
+_families.of_file(file.metadata)
+Codec(file.metadata).encode_chat([{"role": "user", "content": "a"}])
+w = file.tensors["w"][::-1]
+qbench.qmatmul(np.ones(256, "f4"), w), w.dequantize()
+slow = {"gguf", "jinja2", "ml_dtypes", "numba", "scipy", "torch", "transformers"} & set(sys.modules)
+assert not slow, slow
+"""
+    finish(start(program, MODEL=str(tmp_path / "m.gguf")))
 
 
 def test_a_cache_that_is_shared_and_then_truncated(tmp_path):

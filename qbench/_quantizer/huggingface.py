@@ -21,7 +21,7 @@ from qbench.gguf import _spec
 from qbench.gguf._lazy import LazyTensor, by_first_axis
 from qbench.gguf._sniff import guess_kind
 
-_BYTES = _spec.Plain("u8", -1, np.dtype(np.uint8))
+_BYTES = _spec.Plain("u8", -1, "uint8")
 _POOLING_FLAGS = {"mean_tokens": "mean", "cls_token": "cls"}
 
 
@@ -83,7 +83,7 @@ def _stored_tensors(path: Path) -> list[LazyTensor]:
             part = file.get_slice(key)
             dtype, shape = part.get_dtype().lower(), tuple(part.get_shape())
             # A type that GGUF lacks keeps its name, for the error if the tensor is needed.
-            kind = _spec.PLAIN.get(dtype) or _spec.Plain(dtype, _BYTES.type_id, _BYTES.dtype)
+            kind = _spec.PLAIN.get(dtype) or _spec.Plain(dtype, _BYTES.type_id, _BYTES.dtype_name)
             found.append(
                 LazyTensor(key, kind, shape, by_first_axis(shape, functools.partial(_read, path, key)))
             )

@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import mmap
 import stat
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from qbench._backends.cpu import CpuStorage
 from qbench._backends.storage import Rows
+from qbench_kernels.cpu.layout import Layout
 from qbench_kernels.planes import Planes
 
 # On a fault the kernel maps the neighbouring pages too, up to a huge page of them.
@@ -60,6 +62,10 @@ def release(array: np.ndarray) -> None:
 class MappedStorage(CpuStorage):
     """GGUF bytes in a FileMap. No read leaves pages behind, so repacking never holds a tensor twice."""
 
+    def _repack(self, layout: Layout, rows: slice, panels: np.ndarray) -> None:
+        super()._repack(layout, rows, panels)
+        _release_rows(self._held, rows)
+
     def planes(self, rows: Rows) -> Planes:
         held = self._held
         planes = super().planes(rows)
@@ -74,9 +80,26 @@ class MappedStorage(CpuStorage):
 
     def select(self, rows: Rows) -> CpuStorage:
         held = self._held
-        if isinstance(held, np.ndarray) and isinstance(rows, slice):
+        if not isinstance(held, np.ndarray):
+            return super().select(rows)
+        if isinstance(rows, slice):
             return MappedStorage(self.format, rows.stop - rows.start, self.cols, held[rows])
-        return super().select(rows)
+        return CpuStorage(self.format, len(rows), self.cols, _PickedRows(held, rows))
+
+
+@dataclass(frozen=True)
+class _PickedRows:
+    """Rows of a mapped matrix in another order, which stay in the file until they are read."""
+
+    mapped: np.ndarray
+    order: np.ndarray
+
+    def __getitem__(self, rows: Rows) -> np.ndarray:
+        wanted = self.order[rows]
+        copy = self.mapped[wanted]
+        if len(wanted):
+            release(self.mapped[wanted.min() : wanted.max() + 1])
+        return copy
 
 
 def _release_rows(held: object, rows: Rows) -> None:

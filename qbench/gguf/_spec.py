@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from qbench_kernels.formats import BY_NAME
@@ -50,26 +50,34 @@ class Plain:
 
     name: str
     type_id: int
-    dtype: np.dtype
+    dtype_name: str
     block_size = 1
 
+    @functools.cached_property
+    def dtype(self) -> np.dtype:
+        if self.name == "bf16":
+            import ml_dtypes  # only here, since it can take half a second
+
+            return np.dtype(ml_dtypes.bfloat16)
+        return np.dtype(self.dtype_name)
+
     def row_bytes(self, cols: int) -> int:
-        return cols * self.dtype.itemsize
+        return cols * (2 if self.name == "bf16" else self.dtype.itemsize)
 
 
 TensorType = Plain | Format
 
 PLAIN = {
-    name: Plain(name, type_id, np.dtype(dtype))
+    name: Plain(name, type_id, dtype)
     for name, type_id, dtype in (
-        ("f32", 0, "<f4"),
-        ("f16", 1, "<f2"),
-        ("i8", 24, "i1"),
-        ("i16", 25, "<i2"),
-        ("i32", 26, "<i4"),
-        ("i64", 27, "<i8"),
-        ("f64", 28, "<f8"),
-        ("bf16", 30, ml_dtypes.bfloat16),
+        ("f32", 0, "float32"),
+        ("f16", 1, "float16"),
+        ("i8", 24, "int8"),
+        ("i16", 25, "int16"),
+        ("i32", 26, "int32"),
+        ("i64", 27, "int64"),
+        ("f64", 28, "float64"),
+        ("bf16", 30, "bfloat16"),
     )
 }
 FLOATS = ("f32", "f16", "bf16", "f64")

@@ -153,7 +153,7 @@ def type_of(tensor: Any) -> _spec.TensorType:
         dtype = tensor.dtype.name
     else:
         raise TypeError(f"expected a QTensor, a NumPy array or a torch tensor, not {type(tensor).__name__}")
-    by_dtype = {kind.dtype.name: kind for kind in _spec.PLAIN.values()}
+    by_dtype = {kind.dtype_name: kind for kind in _spec.PLAIN.values()}
     if dtype not in by_dtype:
         hint = ". QTensor.from_bytes takes block bytes" if dtype == "uint8" else ""
         raise TypeError(f"GGUF has no tensors of {dtype}, only of {', '.join(by_dtype)}{hint}")

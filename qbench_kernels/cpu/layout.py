@@ -104,7 +104,12 @@ class Layout:
         return self.min_at + (self.min_at - self.scale_at) * abs(self.scheme.min_sign)
 
     def pack(self, planes: Planes, panels: np.ndarray) -> None:
-        """Fill zeroed (panels, blocks, record bytes) from planes of as many whole panels."""
+        """Fill zeroed (panels, blocks, record bytes). Rows of zeros fill the last panel."""
+        if missing := -planes.shape[0] % self.lanes:
+            padding = ((0, missing), (0, 0), (0, 0))
+            planes = Planes(
+                self.scheme, {name: np.pad(each, padding) for name, each in planes.arrays.items()}
+            )
         for name, packing in self._packings.items():
             packing.pack(*self._sides(name, planes, panels))
 
@@ -125,6 +130,12 @@ class Layout:
 
     @functools.cached_property
     def _packings(self) -> dict[str, Packing]:
+        return {name: Packing(plane_moves) for name, plane_moves in self.moves.items()}
+
+    @functools.cached_property
+    def moves(self) -> dict[str, list[Move]]:
+        """Where each plane's bits lie in a record, for the first lane. A move is as wide as its lane."""
+
         def quad_moves(quads: tuple[tuple[Piece, ...], ...], plane_at: int, record_at: int) -> list[Move]:
             return [
                 Move(plane_at + 4 * index, record_at + 4 * self.lanes * p.word, 4, p.bits, p.low, p.shift)
@@ -144,4 +155,4 @@ class Layout:
         moves["block_scales"] = [Move(0, self.scale_at, scale_bytes)]
         if self.scheme.min_sign:
             moves["block_mins"] = [Move(0, self.min_at, scale_bytes)]
-        return {name: Packing(plane_moves) for name, plane_moves in moves.items()}
+        return moves

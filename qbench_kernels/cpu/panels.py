@@ -14,6 +14,7 @@ from qbench_kernels.cpu.layout import Layout
 from qbench_kernels.planes import Planes, Scheme
 
 layout_for = functools.cache(Layout)
+Filler = Callable[[Layout, slice, np.ndarray], None]  # writes a chunk of rows to its zeroed panels
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,20 +42,18 @@ class Panels:
     @classmethod
     def build(cls, isa: Isa, scheme: Scheme, rows: int, cols: int, read: Callable[[slice], Planes]) -> Panels:
         """From `read`, which gives a chunk of rows at a time."""
+        return cls.filled(isa, scheme, rows, cols, lambda layout, chunk, out: layout.pack(read(chunk), out))
+
+    @classmethod
+    def filled(cls, isa: Isa, scheme: Scheme, rows: int, cols: int, fill: Filler) -> Panels:
         layout, lanes = layout_for(scheme, isa.lanes), isa.lanes
         shape = (-(-rows // lanes), cols // scheme.block_size, layout.record_bytes)
         data = memory.zeros(shape[0] * shape[1] * shape[2]).reshape(shape)
 
-        def pack(chunk: slice) -> None:
-            planes = read(chunk)
-            if missing := -chunk.stop % lanes:
-                padding = ((0, missing), (0, 0), (0, 0))
-                planes = Planes(
-                    scheme, {name: np.pad(array, padding) for name, array in planes.arrays.items()}
-                )
-            layout.pack(planes, data[chunk.start // lanes : -(-chunk.stop // lanes)])
+        def work(chunk: slice) -> None:
+            fill(layout, chunk, data[chunk.start // lanes : -(-chunk.stop // lanes)])
 
-        threads.for_each_chunk(pack, rows, cols, multiple=lanes)
+        threads.for_each_chunk(work, rows, cols, multiple=lanes)
         return cls(isa, scheme, rows, data)
 
     def planes(self, rows: slice | np.ndarray) -> Planes:

@@ -12,7 +12,7 @@ import numpy as np
 
 from qbench_kernels.bitfields import spread, squeeze
 from qbench_kernels.formats.format import Fields
-from qbench_kernels.formats.search.codebooks import Codebook, new_codebook
+from qbench_kernels.formats.search.entries import Codebook, new_codebook
 from qbench_kernels.planes import Levels, Planes
 
 _EVERY_BYTE = np.uint64(0x0101010101010101)

@@ -10,15 +10,10 @@ from typing import Protocol
 import numpy as np
 
 from qbench_kernels.bitfields import Move, Packing
-from qbench_kernels.formats.search.codebooks import Codebook
-from qbench_kernels.formats.search.grids import Grid, code_grid
+from qbench_kernels.formats.encoders import Encoder
+from qbench_kernels.formats.search.entries import Codebook
+from qbench_kernels.formats.search.values import Grid, code_grid
 from qbench_kernels.planes import Planes, Scheme
-
-# Fills zeroed Planes from finite, contiguous float32 (rows, cols) weights and, if given, the finite,
-# non-negative float32 importance of each column. A scale that overflows is stored as infinity or NaN.
-# The `search` package has one for each kind of Scheme.
-Encoder = Callable[[np.ndarray, np.ndarray | None, Planes], None]
-
 
 # Fields by name, each uint8 (rows, blocks, bytes).
 Fields = dict[str, np.ndarray]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from qbench_kernels.formats.encoders import searching
 from qbench_kernels.formats.format import Format, interleaved, whole_bytes
-from qbench_kernels.formats.search import power_of_two, small_float
 from qbench_kernels.planes import Levels, ScaleType, Scheme
 
 # E2M1's values are doubled to make them integers; the scheme's exponent halves them again.
@@ -17,7 +17,7 @@ FORMATS = (
         block_bytes=17,
         scheme=Scheme(32, _E2M1, scale_type=ScaleType.E8M0, exponent=-1),
         fields={"block_scales": whole_bytes(0, 1), "codes": interleaved(1, 32, bits=4, run=16)},
-        encoder=power_of_two.encode,
+        encoder=searching("power_of_two.encode"),
     ),
     Format(
         "nvfp4",
@@ -27,6 +27,6 @@ FORMATS = (
         # No factor is shared by the 64, so Planes sees four blocks.
         scheme=Scheme(16, _E2M1, 16, scale_type=ScaleType.UE4M3, exponent=-1),
         fields={"block_scales": whole_bytes(0, 4), "codes": interleaved(4, 64, bits=4, run=8)},
-        encoder=small_float.encode,
+        encoder=searching("small_float.encode"),
     ),
 )

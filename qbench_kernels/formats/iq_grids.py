@@ -11,8 +11,8 @@ import numpy as np
 
 from qbench_kernels.bitfields import Move
 from qbench_kernels.formats.codebook import Grid, Mirrored, Signed
+from qbench_kernels.formats.encoders import searching
 from qbench_kernels.formats.format import Format, at_bits, half, interleaved, whole_bytes
-from qbench_kernels.formats.search import vector
 from qbench_kernels.planes import Levels, Planes, Scheme
 
 
@@ -51,7 +51,7 @@ def _format(
     book = functools.cache(lambda: codec.codebook(scheme.codes))
 
     def encode(weights: np.ndarray, importance: np.ndarray | None, planes: Planes) -> None:
-        vector.encode(weights, importance, planes, book=book())
+        searching("vector.encode")(weights, importance, planes, book=book())
 
     return Format(name, type_id, 256, block_bytes, scheme, fields, encode, codec, limited_grid=book)
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from qbench_kernels.bitfields import Move
+from qbench_kernels.formats.encoders import searching
 from qbench_kernels.formats.format import Format, half, interleaved, signed_bytes
-from qbench_kernels.formats.search import affine, symmetric
 from qbench_kernels.planes import Levels, Scheme
 
 
@@ -38,7 +38,7 @@ FORMATS = (
             "block_scales": half(80),
             "block_mins": half(82),
         },
-        encoder=affine.encode,
+        encoder=searching("affine.encode"),
     ),
     Format(
         "q3_k",
@@ -52,7 +52,7 @@ FORMATS = (
             + interleaved(104, 16, bits=2, run=4, low_bits=4),
             "block_scales": half(108),
         },
-        encoder=symmetric.encode,
+        encoder=searching("symmetric.encode"),
     ),
     Format(
         "q4_k",
@@ -61,7 +61,7 @@ FORMATS = (
         block_bytes=144,
         scheme=Scheme(256, Levels(4), 32, group_scales=Levels(6), group_mins=Levels(6), min_sign=-1),
         fields={**_Q4_K_HEADER, "codes": interleaved(16, 256, bits=4, run=32)},
-        encoder=affine.encode,
+        encoder=searching("affine.encode"),
     ),
     Format(
         "q5_k",
@@ -73,7 +73,7 @@ FORMATS = (
             **_Q4_K_HEADER,
             "codes": interleaved(48, 256, bits=4, run=32) + interleaved(16, 256, bits=1, run=32, low_bits=4),
         },
-        encoder=affine.encode,
+        encoder=searching("affine.encode"),
     ),
     Format(
         "q6_k",
@@ -86,6 +86,6 @@ FORMATS = (
             "group_scales": signed_bytes(192, 16),
             "block_scales": half(208),
         },
-        encoder=symmetric.encode,
+        encoder=searching("symmetric.encode"),
     ),
 )

@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import numpy as np
 
+from qbench_kernels.formats.encoders import searching
 from qbench_kernels.formats.format import Format, half, interleaved, signed_bytes
-from qbench_kernels.formats.search import affine, rounding, symmetric
-from qbench_kernels.formats.search.grids import Span
+from qbench_kernels.formats.search.values import Span
 from qbench_kernels.planes import Levels, Planes, Scheme
+
+_round = searching("rounding.round_to_extremes")
 
 
 def _encode(weights: np.ndarray, importance: np.ndarray | None, planes: Planes) -> None:
     if importance is None:
-        rounding.round_to_extremes(weights, planes)
+        _round(weights, planes)
     else:
-        (affine if planes.scheme.min_sign else symmetric).encode(weights, importance, planes)
+        search = searching("affine.encode" if planes.scheme.min_sign else "symmetric.encode")
+        search(weights, importance, planes)
 
 
 def _encode_q8_0(weights: np.ndarray, importance: np.ndarray | None, planes: Planes) -> None:
     """Importance is ignored, as in GGML."""
-    rounding.round_to_extremes(weights, planes, balanced=True)
+    _round(weights, planes, balanced=True)
 
 
 def _format(name: str, type_id: int, bits: int, *, has_min: bool) -> Format:

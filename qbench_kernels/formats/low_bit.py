@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass
 
 import numpy as np
 
 from qbench_kernels.bitfields import spread, squeeze
+from qbench_kernels.formats.encoders import searching
 from qbench_kernels.formats.format import Fields, Format, half, interleaved, whole_bytes
-from qbench_kernels.formats.search import symmetric
-from qbench_kernels.formats.search.grids import Span, factor_span
+from qbench_kernels.formats.search.values import Span, factor_span
 from qbench_kernels.planes import Levels, Planes, Scheme
 
 _TERNARY = Levels(2, offset=1)  # the fourth code, 2, decodes too
 _THREE_CODES = Span(np.float32(-1), np.float32(1))  # TQ2_0 has room for four, but GGML promises only these
-_encode_ternary = functools.partial(symmetric.encode_coarse, grid=_THREE_CODES)
+_encode_ternary = searching("symmetric.encode_coarse", grid=_THREE_CODES)
 
 
 @dataclass(frozen=True)
@@ -87,7 +86,7 @@ FORMATS = (
         block_bytes=18,
         scheme=Scheme(128, Levels(1, table=(-1, 1))),
         fields={"block_scales": half(0), "packed": whole_bytes(2, 16)},
-        encoder=symmetric.encode_signs,
+        encoder=searching("symmetric.encode_signs"),
         codec=_Consecutive(1),
     ),
     Format(
@@ -97,7 +96,7 @@ FORMATS = (
         block_bytes=18,
         scheme=Scheme(64, _TERNARY),
         fields={"block_scales": half(0), "packed": whole_bytes(2, 16)},
-        encoder=functools.partial(symmetric.encode_coarse, grid=factor_span(_TERNARY)),
+        encoder=searching("symmetric.encode_coarse", grid=factor_span(_TERNARY)),
         codec=_Consecutive(2),
     ),
 )

@@ -112,8 +112,21 @@ def test_reading_leaves_no_pages_of_the_file_in_memory(path):
     qbench.save_gguf(path, {"w": random_tensor("q4_0", 4096, 4096)})
     weights = qbench.open_gguf(path).tensors["w"]
     assert resident_kb() < 100
-    weights.dequantize()
-    assert resident_kb() < 100
+    for read in (weights.dequantize, weights[::-1]._storage.panels, weights._storage.panels):
+        read()
+        assert resident_kb() < 100
+
+
+@pytest.mark.parametrize("name", ["q5_0", "iq2_xxs"])
+@pytest.mark.parametrize("order", [[20, 3, 3, 0, 11], []])
+def test_rows_picked_from_a_file_are_those_rows(path, name, order):
+    weights = random_tensor(name, 21, 256)
+    qbench.save_gguf(path, {"w": weights})
+    picked = qbench.open_gguf(path).tensors["w"][np.array(order, int)]
+    wanted = np.frombuffer(weights.to_bytes(), np.uint8).reshape(21, -1)[order]
+    for _ in range(2):  # from the file, and then from the panels
+        assert picked.to_bytes() == wanted.tobytes() and picked[1:3].to_bytes() == wanted[1:3].tobytes()
+        picked._storage.panels()
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from gguf import quants
 
 from qbench_kernels.formats import BY_NAME
 from qbench_kernels.formats.search import codebooks, lanes
-from qbench_kernels.formats.search.codebooks import VECTOR, Codebook
+from qbench_kernels.formats.search.entries import VECTOR, Codebook
 from qbench_kernels.formats.search.lanes import LANES
 from qbench_kernels.jit import kernel
 from qbench_kernels.planes import Planes

@@ -12,6 +12,7 @@ import qbench
 from qbench.peers import ggml
 from qbench_kernels.bitfields import spread, squeeze
 from qbench_kernels.cpu.layout import Layout
+from qbench_kernels.cpu.repacking import Repacker
 from qbench_kernels.formats import BY_NAME
 from qbench_kernels.formats.sample import random_blocks
 
@@ -91,6 +92,18 @@ def test_any_bytes_come_back(name):
     assert w.to_bytes() == raw.tobytes()
     assert w[[30, 2]].to_bytes() == raw[[30, 2]].tobytes()
     assert tensor(raw, name)[::-3].to_bytes() == raw[::-3].tobytes()
+
+
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+@pytest.mark.parametrize("name", [name for name, fmt in BY_NAME.items() if not fmt.codec])
+def test_repacking_gives_the_panels_of_the_planes(name, lanes):
+    fmt, raw = BY_NAME[name], payload(name, rows=42, cols=512)[::-2]
+    layout = Layout(fmt.scheme, lanes)
+    shape = (-(-len(raw) // lanes) + 1, 512 // fmt.scheme.block_size, layout.record_bytes)
+    found, wanted = np.zeros((2, *shape), np.uint8)  # with a spare panel, which must stay zero
+    Repacker(layout, fmt.fields, fmt.block_size, fmt.block_bytes).fill(raw, found[:-1])
+    layout.pack(fmt.to_planes(raw), wanted[:-1])
+    assert np.array_equal(found, wanted)
 
 
 def test_tq1_0_comes_back_in_its_canonical_form():

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -20,7 +21,9 @@ from qbench._backends.storage import Rows, row_count
 from qbench._errors import BadIndexError
 from qbench_kernels import locks
 from qbench_kernels.codegen import threads
+from qbench_kernels.cpu.layout import Layout
 from qbench_kernels.cpu.panels import Panels
+from qbench_kernels.cpu.repacking import Repacker
 from qbench_kernels.cpu.trust import trusted_isa
 from qbench_kernels.decode import decode
 from qbench_kernels.formats.format import Format
@@ -31,12 +34,18 @@ _BACKWARD_CHUNK_WEIGHTS = 1 << 22
 _MOST_EXPERTS = 1 << 24  # the kernels take their ids as float32
 
 
+class Blocks(Protocol):
+    """GGUF bytes: an array, or whatever gives some of its rows as one."""
+
+    def __getitem__(self, rows: Rows, /) -> np.ndarray: ...
+
+
 class CpuStorage:
     """A matrix in one form at a time. Readers take `_held` once, since another thread may swap it."""
 
     device = "cpu"
 
-    def __init__(self, fmt: Format, rows: int, cols: int, held: np.ndarray | Panels) -> None:
+    def __init__(self, fmt: Format, rows: int, cols: int, held: Blocks | Panels) -> None:
         self.format, self.rows, self.cols, self._held = fmt, rows, cols, held
 
     def panels(self) -> Panels:
@@ -44,10 +53,17 @@ class CpuStorage:
         if not isinstance(self._held, Panels):
             with locks.lock_of(self):
                 if not isinstance(self._held, Panels):
-                    self._held = Panels.build(
-                        trusted_isa(), self.format.scheme, self.rows, self.cols, self.planes
-                    )
+                    scheme = self.format.scheme
+                    self._held = Panels.filled(trusted_isa(), scheme, self.rows, self.cols, self._repack)
         return self._held
+
+    def _repack(self, layout: Layout, rows: slice, panels: np.ndarray) -> None:
+        held = self._held
+        assert not isinstance(held, Panels)
+        if self.format.codec:
+            layout.pack(self.format.to_planes(held[rows]), panels)
+        else:
+            _repacker(self.format, layout).fill(held[rows], panels)
 
     def planes(self, rows: Rows) -> Planes:
         held = self._held
@@ -128,6 +144,11 @@ class CpuStorage:
 
         threads.for_each_chunk(work, len(out), self.cols)
         return out
+
+
+@functools.cache
+def _repacker(fmt: Format, layout: Layout) -> Repacker:
+    return Repacker(layout, fmt.fields, fmt.block_size, fmt.block_bytes)
 
 
 def _by_expert(ids: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:

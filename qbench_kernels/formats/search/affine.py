@@ -8,7 +8,7 @@ import itertools
 import numpy as np
 
 from qbench_kernels.formats.search import grids, tiles
-from qbench_kernels.formats.search.grids import LEAST_HALF_UNIT, Span, clamp
+from qbench_kernels.formats.search.grids import LEAST_HALF_UNIT, clamp
 from qbench_kernels.formats.search.lanes import (
     LANES,
     Lanes,
@@ -24,6 +24,7 @@ from qbench_kernels.formats.search.lanes import (
     where,
 )
 from qbench_kernels.formats.search.tiles import MAX_BLOCK, MAX_GROUPS, ratio
+from qbench_kernels.formats.search.values import Span, factor_span
 from qbench_kernels.jit import device_function, kernel
 from qbench_kernels.planes import Levels, Planes
 
@@ -36,7 +37,7 @@ def encode(weights: np.ndarray, importance: np.ndarray | None, planes: Planes) -
         tiles.as_blocks(weights, planes),
         tiles.importance_blocks(importance, planes),
         scheme.groups,
-        (grids.factor_span(scheme.codes), *map(grids.factor_span, (scheme.group_scales, scheme.group_mins))),
+        (factor_span(scheme.codes), *map(factor_span, (scheme.group_scales, scheme.group_mins))),
         _end_places(scheme.codes, importance is not None),
         planes["codes"],
         scales,

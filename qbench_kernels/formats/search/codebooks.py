@@ -7,10 +7,9 @@ that go with it, and heads share most of that work.
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
 
+from qbench_kernels.formats.search.entries import FAN, HALVES, QUARTERS, SLOTS, VECTOR, Codebook
 from qbench_kernels.formats.search.lanes import (
     Lanes,
     Tile,
@@ -27,66 +26,9 @@ from qbench_kernels.formats.search.lanes import (
 )
 from qbench_kernels.jit import device_function
 
-VECTOR = 8  # the weights that are chosen together
-_QUARTERS = 9  # the patterns of a quarter: two ranks of three, or one of eight
-_BOTH_QUARTERS = 2 * _QUARTERS
-_HALVES = _QUARTERS**2
-_SLOTS = 336  # a half's patterns, then the shared minima
-_TABLES = 4 * _SLOTS  # a head's and a tail's errors, and both again with one sign wrong
-_FAN = 4
-_LEAST_SHARING = 3  # a minimum that fewer heads need is cheaper to repeat than to store
+_BOTH_QUARTERS = 2 * QUARTERS
+_TABLES = 4 * SLOTS  # a head's and a tail's errors, and both again with one sign wrong
 _LEAST_ERROR = 1e-30  # a tagged zero would be subnormal, which is slow
-
-
-class Codebook(NamedTuple):
-    """A pattern is a number whose digits are ranks, the first weight's lowest."""
-
-    levels: np.ndarray  # float32, the value of each rank; evenly spaced, but for the last
-    quarters: np.ndarray  # float32 (_QUARTERS, 2): the first and the last level of each pattern
-    pairs: np.ndarray  # uint16 (count, 2): the two slots whose minimum fills each slot after the tails'
-    fans: np.ndarray  # uint16 (count, 1 + _FAN): a head, then slots whose tails make an entry with it
-    typical: float  # the root mean square of the entries' levels
-    width: int  # of an entry
-    sign_code: int  # what a minus sign, or the shift, adds to a code
-    signed: bool  # whether each weight has a sign; if not, a negative group scale mirrors the ranks
-    even_signs: bool  # whether a vector's count of minus signs must be even
-    shift: float  # what a whole vector may add to its levels, or zero
-
-
-def new_codebook(
-    ranks: np.ndarray, levels: tuple[int, ...], *, sign_code: int = 0, sign_bits: int = 0, shift: int = 0
-) -> Codebook:
-    """From the (entries, width) ranks. A vector stores `sign_bits` of its weights' signs."""
-    width, count, values = ranks.shape[1], len(levels), np.array(levels, np.float32)
-    quarters = values[np.arange(_QUARTERS)[:, None] // [1, count ** (width // 4 - 1)] % count]
-    heads, tails = (ranks.reshape(-1, 2, width // 2) @ count ** np.arange(width // 2)).T
-    needs = np.zeros((_SLOTS, _HALVES), np.int32)
-    needs[tails, heads] = 1
-    pairs = _share_minima(needs)
-    fans = []
-    for head, slots in enumerate(map(np.flatnonzero, needs.T)):
-        fans += [
-            (head, *np.resize(slots[start : start + _FAN], _FAN)) for start in range(0, len(slots), _FAN)
-        ]
-    arrays = values, quarters, np.array(pairs, np.uint16), np.array(fans, np.uint16)
-    typical = float(np.sqrt(np.square(values[ranks]).mean()))
-    return Codebook(*arrays, typical, width, sign_code, sign_bits > 0, sign_bits == VECTOR - 1, float(shift))
-
-
-def _share_minima(needs: np.ndarray) -> list[tuple[int, int]]:
-    """Give the two slots that most heads need a slot for their minimum, and so on. Updates (slots, heads)."""
-    pairs, together = [], np.tril(needs @ needs.T, -1)
-    for new in range(_HALVES, _SLOTS):
-        first, second = divmod(int(together.argmax()), _SLOTS)
-        if together[first, second] < _LEAST_SHARING:
-            break
-        pairs.append((first, second))
-        needs[new] = needs[first] & needs[second]
-        needs[[first, second]] -= needs[new]
-        for slot in (first, second, new):
-            counts = needs @ needs[slot]
-            together[slot, :slot], together[slot + 1 :, slot] = counts[:slot], counts[slot + 1 :]
-    return pairs
 
 
 @device_function
@@ -95,21 +37,21 @@ def _tabulate(book: Codebook, x: Tile, w: Tile, odd: Lanes, errors: Tile, flippe
     right, wrong, size = new_tile(_BOTH_QUARTERS), new_tile(_BOTH_QUARTERS), book.width // 4
     for quarter in range(2):
         first, last = quarter * size, quarter * size + size - 1
-        for pattern in range(_QUARTERS):
+        for pattern in range(QUARTERS):
             one, other = book.quarters[pattern, 0], book.quarters[pattern, 1]
             miss, other_miss = x[first] - one, (x[last] - other) * (size - 1)
             error = fma(w[first] * miss, miss, fma(w[last] * other_miss, other_miss, _LEAST_ERROR))
             flip = minimum(w[first] * x[first] * one, w[last] * x[last] * other)
-            right[quarter * _QUARTERS + pattern] = error
-            wrong[quarter * _QUARTERS + pattern] = fma(flip, 4.0 * odd, error)
+            right[quarter * QUARTERS + pattern] = error
+            wrong[quarter * QUARTERS + pattern] = fma(flip, 4.0 * odd, error)
     # Where a quarter has only eight patterns, each ninth result is overwritten by the next.
-    count = len(book.levels) if size == 1 else _QUARTERS
-    for high in range(_QUARTERS):
-        start, high_right, high_wrong = high * count, right[_QUARTERS + high], wrong[_QUARTERS + high]
-        for low in range(_QUARTERS):
+    count = len(book.levels) if size == 1 else QUARTERS
+    for high in range(QUARTERS):
+        start, high_right, high_wrong = high * count, right[QUARTERS + high], wrong[QUARTERS + high]
+        for low in range(QUARTERS):
             errors[start + low] = tagged(right[low] + high_right, start + low)
         if book.even_signs:
-            for low in range(_QUARTERS):
+            for low in range(QUARTERS):
                 least = minimum(wrong[low] + high_right, right[low] + high_wrong)
                 flipped[start + low] = tagged(least, start + low)
 
@@ -119,11 +61,11 @@ def _scan(book: Codebook, heads: Tile, tails: Tile) -> tuple[Lanes, Lanes, Lanes
     """The least error of any entry, and that entry's head and tail."""
     pairs, fans = book.pairs, book.fans
     for pair in range(len(pairs)):
-        tails[_HALVES + pair] = minimum(tails[pairs[pair, 0]], tails[pairs[pair, 1]])
+        tails[HALVES + pair] = minimum(tails[pairs[pair, 0]], tails[pairs[pair, 1]])
     least, best_head, best_tail = splat(np.inf), heads[fans[0, 0]], tails[fans[0, 1]]
     for fan in range(len(fans)):
         head, tail = heads[fans[fan, 0]], tails[fans[fan, 1]]
-        for other in range(2, 1 + _FAN):
+        for other in range(2, 1 + FAN):
             tail = minimum(tail, tails[fans[fan, other]])
         error = head + tail
         better = error < least
@@ -141,14 +83,14 @@ def _nearest_ranks(book: Codebook, x: Tile, w: Tile, odd: Lanes) -> tuple[Lanes,
     errors[3], patterns[3] = splat(0.0), splat(0.0)
     entries, half = VECTOR // book.width, book.width // 2
     first, end = (1, 3) if book.even_signs else (0, 1)
-    per_half, place = len(book.levels) ** 2 if half == 2 else _HALVES, 1
+    per_half, place = len(book.levels) ** 2 if half == 2 else HALVES, 1
     for entry in range(entries):
         for side in range(2):
-            start, table = (2 * entry + side) * half, advance(tables, side * _SLOTS)
-            _tabulate(book, advance(x, start), advance(w, start), odd, table, advance(table, 2 * _SLOTS))
+            start, table = (2 * entry + side) * half, advance(tables, side * SLOTS)
+            _tabulate(book, advance(x, start), advance(w, start), odd, table, advance(table, 2 * SLOTS))
         for flip in range(first if entries == 1 else 0, end):
-            heads = advance(tables, (2 if flip == 1 else 0) * _SLOTS)
-            tails = advance(tables, (3 if flip == 2 else 1) * _SLOTS)
+            heads = advance(tables, (2 if flip == 1 else 0) * SLOTS)
+            tails = advance(tables, (3 if flip == 2 else 1) * SLOTS)
             errors[3 * entry + flip], head, tail = _scan(book, heads, tails)
             patterns[3 * entry + flip] = fma(tail, per_half, head) * place
         place *= per_half * per_half

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba.extending import overload
 
-from qbench_kernels.formats.search.codebooks import VECTOR, Codebook, nearest_vector
+from qbench_kernels.formats.search.codebooks import nearest_vector
+from qbench_kernels.formats.search.entries import VECTOR, Codebook
 from qbench_kernels.formats.search.grids import nearest, nearest_code
 from qbench_kernels.formats.search.lanes import (
     LANES,

@@ -1,10 +1,8 @@
-"""The values that codes and scales can take, and rounding to them."""
+"""Rounding to the values that codes and scales can take."""
 
 from __future__ import annotations
 
-import functools
-import itertools
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numba.extending import overload
@@ -25,56 +23,14 @@ from qbench_kernels.formats.search.lanes import (
     where,
 )
 from qbench_kernels.formats.search.tiles import ratio, signed_peak
+from qbench_kernels.formats.search.values import Grid, Span, Table
 from qbench_kernels.jit import device_function
-from qbench_kernels.planes import Levels
 
 # The least unit for blocks with fp16 scales: far below them, and large enough to divide by.
 LEAST_HALF_UNIT = 2.0**-40
 # A later trial must explain this much more, so that rounding noise never decides between exact fits.
 CLEARLY_MORE = 1 + 1e-6
-_TABLE_SIZE = 16
-_HALF_MULTIPLES = 2048  # an fp16 number is at most so many times its spacing
 _STEP_TRIALS = 12
-
-
-class Span(NamedTuple):
-    """Consecutive integers, stored as consecutive codes."""
-
-    lowest: np.float32
-    highest: np.float32
-    lowest_code: np.float32 = np.float32(0)
-
-
-class Table(NamedTuple):
-    """Integers in rising order, as staircases over half steps above the lowest."""
-
-    lowest: np.float32
-    highest: np.float32
-    edges: tuple[np.int16, ...]  # from which each is the nearest
-    value_rises: tuple[np.int16, ...]
-    code_rises: tuple[np.int16, ...]
-
-
-Grid = Span | Table
-
-
-@functools.cache
-def code_grid(levels: Levels) -> Grid:
-    if levels.table is None:
-        return factor_span(levels)
-    values = sorted(levels.table)
-    values += values[-1:] * (_TABLE_SIZE - len(values))
-    codes = [levels.table.index(value) for value in values]
-    edges = [0, *(below + above - 2 * values[0] for below, above in itertools.pairwise(values))]
-    rises = np.diff([values, codes], prepend=0)
-    columns = (tuple(map(np.int16, column)) for column in (edges, *rises))
-    return Table(np.float32(values[0]), np.float32(values[-1]), *columns)
-
-
-def factor_span(levels: Levels | None) -> Span:
-    """The integers that multiply a block's step: its groups' factors, or else fp16's significands."""
-    ends = (levels.values[0], levels.values[-1]) if levels else (-_HALF_MULTIPLES, _HALF_MULTIPLES)
-    return Span(*map(np.float32, ends))
 
 
 @device_function

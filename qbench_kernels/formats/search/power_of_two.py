@@ -6,11 +6,11 @@ import math
 
 import numpy as np
 
-from qbench_kernels.formats.search import grids, tiles
-from qbench_kernels.formats.search.grids import Grid
+from qbench_kernels.formats.search import tiles
 from qbench_kernels.formats.search.lanes import LANES, minimum, new_tile, splat, where
 from qbench_kernels.formats.search.symmetric import error_at, to_codes
 from qbench_kernels.formats.search.tiles import MAX_BLOCK
+from qbench_kernels.formats.search.values import Grid, code_grid
 from qbench_kernels.jit import kernel
 from qbench_kernels.planes import Planes
 
@@ -26,7 +26,7 @@ def encode(weights: np.ndarray, importance: np.ndarray | None, planes: Planes) -
     _encode(
         tiles.as_blocks(weights, planes),
         tiles.importance_blocks(importance, planes),
-        grids.code_grid(scheme.codes),
+        code_grid(scheme.codes),
         trials,
         2.0 ** (scheme.exponent - _BIAS) / trials.min(),
         planes["codes"],

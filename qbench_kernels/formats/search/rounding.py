@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 
 from qbench_kernels.formats.search import tiles
-from qbench_kernels.formats.search.grids import Span, clamp, factor_span
+from qbench_kernels.formats.search.grids import clamp
 from qbench_kernels.formats.search.lanes import (
     LANES,
     copysign,
@@ -21,6 +21,7 @@ from qbench_kernels.formats.search.lanes import (
     where,
 )
 from qbench_kernels.formats.search.tiles import MAX_BLOCK
+from qbench_kernels.formats.search.values import Span, factor_span
 from qbench_kernels.jit import kernel
 from qbench_kernels.planes import Planes
 

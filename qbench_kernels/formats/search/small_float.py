@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from qbench_kernels.formats.search import grids, tiles
-from qbench_kernels.formats.search.grids import Grid
+from qbench_kernels.formats.search import tiles
 from qbench_kernels.formats.search.lanes import (
     LANES,
     Lanes,
@@ -20,6 +19,7 @@ from qbench_kernels.formats.search.lanes import (
 )
 from qbench_kernels.formats.search.symmetric import error_at, to_codes
 from qbench_kernels.formats.search.tiles import MAX_BLOCK
+from qbench_kernels.formats.search.values import Grid, code_grid
 from qbench_kernels.jit import device_function, kernel
 from qbench_kernels.planes import UE4M3_NAN, Planes, scale_values
 
@@ -35,7 +35,7 @@ def encode(weights: np.ndarray, importance: np.ndarray | None, planes: Planes) -
     _encode(
         tiles.as_blocks(weights, planes),
         tiles.importance_blocks(importance, planes),
-        grids.code_grid(scheme.codes),
+        code_grid(scheme.codes),
         least_share,
         trials,
         storable[1],

@@ -7,7 +7,7 @@ import functools
 import numpy as np
 
 from qbench_kernels.formats.search import grids, tiles
-from qbench_kernels.formats.search.grids import LEAST_HALF_UNIT, Grid, Span, clamp, nearest, nearest_code
+from qbench_kernels.formats.search.grids import LEAST_HALF_UNIT, clamp, nearest, nearest_code
 from qbench_kernels.formats.search.lanes import (
     LANES,
     Lanes,
@@ -22,6 +22,7 @@ from qbench_kernels.formats.search.lanes import (
     where,
 )
 from qbench_kernels.formats.search.tiles import MAX_BLOCK, MAX_GROUPS, ratio
+from qbench_kernels.formats.search.values import Grid, Span, code_grid, factor_span
 from qbench_kernels.jit import device_function, kernel
 from qbench_kernels.planes import Levels, Planes
 
@@ -32,7 +33,7 @@ _COARSE_PLACES = np.geomspace(1, 32, 20, dtype=np.float32)
 def encode(weights: np.ndarray, importance: np.ndarray | None, planes: Planes) -> None:
     levels = planes.scheme.codes
     places = _peak_places(levels, importance is not None)
-    _search(weights, importance, planes, grids.code_grid(levels), places, tiles.EMPHASIS)
+    _search(weights, importance, planes, code_grid(levels), places, tiles.EMPHASIS)
 
 
 def encode_coarse(weights: np.ndarray, importance: np.ndarray | None, planes: Planes, *, grid: Span) -> None:
@@ -43,7 +44,7 @@ def encode_coarse(weights: np.ndarray, importance: np.ndarray | None, planes: Pl
 
 def encode_signs(weights: np.ndarray, importance: np.ndarray | None, planes: Planes) -> None:
     """For the codes -1 and 1. Any scale gives the same codes, and the mean magnitude has the least error."""
-    _search(weights, importance, planes, grids.code_grid(planes.scheme.codes), _COARSE_PLACES[:1], 0.0)
+    _search(weights, importance, planes, code_grid(planes.scheme.codes), _COARSE_PLACES[:1], 0.0)
 
 
 def _search(
@@ -60,7 +61,7 @@ def _search(
         tiles.importance_blocks(importance, planes),
         scheme.groups if scheme.group_scales else 1,
         grid,
-        grids.factor_span(scheme.group_scales),
+        factor_span(scheme.group_scales),
         places,
         emphasis,
         planes["codes"],

@@ -9,7 +9,8 @@ from __future__ import annotations
 import numpy as np
 
 from qbench_kernels.formats.search import grids, tiles
-from qbench_kernels.formats.search.codebooks import VECTOR, Codebook, nearest_vector
+from qbench_kernels.formats.search.codebooks import nearest_vector
+from qbench_kernels.formats.search.entries import VECTOR, Codebook
 from qbench_kernels.formats.search.grids import LEAST_HALF_UNIT, nearest_half
 from qbench_kernels.formats.search.lanes import (
     LANES,
