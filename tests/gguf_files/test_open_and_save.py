@@ -110,7 +110,8 @@ def test_reading_leaves_no_pages_of_the_file_in_memory(path):
         return int(after_name.partition("Rss:")[2].split()[0])
 
     qbench.save_gguf(path, {"w": random_tensor("q4_0", 4096, 4096)})
-    weights = qbench.open_gguf(path).tensors["w"]
+    file = qbench.open_gguf(path)  # which keeps it mapped after the repacking
+    weights = file.tensors["w"]
     assert resident_kb() < 100
     for read in (weights.dequantize, weights[::-1]._storage.panels, weights._storage.panels):
         read()
