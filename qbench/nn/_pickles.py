@@ -6,6 +6,8 @@ which module earlier releases wrote for it. Users' files hold these names, so no
 
 from __future__ import annotations
 
+import functools
+import gc
 import importlib
 import sys
 from collections.abc import Callable
@@ -58,3 +60,24 @@ def call(name: str, *args: Any) -> Any:
 def new_layer(kind: Any) -> Any:
     """The first release's decoder layers were subclasses, which it saved as transformers' own class."""
     return object.__new__(kind)
+
+
+def complete_model_being_loaded() -> None:
+    """Give a model of the first release, which is being unpickled, what `load_gguf` gives one now.
+
+    Its pickle calls qbench only for its layers, and a layer does not know its model. But pickle makes an
+    object before its contents, so the model exists already, with no attributes, and asks itself for
+    `__setstate__` once its layers are there. The garbage collector can list the instances of a class.
+    """
+    generation = sys.modules.get("transformers.generation.utils")
+    kinds = generation.GenerationMixin.__subclasses__() if generation else []
+    for each in gc.get_referrers(*kinds) if kinds else ():
+        if type(each) in kinds and not vars(each):
+            vars(each)["__setstate__"] = functools.partial(_complete, each)
+
+
+def _complete(model: Any, state: dict[str, Any]) -> None:
+    del vars(model)["__setstate__"]
+    model.__setstate__(state)
+    # By name, as in the table: that module is above this one.
+    importlib.import_module("qbench.nn._transformers.pretrained").adopt(model)

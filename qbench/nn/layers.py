@@ -17,7 +17,7 @@ from qbench._checks import check_bias, check_precision
 from qbench._torch import operators
 from qbench._torch.private import is_autocast_enabled, is_traced
 from qbench._torch.products import autocast, embedding
-from qbench.nn import _state
+from qbench.nn import _pickles, _state
 from qbench.ops import qmatmul
 from qbench.tensor import QTensor, placeholder
 
@@ -188,6 +188,14 @@ class FrozenEmbedding(torch.nn.Embedding):
 
     padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse = None, None, 2.0, False, False
     embed_scale = 1.0  # as transformers and PEFT call the factor of Gemma's and BART's rows
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"padding_idx": self.padding_idx}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "padding_idx" not in state:  # as the first release saved it
+            _pickles.complete_model_being_loaded()
 
 
 class QEmbedding(_PackedModule, FrozenEmbedding):

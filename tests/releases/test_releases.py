@@ -3,20 +3,25 @@
 import functools
 import inspect
 import json
+import os
 import pickle
 import pkgutil
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import typer
+from gguf_samples import run
 from torch import nn
 from transformers import AutoModelForCausalLM
 
 import qbench
 from qbench import bench, cli, tune
+from qbench._calibration.calibration import Calibration
+from qbench._quantizer import measured
 from qbench.bench import reading, sources
 from qbench.nn import QLinear, load_gguf, quantize_module
 
@@ -82,6 +87,17 @@ def test_a_whole_saved_model(release, name):
     if name != "layers":
         first = np.load(release / "expected.npz")[name][0, -1].argmax()
         assert model.generate(IDS, max_new_tokens=2)[0, IDS.shape[1]] == first
+
+
+@pytest.mark.parametrize("name", ["llama", "mixtral"])
+def test_a_whole_saved_model_is_as_good_as_a_loaded_one(release, name, caplog, tmp_path):
+    model = torch.load(release / f"{name}.pt", weights_only=False)
+    with caplog.at_level("INFO", "qbench.nn"), torch.no_grad():
+        model(IDS)
+    assert caplog.messages == [f"{type(model).__name__} runs natively"]
+    assert model.num_parameters() == load_gguf(release / f"{name}.gguf").num_parameters()
+    model.save_pretrained(tmp_path)
+    assert_output(AutoModelForCausalLM.from_pretrained(tmp_path), release, name)
 
 
 def test_the_state_of_packed_layers(release):
@@ -157,6 +173,35 @@ def assert_run_opens(path, word, capsys):
         with pytest.raises(SystemExit) as ended:
             cli.main(list(map(str, arguments)))
         assert not ended.value.code and word in capsys.readouterr().out
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="the folder's digests hold a POSIX path")
+@stored("resume")
+def test_an_interrupted_run_goes_on_without_computing_anything_again(path, tmp_path, monkeypatch):
+    """The release wrote the folder for /models/model.gguf, and was stopped as it began to write its file."""
+    source = shutil.copyfile(path / "model.gguf", tmp_path / "model.gguf")
+    shutil.copytree(path / "out.gguf.qbench-resume", tmp_path / "out.gguf.qbench-resume")
+    os.utime(source, (1_700_000_000, 1_700_000_000))
+    resolve = Path.resolve
+    monkeypatch.setattr(
+        Path,
+        "resolve",
+        lambda self, **how: Path("/models/model.gguf") if self == source else resolve(self, **how),
+    )
+    for owner, work in (
+        (measured, "calibration_windows"),
+        (measured, "measure_costs"),
+        (Calibration, "_fit"),
+    ):
+        monkeypatch.setattr(owner, work, lambda *_, work=work, **__: pytest.fail(f"{work} runs again"))
+
+    status, _, error = run(
+        "quantize", source, tmp_path / "out.gguf", "--size=12k", "--calibrate", "--tokens=64"
+    )
+    assert not status, error
+    pieces = [dict(np.load(file)) for file in path.glob("*/*.npz")]
+    fitted, written = [each["raw"] for each in pieces if "raw" in each], (tmp_path / "out.gguf").read_bytes()
+    assert fitted and all(raw.tobytes() in written for raw in fitted)
 
 
 def test_a_tuning_cache(release, tmp_path, monkeypatch):

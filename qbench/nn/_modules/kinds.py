@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from qbench import _families
 from qbench._torch import private
 from qbench.nn._modules.model_layers import FloatExperts, HalfEmbedding, HalfLinear, ScaledEmbedding
 from qbench.nn.layers import _PackedModule
@@ -29,6 +30,10 @@ def is_frozen(module: nn.Module) -> bool:
 
 def _is_named(module: nn.Module, ending: str) -> bool:
     return type(module).__name__.endswith(ending) and type(module).__module__.startswith("transformers.")
+
+
+def is_known_language_model(model: nn.Module) -> bool:
+    return bool(_families.of_module(model)) and type(model).__name__.endswith("ForCausalLM")
 
 
 def is_conv1d(module: nn.Module) -> bool:

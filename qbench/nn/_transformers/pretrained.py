@@ -7,6 +7,7 @@ import sys
 from torch import nn
 
 from qbench.nn._modules import kinds
+from qbench.nn._native import generate
 from qbench.nn._transformers import model_methods
 
 
@@ -21,6 +22,16 @@ def mark_packed(model: nn.Module) -> None:
             model_methods.attach(module)
             config = QbenchConfig.from_dict({"format": None})
             vars(module).setdefault("hf_quantizer", QbenchQuantizer(config))
+
+
+def adopt(model: nn.Module) -> None:
+    """Have a model with layers of ours behave as one from `load_gguf`, unless it is marked already."""
+    if "hf_quantizer" in vars(model) or not any(map(kinds.is_frozen, model.modules())):
+        return
+    mark_packed(model)
+    if kinds.is_known_language_model(model) and "forward" not in vars(model):
+        precisions = (each.precision for each in model.modules() if hasattr(each, "precision"))
+        generate.attach(model, str(next(precisions, "float")))
 
 
 def _is_model_of(package: str, base: str, module: nn.Module) -> bool:

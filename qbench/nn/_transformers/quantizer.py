@@ -11,7 +11,6 @@ from torch import nn
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from qbench import _families
 from qbench._checks import check_precision
 from qbench.nn._modules import kinds
 from qbench.nn._native import generate
@@ -151,8 +150,7 @@ class QbenchQuantizer(HfQuantizer):
                 module.hf_quantizer = self
                 # Some models would take another path than after `quantize_module`, and round otherwise.
                 vars(module.config).pop("_is_quantized", None)
-        is_known = _families.of_module(model) and type(model).__name__.endswith("ForCausalLM")
-        if is_known and self.quantization_config.fuse:
+        if kinds.is_known_language_model(model) and self.quantization_config.fuse:
             generate.attach(model, self.quantization_config.precision)
         return model
 
