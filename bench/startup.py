@@ -66,7 +66,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as cache:
         print(f"\nThe default command, empty cache: {run(cache, '-m', 'qbench', 'qmatmul')[0]:.1f} s")
         programs = {
-            "import numba": "import numba",
+            "import numpy": "import numpy",
             "import qbench and multiply": FIRST_CALL.format(name="q4_0"),
         }
         rounds = [[run(cache, "-c", code)[0] for code in programs.values()] for _ in range(REPEATS)]

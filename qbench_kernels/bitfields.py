@@ -13,7 +13,7 @@ from qbench_kernels.codegen import memory, native
 from qbench_kernels.codegen.isa import portable
 from qbench_kernels.codegen.isa.base import Isa
 from qbench_kernels.codegen.tables import int64_fields
-from qbench_kernels.codegen.vector import I8, I32, I64, Function, Value
+from qbench_kernels.codegen.vector import I8, I32, I64, Function, Value, Variable
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,12 @@ def _move_all(
         first_write = writes.address + i * writes.outer + j * writes.middle + move.target
         for word in (I64, I32, I8):
             down, up, mask, flip = (each.to(word) for each in (move.down, move.up, move.mask, move.flip))
-            with f.when(move.width.equals(word.nbytes)), f.range(inner) as k:
-                field = (first_read + k * reads.inner).load(word) >> down & mask ^ flip
-                place = first_write + k * writes.inner
-                place.store(place.load(word) | field << up)
+            with f.when(move.width.equals(word.nbytes)):
+                read, write = Variable(first_read), Variable(first_write)
+                for turns, unrolled in ((inner >> 2, 4), (inner & 3, 1)):
+                    with f.range(turns):
+                        for _ in range(unrolled):
+                            field = read.get().load(word) >> down & mask ^ flip
+                            write.get().store(write.get().load(word) | field << up)
+                            read.set(read.get() + reads.inner)
+                            write.set(write.get() + writes.inner)

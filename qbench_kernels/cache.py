@@ -28,10 +28,11 @@ def cache_dir() -> Path:
 @functools.cache
 def source_digest(folder: Path) -> str:
     """A checksum of the code that can shape a kernel in `folder`: its own, and the shared modules."""
-    files = set(_PACKAGE.glob("*.py"))
-    if folder != _PACKAGE:
-        files.update(folder.rglob("*.py"))
-    return hashlib.sha256(b"\0".join(file.read_bytes() for file in sorted(files))).hexdigest()
+    if folder == _PACKAGE:
+        shared, files = "", folder.glob("*.py")
+    else:
+        shared, files = source_digest(_PACKAGE), folder.rglob("*.py")
+    return hashlib.sha256(b"\0".join([shared.encode(), *map(Path.read_bytes, sorted(files))])).hexdigest()
 
 
 def load(key: str) -> bytes | None:

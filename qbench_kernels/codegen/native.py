@@ -123,8 +123,12 @@ def _host_triple() -> str:
 
 @functools.cache
 def _new_machine(triple: str, cpu: str, features: str) -> binding.TargetMachine:
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
+    if triple == _host_triple():  # the other targets would bring 10 MB of LLVM into memory
+        binding.initialize_native_target()
+        binding.initialize_native_asmprinter()
+    else:
+        binding.initialize_all_targets()
+        binding.initialize_all_asmprinters()
     binding.initialize_native_asmparser()
     target = binding.Target.from_triple(triple)
     return target.create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small", jit=True)

@@ -87,7 +87,7 @@ class Layout:
         words = {piece.word for quads in self.group_pieces.values() for quad in quads for piece in quad}
         return len(words) * 4 * self.lanes
 
-    @property
+    @functools.cached_property
     def strip_bytes(self) -> int:
         return len({piece.word for quad in self.code_pieces for piece in quad}) * 4 * self.lanes
 

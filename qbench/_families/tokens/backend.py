@@ -58,11 +58,14 @@ def _unknown(vocabulary: Vocabulary) -> str | None:
 
 
 def _bpe(vocabulary: Vocabulary) -> Any:
-    way, ids, merges = vocabulary.pre, _numbered(vocabulary.tokens), []
+    way, tokens, ids, merges = vocabulary.pre, vocabulary.tokens, _numbered(vocabulary.tokens), []
     for merge in dict.fromkeys(vocabulary.merges()):  # of a merge that repeats, the first counts
         cut = merge.find(" ", 1)
-        left, right = merge[:cut], merge[cut + 1 :]
-        if cut > 0 and left in ids and right in ids and left + right in ids:
+        try:  # the vocabulary's own strings, since copies would double the memory that merges take
+            left, right = tokens[ids[merge[:cut]]], tokens[ids[merge[cut + 1 :]]]
+        except KeyError:
+            continue
+        if cut > 0 and left + right in ids:
             merges.append((left, right))
     model = models.BPE(
         ids,
@@ -108,7 +111,7 @@ def _merges_by_score(tokens: list[str], scores: np.ndarray, ids: dict[str, int])
     cuts = functools.cache(lambda size: sorted((n for n in lengths if size - n in lengths), reverse=True))
     runs = [len(text) * (not text.strip(text[0])) for text in tokens]
     merges = [
-        (text[:cut], text[cut:])
+        (tokens[ids[text[:cut]]], tokens[ids[text[cut:]]])
         for text in map(tokens.__getitem__, np.lexsort((np.negative(runs), -scores.astype(float))).tolist())
         for cut in cuts(len(text))
         if text[:cut] in ids and text[cut:] in ids
