@@ -24,8 +24,8 @@ def first_layers(model: str, count: int, path: Path) -> Path:
     key = f"{source.metadata['general.architecture']}.block_count"
     dropped = tuple(f"blk.{layer}." for layer in range(count, source.metadata[key]))
     source = replace(source, tensors=[each for each in source.tensors if not each.name.startswith(dropped)])
-    steps = pipeline.plan(source, MIXES["f16"])
-    pipeline.carry_out(path, steps, source.metadata | {key: count}, lambda _: None)
+    steps = pipeline.choose_types(source, MIXES["f16"])
+    pipeline.write_gguf(path, steps, source.metadata | {key: count}, lambda _: None)
     return path
 
 

@@ -77,7 +77,7 @@ def main() -> None:
                 assert theirs.keys() == tensors.keys(), log
                 if not guided and mix.base in theirs.values():
                     assert ("will require an imatrix" in log) == mix.needs_importance, case
-                steps = pipeline.plan(opened, mix, imatrix=importance if guided else None)
+                steps = pipeline.choose_types(opened, mix, imatrix=importance if guided else None)
                 wrong = [step for step in steps if step.type.name != theirs[step.source.name]]
                 for step in wrong[:3]:
                     print(f"{case} {step.source.name}: {step.type.name}, not {theirs[step.source.name]}")

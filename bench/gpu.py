@@ -23,7 +23,7 @@ from qbench.bench.settings import Settings
 from qbench.cli import options
 from qbench.suites import qmatmul
 from qbench.suites.qmatmul import seconds
-from qbench.suites.qmatmul_plan import Plan
+from qbench.suites.qmatmul_spec import MatmulSpec
 
 RESULTS = Path(__file__).parent / "results"
 HEADLINE_FORMATS = ("q4_0", "q4_k")
@@ -62,7 +62,7 @@ def main() -> int:
 
     others = [name for name in qbench.FORMATS if name not in HEADLINE_FORMATS]
     plans = [
-        Plan(
+        MatmulSpec(
             options.parse_shapes(arguments.shape),
             formats,
             batches,
@@ -77,8 +77,8 @@ def main() -> int:
     print(f"| Shape | Format | Batch | {times} | × dense | Target on an H100 |")
     print("|---|---|--:|--:|--:|--:|--:|--:|--:|---|")
     measured: list[Entry] = []
-    for plan in plans:
-        for entries in qmatmul.run(plan, Settings(seconds=arguments.seconds)):
+    for spec in plans:
+        for entries in qmatmul.run(spec, Settings(seconds=arguments.seconds)):
             measured += entries
             print(row(entries), flush=True)
     if path:

@@ -25,7 +25,7 @@ from qbench.bench.settings import Settings
 from qbench.cli import options, output
 from qbench.suites import qmatmul, workload
 from qbench.suites.qmatmul import fastest, seconds
-from qbench.suites.qmatmul_plan import DENSE, PEERS, Plan
+from qbench.suites.qmatmul_spec import DENSE, PEERS, MatmulSpec
 
 RESULTS = Path(__file__).parent / "results"
 FORMATS = ",".join(workload.COMMON_FORMATS)
@@ -56,9 +56,9 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def make_plan(arguments: argparse.Namespace) -> Plan:
+def make_spec(arguments: argparse.Namespace) -> MatmulSpec:
     shape, formats, batches, settings = MODES[arguments.mode]
-    return Plan(
+    return MatmulSpec(
         shapes=options.parse_shapes(arguments.shape or shape),
         formats=options.parse_formats(arguments.format or formats),
         batches=options.parse_counts(arguments.batch or batches, "--batch"),
@@ -143,17 +143,17 @@ def report(cases: Sequence[Results], batches: Sequence[int]) -> str:
 
 def main() -> int:
     arguments = parse_arguments()
-    plan, path = make_plan(arguments), arguments.save and RESULTS / f"{arguments.save}.json"
+    spec, path = make_spec(arguments), arguments.save and RESULTS / f"{arguments.save}.json"
     if path:
         RESULTS.mkdir(exist_ok=True)
         record.check_writable(path)
-    print(output.machine_line(plan.threads).replace("\n", "    "))
+    print(output.machine_line(spec.threads).replace("\n", "    "))
     print(
         ", ".join(f"{name} {version}" for name, version in machine.versions().items()), end="\n\n", flush=True
     )
     with output.progress() as show:
-        cases = list(qmatmul.run(plan, Settings(seconds=arguments.seconds, warmup=0), show))
-    print(report(cases, plan.batches))
+        cases = list(qmatmul.run(spec, Settings(seconds=arguments.seconds, warmup=0), show))
+    print(report(cases, spec.batches))
     results = list(itertools.chain(*cases))
     if path:
         record.write(path, results, {"host_name": ""})

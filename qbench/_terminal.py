@@ -9,7 +9,7 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: object) -> str:
-    """On one line, with escapes for all that is invisible."""
+    """The text on one line, with escapes for invisible characters."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
 
 

@@ -30,7 +30,7 @@ class Storage(Protocol):
     def planes(self, rows: Rows) -> Planes: ...
 
     def dequantize(self, rows: Rows) -> Any:
-        """As float32, on this device."""
+        """The decoded weights, as float32 on this device."""
 
     def select(self, rows: Rows) -> Storage:
         """Some rows, in the same memory where that is possible."""

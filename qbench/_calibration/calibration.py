@@ -79,7 +79,7 @@ class _Forward(Runner):
 
 @dataclass
 class Calibration:
-    """`tables` gives the quantized model's lookup for each embedding that no matrix is tied to."""
+    """Fits `matrices` into `store`. `tables` has the quantized lookup of each embedding that is not tied."""
 
     model: nn.Module
     matrices: Sequence[Matrix]
@@ -119,7 +119,7 @@ class Calibration:
                 self._meet(point, [])
 
     def _sum_repeated(self, batches: Sequence[Batch], calls: Counter[nn.Module]) -> dict[str, Inputs]:
-        """A matrix that is used again is needed before its later inputs exist, so it gets the floats'."""
+        """Inputs for matrices that run more than once, from the float model: the later ones come too late."""
         summed = {}
 
         def add(inputs: Inputs, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -191,12 +191,12 @@ class Calibration:
         return Fitted(stack.to(packed.device), dict(shortfalls))
 
     def _inputs(self, tensors: list[torch.Tensor], samples: list[Sample], is_table: bool) -> Inputs:
-        """Those of the last matrix, if this one reads the very same tensors, unchanged."""
+        """Layers that share an input share its Hessian, unless the input was changed in between."""
         is_plain = not is_table and not any(sample.residuals for sample in samples)
         marks = [(id(x), float(x.sum(dtype=torch.float32))) for x in tensors if is_plain]
         if marks and self._last and marks == self._last[0]:
             return self._last[2]
-        self._last = None  # before the next take as much memory
+        self._last = None  # frees the last Hessian before the next one is made
         inputs = Inputs(samples, is_table)
         self._last = (marks, tensors, inputs) if is_plain else None
         return inputs

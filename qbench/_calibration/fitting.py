@@ -92,7 +92,7 @@ class Inputs:
         return missing
 
     def fit(self, weights: torch.Tensor, format: str) -> tuple[QTensor, str]:
-        """Also says how the inputs fell short, if they did."""
+        """The packed weights, and how the inputs fell short: an empty string if they did not."""
         weights, fmt = weights.float(), formats._resolve(format, weights.shape[1])
         if not self._tokens:
             return quantize(weights, format), "rounded plainly, as no token reached it"

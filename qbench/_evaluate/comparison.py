@@ -29,7 +29,7 @@ _MOST_LOGITS_BYTES = 4 << 30
 _MOST_OTHER_TOKENS = 0.05  # of the ids that two vocabularies share: fine-tunes rename spare tokens
 
 
-class Contender:
+class ScoredModel:
     """One model, which can be let go and loaded again, and what it has scored."""
 
     def __init__(self, source: str, precision: str, device: str) -> None:
@@ -67,15 +67,15 @@ class Contender:
         return scoring.Scores(*torch.cat(self._scored, 1))
 
 
-class Lineup:
+class ModelComparison:
     """Opens every model once as it is made, so that a bad one is found before any scoring."""
 
     def __init__(self, sources: Sequence[str], base: str | None, precision: str, device: str) -> None:
-        self.models = [Contender(source, precision, device) for source in sources]
-        self.base = Contender(base, "float", device) if base else None
+        self.models = [ScoredModel(source, precision, device) for source in sources]
+        self.base = ScoredModel(base, "float", device) if base else None
         self._all = [self.base, *self.models] if self.base else self.models
         room, needed = _MODELS_SHARE * _free_memory(device), sum(each.file_bytes or 0 for each in self._all)
-        self._tokens: dict[Contender, list[str]] = {}
+        self._tokens: dict[ScoredModel, list[str]] = {}
         for each in self._all:
             tokenizer = each.open()
             self._tokens[each] = tokenizer.convert_ids_to_tokens(list(range(len(tokenizer))))
@@ -86,7 +86,7 @@ class Lineup:
             self._make_room()
 
     def chunks(self, text: str, context: int | None, most: int | None) -> torch.Tensor:
-        """By the first model's tokenizer, checked against every model."""
+        """The text as rows of ids from the first model's tokenizer, checked against every model."""
         longest = min(each.context for each in self._all)
         if (length := context or int(min(_USUAL_CONTEXT, longest))) > longest:
             raise ValueError(f"--context {length} is longer than the model's context of {longest}")

@@ -22,7 +22,7 @@ def use_threads(count: int | None) -> None:
 
 
 def gguf_behind(source: str) -> Path | None:
-    """None for what can only be a checkpoint."""
+    """The GGUF file that `source` names, or None if it can only be a checkpoint."""
     path = expanded(fetch_if_gguf(source))
     return path if path.is_file() or path.suffix.lower() == ".gguf" else None
 

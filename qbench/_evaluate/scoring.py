@@ -27,7 +27,7 @@ class Scores:
     agreements: torch.Tensor | None = None
 
     def estimates(self) -> dict[str, Estimate]:
-        """By their names in a record."""
+        """Each statistic, under the name that a stored run gives it."""
         found = {"perplexity": _geometric_mean(self.losses)}
         if self.base_losses is None or self.divergences is None or self.agreements is None:
             return found

@@ -67,7 +67,7 @@ class Part:
         return self.row_order(self.shape[0], config) if self.row_order else None
 
     def from_file(self, values: np.ndarray, config: Config) -> np.ndarray:
-        """For floats. It does not regroup columns."""
+        """A file's float values as the model holds them, except that columns are not regrouped."""
         values = self.transform.from_file(values) if self.transform else values
         return values if (order := self.rows_in_file(config)) is None else values[order]
 

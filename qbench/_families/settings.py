@@ -91,7 +91,7 @@ class MetadataKeys:
         return values
 
     def expect(self, key: str, value: Any, meaning: str = "") -> None:
-        """For a key that may only repeat what is known."""
+        """Raise if the key is there with another value."""
         if self.get(key, value) != value:
             raise self.refusal(key, f"{meaning}, {value}" if meaning else str(value))
 

@@ -20,7 +20,7 @@ from qbench.gguf._writer import padded
 # Those that llama.cpp's mixes use for ordinary models, so its backends have kernels for them.
 _TYPES = (
     "iq1_s iq1_m iq2_xxs iq2_xs iq2_s q2_k iq3_xxs iq3_s q3_k iq4_xs q4_k q5_k q6_k q8_0",
-    "mxfp4 iq4_nl q4_0 q4_1 q5_0 q5_1 q8_0",  # for rows that are no multiple of 256
+    "mxfp4 iq4_nl q4_0 q4_1 q5_0 q5_1 q8_0",  # for rows that are not a multiple of 256
 )
 _SIZE = re.compile(r"(\d{1,18}(?:\.\d{1,9})?) *(?:([kmgt])(i?)b?|b)?", re.ASCII)
 _CELLS = 1 << 16  # of the knapsack's table

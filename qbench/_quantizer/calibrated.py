@@ -15,7 +15,7 @@ import torch
 
 from qbench._calibration.calibration import Batch, Calibration, Fitted, Matrix
 from qbench._quantizer.pipeline import Step
-from qbench._quantizer.resuming import Shelf
+from qbench._quantizer.resuming import ResumeCache
 from qbench._quantizer.source import Source
 from qbench._quantizer.streamed import StoredMatrix, StoredTable, streamed_model
 from qbench.gguf._lazy import LazyTensor, joined
@@ -26,15 +26,15 @@ _MOST_BATCHES = 64  # each takes two threads
 _UNUSED = "rounded plainly, as the model does not run it"
 
 
-class _ShelvedFits:
+class _StoredFits:
     """Only the last few are in memory: as many as a fused tensor has parts."""
 
-    def __init__(self, shelf: Shelf) -> None:
-        self._shelf, self._read = shelf, functools.lru_cache(3)(self._load)
+    def __init__(self, cache: ResumeCache) -> None:
+        self._cache, self._read = cache, functools.lru_cache(3)(self._load)
         self.shortfalls: dict[str, dict[str, list[str]]] = {}
 
     def __contains__(self, name: str) -> bool:
-        if stored := self._shelf.load(name):
+        if stored := self._cache.load(name):
             self.shortfalls[name] = json.loads(str(stored["shortfalls"]))
         return bool(stored)
 
@@ -45,11 +45,11 @@ class _ShelvedFits:
         packed, self.shortfalls[name] = fitted
         raw = np.frombuffer(packed.to_bytes(), np.uint8)
         about = {"format": packed.format, "shape": packed.shape, "shortfalls": json.dumps(fitted.shortfalls)}
-        self._shelf.save(name, {"raw": raw} | {key: np.array(value) for key, value in about.items()})
+        self._cache.save(name, {"raw": raw} | {key: np.array(value) for key, value in about.items()})
 
     def _load(self, name: str) -> QTensor:
-        if not (stored := self._shelf.load(name)):
-            raise ValueError(f"{self._shelf.folder} has lost the fitted {name}; run the command again")
+        if not (stored := self._cache.load(name)):
+            raise ValueError(f"{self._cache.folder} has lost the fitted {name}; run the command again")
         return QTensor.from_bytes(stored["raw"], str(stored["format"]), stored["shape"].tolist())
 
     def rows(self, name: str, first: int, some: slice) -> np.ndarray:
@@ -57,10 +57,14 @@ class _ShelvedFits:
 
 
 def calibrate(
-    source: Source, steps: Sequence[Step], windows: torch.Tensor, shelf: Shelf, show: Callable[[str], object]
+    source: Source,
+    steps: Sequence[Step],
+    windows: torch.Tensor,
+    cache: ResumeCache,
+    show: Callable[[str], object],
 ) -> dict[str, list[str]]:
     """Give the steps their fitted tensors. Returns what fell short, each with the names of where it did."""
-    model, fits = streamed_model(source), _ShelvedFits(shelf)
+    model, fits = streamed_model(source), _StoredFits(cache)
     packed = {step.source.name: step for step in steps if step.packs}
     layers: dict[str, list[StoredMatrix]] = defaultdict(list)
     tables = [each for each in model.modules() if isinstance(each, StoredTable) and each.name in packed]
@@ -113,7 +117,7 @@ def _rounded(step: Step, weights: np.ndarray) -> np.ndarray:
     return step.rounded(weights, None if step.importance is None else step.importance[0])
 
 
-def _assembled(step: Step, layers: list[StoredMatrix], fits: _ShelvedFits) -> LazyTensor:
+def _assembled(step: Step, layers: list[StoredMatrix], fits: _StoredFits) -> LazyTensor:
     """In a fused stack, each expert has the rows of every part in turn."""
     pieces, whole = [], replace(step.source, type=step.type)
     parts = sorted(layers, key=lambda layer: layer.rows.start)

@@ -66,7 +66,7 @@ def _with_unused(costs: Mapping[str, np.ndarray], budget: Budget) -> dict[str, n
     """A tensor that the model does not run, such as a layer that drafts tokens, counts as a typical one."""
 
     def noise(name: str) -> np.ndarray:
-        """Each bit quarters the squared error."""
+        """The tensor's relative squared error in each of its types: each bit quarters it."""
         tensor = budget.free[name].source
         bits = np.array(
             [8 * kind.row_bytes(kind.block_size) / kind.block_size for kind in budget.types[name]]

@@ -1,4 +1,4 @@
-"""What `--size` and `--calibrate` add to a plan, by running the model on a text."""
+"""What `--size` and `--calibrate` learn by running the model on a text."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from qbench._quantizer.budget import Budget
 from qbench._quantizer.calibrated import calibrate
 from qbench._quantizer.costs import measure_costs
 from qbench._quantizer.pipeline import Step
-from qbench._quantizer.resuming import Arrays, Shelf
+from qbench._quantizer.resuming import Arrays, ResumeCache
 from qbench._quantizer.source import Source
 from qbench._quantizer.text import calibration_windows
 
@@ -37,16 +37,18 @@ class Measurements:
     ) -> None:
         self._source, self._seed, self._show = source, seed, show
         stats = [(file.resolve(), (stat := file.stat()).st_size, stat.st_mtime_ns) for file in source.files]
-        shelf = Shelf(folder).given(sorted(stats), source.metadata.get("tokenizer.ggml.pre"), seed)
+        cache = ResumeCache(folder).keyed_by(sorted(stats), source.metadata.get("tokenizer.ggml.pre"), seed)
         windows = functools.partial(
             calibration_windows, source, text, tokens=tokens, context=_CONTEXT, seed=seed, folder=folder
         )
         if text:
             self.windows = windows(progress=show)
         else:
-            sampled = shelf.given(tokens).kept("text", lambda: {"ids": windows(progress=show).numpy()})
+            sampled = cache.keyed_by(tokens).get_or_compute(
+                "text", lambda: {"ids": windows(progress=show).numpy()}
+            )
             self.windows = torch.from_numpy(sampled["ids"])
-        self._shelf = shelf.given(self.windows.shape, _digest(self.windows.numpy()))
+        self._cache = cache.keyed_by(self.windows.shape, _digest(self.windows.numpy()))
 
     def spend(self, budget: Budget) -> Mix:
         """Steps without an importance get one, since the costs are those of rounding with it."""
@@ -60,14 +62,14 @@ class Measurements:
 
         types = {name: [kind.name for kind in kinds] for name, kinds in budget.types.items()}
         given = [_digest(step.importance) for step in budget.free.values()]
-        found = self._shelf.given(types, given).kept("costs", measured)
+        found = self._cache.keyed_by(types, given).get_or_compute("costs", measured)
         for name, step in budget.free.items():
             step.importance = found.get(f"importance of {name}", step.importance)
         return budget.spend(found)
 
     def calibrate(self, steps: Sequence[Step]) -> dict[str, list[str]]:
-        shelf = self._shelf.given([(step.type.name, _digest(step.importance)) for step in steps])
-        return calibrate(self._source, steps, self.windows, shelf, self._show)
+        cache = self._cache.keyed_by([(step.type.name, _digest(step.importance)) for step in steps])
+        return calibrate(self._source, steps, self.windows, cache, self._show)
 
 
 def _digest(values: np.ndarray | None) -> bytes | None:

@@ -1,4 +1,4 @@
-"""Quantizing a whole model: a plan of each tensor's type, carried out a chunk of rows at a time."""
+"""Quantizing a whole model: choosing each tensor's type, and writing it a chunk of rows at a time."""
 
 from __future__ import annotations
 
@@ -93,7 +93,7 @@ def open_source(source: str, pre_tokenizer: str | None = None) -> Source:
     return opened
 
 
-def plan(
+def choose_types(
     source: Source,
     mix: mixes.Mix,
     *,
@@ -166,11 +166,11 @@ def output_metadata(source: Source, mix: mixes.Mix, imatrix: Path | None) -> dic
 
 
 def output_size(steps: Sequence[Step], metadata: dict[str, Any]) -> int:
-    """Of the whole file, with its header and padding."""
+    """The bytes of the whole file, with its header and padding."""
     return file_size([Entry(step.source.name, step.type, step.source.shape, ()) for step in steps], metadata)
 
 
-def carry_out(
+def write_gguf(
     path: Path, steps: list[Step], metadata: dict[str, Any], announce: Callable[[int], None]
 ) -> None:
     """Write the file. `announce` gets each step's index as that begins."""

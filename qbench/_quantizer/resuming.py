@@ -24,15 +24,15 @@ Arrays = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
-class Shelf:
+class ResumeCache:
     """Arrays by name, for one set of inputs. Those of other inputs, and damaged ones, count as missing."""
 
     folder: Path
     inputs: str = f"version {VERSION}"
 
-    def given(self, *inputs: object) -> Shelf:
-        """For what depends on these too, which are told apart by their reprs."""
-        return Shelf(self.folder, _digest(repr((self.inputs, inputs))))
+    def keyed_by(self, *inputs: object) -> ResumeCache:
+        """The cache for results that depend on these inputs too. Inputs are compared by their reprs."""
+        return ResumeCache(self.folder, _digest(repr((self.inputs, inputs))))
 
     def load(self, name: str) -> Arrays | None:
         try:
@@ -45,7 +45,7 @@ class Shelf:
         with atomic_write(self._path(name)) as file:
             np.savez(file, inputs=self.inputs, **arrays)  # type: ignore[arg-type]
 
-    def kept(self, name: str, compute: Callable[[], Arrays]) -> Arrays:
+    def get_or_compute(self, name: str, compute: Callable[[], Arrays]) -> Arrays:
         if (arrays := self.load(name)) is None:
             self.save(name, arrays := compute())
         return arrays
@@ -63,7 +63,7 @@ def _digest(text: str) -> str:
 
 @contextlib.contextmanager
 def folder_beside(target: Path, resumes: bool) -> Iterator[Path]:
-    """It is removed at the end, unless a run that `resumes` was cut short with something on a shelf.
+    """It is removed at the end, unless a run that `resumes` was cut short after it had stored something.
 
     The system's temporary folder may be too small for a model. The next run removes what a killed one leaves.
     """

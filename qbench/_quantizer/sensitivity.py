@@ -78,14 +78,14 @@ def measure_sensitivity(
     for number, window in enumerate(windows):
         progress(f"[{number + 1}/{len(windows)}] measuring how sensitive each tensor is")
         with torch.enable_grad():
-            _probe(model(window[None], use_cache=False), len(windows), random).backward()
+            _random_sum(model(window[None], use_cache=False), len(windows), random).backward()
     for layer, each in found.items():
         if not (each.sketch.isfinite().all() and each.rows.isfinite().all()):
             raise ValueError(f"the gradient of {layer.name!r} is not finite, so the weights may be damaged")
     return found
 
 
-def _probe(output: Any, windows: int, random: torch.Generator) -> torch.Tensor:
+def _random_sum(output: Any, windows: int, random: torch.Generator) -> torch.Tensor:
     """A random sum of the predictions, whose gradient's covariance is the curvature of the mean loss."""
     if "logits" in output:
         # As the gradient of a drawn token's log-likelihood, with less noise.

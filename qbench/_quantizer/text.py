@@ -81,8 +81,8 @@ def _sampled(
     tokenizer, weights = _tokenizer(source), sum(math.prod(tensor.shape) for tensor in source.tensors)
     mix = MIXES["q8_0" if weights <= _MOST_WEIGHTS_AT_8_BITS else "q4_0"]
     progress(f"writing a {mix.name} copy to sample text from")
-    path, steps = folder / "copy.gguf", pipeline.plan(source, mix, requantize=True)
-    pipeline.carry_out(path, steps, pipeline.output_metadata(source, mix, None), lambda _: None)
+    path, steps = folder / "copy.gguf", pipeline.choose_types(source, mix, requantize=True)
+    pipeline.write_gguf(path, steps, pipeline.output_metadata(source, mix, None), lambda _: None)
     try:
         return sample_windows(load_gguf(path, fuse=False), tokenizer, shape, seed, progress)
     finally:

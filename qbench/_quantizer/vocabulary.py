@@ -71,7 +71,7 @@ def _from_sentencepiece(folder: ModelFolder) -> tuple[dict[str, Any], dict[str, 
 
 
 def _from_word_lists(folder: ModelFolder) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The same, from the files that came before tokenizer.json."""
+    """The content of a tokenizer.json and the special tokens, from the older vocab.json or vocab.txt."""
     if not any((folder.path / name).exists() for name in ("vocab.json", "vocab.txt")):
         raise ValueError(
             f"{folder.path} has no tokenizer.json; save the tokenizer there with save_pretrained"

@@ -79,7 +79,7 @@ empty_strided: Callable[..., torch.Tensor] = getattr(torch._C._dynamo.guards, "_
 
 
 def operator_name(target: Any) -> str | None:
-    """Such as "aten::add", if this is a registered operator."""
+    """A registered operator's name, such as "aten::add". None for anything else."""
     if not isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         return None
     packet: Any = getattr(target, "overloadpacket", target)

@@ -65,7 +65,7 @@ def embedding(indices: torch.Tensor, w: QTensor, dtype: torch.dtype) -> torch.Te
 
 
 def autocast(x: torch.Tensor) -> torch.Tensor:
-    """As autocast treats the input of `F.linear`."""
+    """`x` in the dtype that autocast would give the input of `F.linear`."""
     if isinstance(x, torch.Tensor) and x.dtype in _AUTOCAST and not x.is_meta:
         kind = x.device.type
         return converted(x, torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype)
@@ -97,7 +97,7 @@ def widened_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
 
 
 def _needs_gradient(x: Any, bias: Any, out: Any) -> bool:
-    """Or any other rule of Product's."""
+    """True if autograd or vmap needs `Product`."""
     requires = (
         x.requires_grad
         or (bias is not None and bias.requires_grad)

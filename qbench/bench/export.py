@@ -70,7 +70,7 @@ def subject(entries: Sequence[Entry]) -> str:
 
 
 def model_test(parameters: Mapping[str, Any]) -> str:
-    """Of a throughput entry, as in `model.gguf: generating 32`."""
+    """The label of a throughput entry, as in `model.gguf: generating 32`."""
     test = "a prompt of" if parameters["test"] == "prompt" else "generating"
     return printable(f"{parameters['model']}: {test} {parameters['tokens']}")
 

@@ -31,7 +31,7 @@ def configs(*rows: Mapping[str, Any], tags: Tags = ()) -> list[Config]:
 
 
 def product(*, tags: Tags = (), **axes: Any) -> list[Config]:
-    """Every combination of the parameters' values. A value that is no list or range stands alone."""
+    """Every combination of the parameters' values. Only lists and ranges are expanded."""
     combinations = itertools.product(*_choices(axes))
     return configs(*(dict(zip(axes, values, strict=True)) for values in combinations), tags=tags)
 

@@ -73,7 +73,7 @@ class Lineup:
 
     @classmethod
     def of(cls, made: Any) -> Lineup:
-        """From what a benchmark's function has returned."""
+        """The lineup for whatever a benchmark's function has returned."""
         if isinstance(made, Lineup):
             return made
         named = {str(name): each for name, each in made.items()} if isinstance(made, Mapping) else {"": made}

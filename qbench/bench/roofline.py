@@ -60,8 +60,8 @@ class Roofline:
         return Share(limit, least_seconds[limit] / seconds)
 
 
-class Probes:
-    """For one thread count, through a whole run."""
+class PeakMeter:
+    """Measures the machine's limits at one thread count, and remembers the best of a whole run."""
 
     def __init__(self) -> None:
         self.best = dict.fromkeys(LIMITS, 0.0)  # of the cases so far
@@ -89,8 +89,8 @@ class Probes:
 class Survey:
     """The limits while one case is timed."""
 
-    def __init__(self, probes: Probes) -> None:
-        self._probes = probes
+    def __init__(self, meter: PeakMeter) -> None:
+        self._meter = meter
         self._rates = {name: timing.Timing() for name in LIMITS}
         self.probe()
 
@@ -100,7 +100,7 @@ class Survey:
 
     def probe(self) -> None:
         start = time.perf_counter()
-        for name, rate in dataclasses.asdict(self._probes.take()).items():
+        for name, rate in dataclasses.asdict(self._meter.take()).items():
             self._rates[name].samples.append(rate)
         # The first probe also compiles and allocates.
         is_first = len(self._rates["memory"].samples) == 1
@@ -109,7 +109,7 @@ class Survey:
     def finish(self) -> None:
         self.probe()
         for name, rates in self._rates.items():
-            self._probes.best[name] = max(self._probes.best[name], rates.median)
+            self._meter.best[name] = max(self._meter.best[name], rates.median)
 
     @property
     def limits(self) -> Roofline:
@@ -139,7 +139,7 @@ class Survey:
             rates = self._rates[name]
             if rates.spread > _WIDE_SPREAD:
                 return f"the {name} probe spread by {rates.spread:.0%}"
-            if (share := rates.median / self._probes.best[name]) < _FALLEN:
+            if (share := rates.median / self._meter.best[name]) < _FALLEN:
                 return f"the {name} probe fell to {share:.0%} of its best in this run"
         if self.limits.int8 < _FALLEN * self.limits.float32 and trusted_isa().name != "portable":
             return "the int8 probe was slower than the float32 one"

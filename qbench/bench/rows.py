@@ -51,7 +51,7 @@ def by_benchmark(rows: Sequence[Fields]) -> dict[str, Rows]:
 
 
 def _roles(rows: Sequence[Fields]) -> Iterator[tuple[str, str, Fields]]:
-    """Each row with its benchmark's name, and its aggregate's name if it is no sample."""
+    """Each row with its benchmark's name, and its aggregate's name unless it is a sample."""
     bare = {row.get("name", str) for row in rows if "run_name" not in row}
     # A benchmark may be called `running_mean`, but a mean never comes without a deviation.
     repeated = {name.removesuffix("_mean") for name in bare if name.endswith("_mean")}

@@ -42,7 +42,7 @@ def results(
     instances: Sequence[Instance], settings: Settings, progress: Callable[[str], object] = lambda _: None
 ) -> Generator[list[Entry], None, None]:
     """Each case's entries as soon as they are known. A repetition gives them again, with more samples."""
-    probes: dict[int, roofline.Probes] = defaultdict(roofline.Probes)
+    meters: dict[int, roofline.PeakMeter] = defaultdict(roofline.PeakMeter)
     patience = stability.Patience((_PATIENCE + len(instances)) * settings.seconds)
     pooled: dict[str, Entry] = {}
     for repetition in range(settings.repetitions):
@@ -50,7 +50,7 @@ def results(
             kept = [stack.enter_context(contextlib.closing(Kept())) for _ in range(settings.callers)]
             for step, instance in enumerate(instances, 1 + repetition * len(instances)):
                 progress(f"[{step}/{len(instances) * settings.repetitions}] timing {instance.name}")
-                entries = Trial(instance, settings, probes, patience).entries(kept)
+                entries = Trial(instance, settings, meters, patience).entries(kept)
                 for entry in entries:
                     pooled[entry.name] = stability.annotated(_pool(pooled.get(entry.name), entry))
                 yield [pooled[entry.name] for entry in entries]

@@ -32,10 +32,10 @@ class Trial:
         self,
         instance: Instance,
         settings: Settings,
-        probes: Mapping[int, roofline.Probes],
+        meters: Mapping[int, roofline.PeakMeter],
         patience: stability.Patience,
     ) -> None:
-        self._instance, self._settings, self._probes, self._patience = instance, settings, probes, patience
+        self._instance, self._settings, self._meters, self._patience = instance, settings, meters, patience
         asked = instance.config.parameters.get("threads")
         self._threads = asked if type(asked) is int else settings.threads or get_num_threads()
         self._in_graph = settings.cuda_graph and instance.device.startswith("cuda")
@@ -162,7 +162,7 @@ class Trial:
             return
         has_work = any(callers[0][label].operations and callers[0][label].nbytes for label in samplers)
         is_surveyed = settings.roofline and has_work and device == "cpu"
-        survey = roofline.Survey(self._probes[self._threads]) if is_surveyed else None
+        survey = roofline.Survey(self._meters[self._threads]) if is_surveyed else None
         watch = stability.Watch(self._entry("").name, settings.clock, self._patience)
 
         def between_rounds(*_: int) -> None:

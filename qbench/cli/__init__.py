@@ -50,7 +50,7 @@ def _root(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command and exit: with 2 after a user's mistake, and with 1 after any other failure."""
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the locale cannot spell is no reason to stop
+    if isinstance(sys.stdout, io.TextIOWrapper):  # so that a name outside the locale does not raise
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():

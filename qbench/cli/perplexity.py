@@ -13,7 +13,7 @@ from qbench.cli import options, output, recording, run
 from qbench.cli.generate import Device, Precision, Threads
 
 if TYPE_CHECKING:
-    from qbench._evaluate.comparison import Contender
+    from qbench._evaluate.comparison import ScoredModel
     from qbench.bench.record import Entry
 
 # The lines for a single model: a label, the estimate's name, and its format.
@@ -51,7 +51,7 @@ def perplexity(
 ) -> None:
     """Report models' perplexity on a text, as llama.cpp does, and their KL divergence from a base model."""
     from qbench._calibration.chunks import read_text
-    from qbench._evaluate.comparison import Lineup
+    from qbench._evaluate.comparison import ModelComparison
     from qbench._evaluate.models import use_threads
     from qbench._hub import expanded
     from qbench.bench.record import Record
@@ -61,8 +61,8 @@ def perplexity(
     inputs = [text, *(expanded(each) for each in (*sources, base) if each)]
     outputs.check(*(Record({}, [], str(path)) for path in inputs))
     use_threads(threads)
-    lineup = Lineup(sources, base, precision, device)
-    rows = lineup.chunks(content, context, chunks)
+    comparison = ModelComparison(sources, base, precision, device)
+    rows = comparison.chunks(content, context, chunks)
     setting = {
         "text": text.name,
         "chunks": len(rows),
@@ -73,12 +73,12 @@ def perplexity(
 
     with recording.recorded(f"perplexity {' '.join(sources)}", outputs, save=not no_save) as saved:
         with output.progress() as show:
-            lineup.score(rows, lambda step: show(printable(step)))
-        entries = [_entry(each.source, each, setting) for each in lineup.models]
-        if lineup.base:
-            entries.append(_entry(f"{base} (base)", lineup.base, setting))
+            comparison.score(rows, lambda step: show(printable(step)))
+        entries = [_entry(each.source, each, setting) for each in comparison.models]
+        if comparison.base:
+            entries.append(_entry(f"{base} (base)", comparison.base, setting))
         saved.add(entries)
-        scores = lineup.models[0].scores
+        scores = comparison.models[0].scores
         print(f"{len(scores.losses)} tokens scored, in {len(rows)} x {rows.shape[1]}\n")
         if len(sources) > 1:
             print(run.render(entries), flush=True)
@@ -92,7 +92,7 @@ def perplexity(
             print(output.table(("", "mean", "+/-"), lines), flush=True)
 
 
-def _entry(name: str, model: Contender, setting: dict[str, object]) -> Entry:
+def _entry(name: str, model: ScoredModel, setting: dict[str, object]) -> Entry:
     import qbench
     from qbench._measure.timing import Timing
     from qbench.bench.record import Entry

@@ -76,7 +76,7 @@ def qmatmul(
     from qbench.cli import qmatmul_table
     from qbench.suites import gguf_matrices, user_kernels
     from qbench.suites import qmatmul as suite
-    from qbench.suites.qmatmul_plan import CONTRACT, DENSE, PEERS, Matrix, Plan
+    from qbench.suites.qmatmul_spec import CONTRACT, DENSE, PEERS, MatmulSpec, Matrix
 
     checked_device(device := device.lower())
     on_cpu = device == "cpu"
@@ -97,7 +97,7 @@ def qmatmul(
         tensors |= {matrix: each for matrix, each in firsts.items() if matrix not in tensors}
         sources[file] = {"mixed": names}
     settings = Settings(iters, suite.SECONDS, warmup=0, roofline=True, **conditions.settings())
-    plan = Plan(
+    spec = MatmulSpec(
         shapes=list(dict.fromkeys([*itertools.chain(*projections.values()), *shapes])),
         formats=chosen,
         batches=options.parse_counts(batch or "1,8,128", "--batch"),
@@ -112,14 +112,14 @@ def qmatmul(
         device=device,
         tensors=tensors,
     )
-    print(output.machine_line(plan.threads, device), end="\n\n", flush=True)
+    print(output.machine_line(spec.threads, device), end="\n\n", flush=True)
 
     cases: list[list[Entry]] = []
     title = " ".join(["qmatmul", *(Path(source).name for source in sources)])
     with recording.recorded(title, outputs, save=not no_save) as saved:
         try:
             with output.progress() as show:
-                for entries in suite.run(plan, settings, show):
+                for entries in suite.run(spec, settings, show):
                     if "kernel" not in entries[0].parameters and not entries[0].failed:
                         raise ValueError(f"--only left nothing to time: {entries[0].message}")
                     cases.append(entries)

@@ -12,7 +12,7 @@ from qbench.bench.plot_data import thread_count
 from qbench.bench.record import Entry
 from qbench.cli.output import Row, figure, table
 from qbench.suites.qmatmul import fastest, seconds
-from qbench.suites.qmatmul_plan import Matrix
+from qbench.suites.qmatmul_spec import Matrix
 
 Layers = Mapping[str, Mapping[Matrix, Sequence[str]]]  # by their format: the tensors of each kind in them
 

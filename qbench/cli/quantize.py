@@ -107,7 +107,7 @@ def quantize(
     model = pipeline.open_source(fetch_if_gguf(source), pre_tokenizer)
     if target.exists() and any(map(target.samefile, filter(None, [*model.files, imatrix, text]))):
         raise ValueError(f"{out} is one of the inputs; write to another file")
-    steps = pipeline.plan(
+    steps = pipeline.choose_types(
         model,
         mix if most is None else find_mix("f32"),  # a type that any tensor may take, until the budget chooses
         overrides=overrides,
@@ -159,7 +159,7 @@ def quantize(
 
 
 def _write(out: Path, steps: list[Step], metadata: dict[str, Any], show: Callable[[str], None]) -> None:
-    from qbench._quantizer.pipeline import carry_out
+    from qbench._quantizer.pipeline import write_gguf
 
     done = [0, *itertools.accumulate(math.prod(step.source.shape) for step in steps)]
 
@@ -169,7 +169,7 @@ def _write(out: Path, steps: list[Step], metadata: dict[str, Any], show: Callabl
             f"[{index + 1}/{len(steps)}] {done[index] / done[-1]:4.0%} {step.source.name} to {step.type.name}"
         )
 
-    carry_out(out, steps, metadata, announce)
+    write_gguf(out, steps, metadata, announce)
 
 
 def _shortfall_note(shortfall: str, names: list[str]) -> str:

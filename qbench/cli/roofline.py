@@ -20,7 +20,7 @@ def roofline(
     """Measure the read bandwidth, and the int8 and float32 peaks."""
     import qbench
     from qbench._measure import machine
-    from qbench.bench.roofline import Probes, Survey
+    from qbench.bench.roofline import PeakMeter, Survey
 
     counts = options.parse_counts(threads, "--threads") if threads else [qbench.get_num_threads()]
     if machine.cold_bytes() > machine.available_memory():
@@ -30,7 +30,7 @@ def roofline(
         for count in counts:
             show(f"measuring with --threads {count}")
             with machine.thread_counts(count, with_torch=False):
-                survey = Survey(Probes())
+                survey = Survey(PeakMeter())
                 for _ in range(_PROBES):
                     survey.probe()
                 survey.finish()

@@ -68,7 +68,7 @@ def throughput(
         raise ValueError(f"--threads must be at most {MAX_THREADS}, not {max(counts)}")
     if ik_lib and not ik_lib.is_file():
         raise ValueError(f"there is no ik_llama.cpp library or program at {ik_lib}")
-    plan = suite.Plan(
+    spec = suite.ThroughputSpec(
         prompts=prompts,
         generations=generations,
         depths=options.parse_counts(depth or "0", "--depth", with_zero=True),
@@ -80,11 +80,11 @@ def throughput(
         samples=iters,
     )
     import_for_models("transformers")
-    cases = plan.benchmark().instances()
+    cases = spec.benchmark().instances()
     settings = Settings(iters, warmup=0, only=options.parse_list(only), roofline=True)
     print(output.machine_line(counts), end="\n\n", flush=True)
 
-    with recording.recorded(" ".join(["throughput", *plan.models]), outputs, save=not no_save) as saved:
+    with recording.recorded(" ".join(["throughput", *spec.models]), outputs, save=not no_save) as saved:
         try:
             with output.progress() as show, contextlib.closing(runner.results(cases, settings)) as results:
                 for number, case in enumerate(cases, 1):

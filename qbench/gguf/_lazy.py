@@ -91,7 +91,7 @@ def by_first_axis(
 
 
 def transposed(stack: LazyTensor) -> LazyTensor:
-    """Each float matrix of a stack."""
+    """A stack of float matrices, with each one transposed."""
     count, rows, cols = stack.shape
 
     def read(some: slice) -> np.ndarray:

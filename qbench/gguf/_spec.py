@@ -16,7 +16,7 @@ MAGIC = b"GGUF"
 VERSIONS = (2, 3)
 ALIGNMENT_KEY = "general.alignment"
 DEFAULT_ALIGNMENT = 32
-# Vocabularies do hold bytes that are no UTF-8. As surrogates, they survive a round trip.
+# Vocabularies do hold bytes that are not UTF-8. As surrogates, they survive a round trip.
 TEXT_ERRORS = "surrogateescape"
 QUANTIZATION_VERSION = 2  # of ggml's block layouts
 

@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 
 from qbench._checks import check_precision
+from qbench.nn._packing.choice import FormatChoice
 from qbench.nn._packing.encoding import encode, install
-from qbench.nn._packing.plan import Plan
 from qbench.nn._transformers.pretrained import mark_packed
 
 
@@ -34,13 +34,13 @@ def quantize_module(
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     check_precision(precision)
-    plan = Plan(model, format, skip)
+    choice = FormatChoice(model, format, skip)
     if calibration is None:
-        packed = {id(getattr(at.module, at.name)): encode(at, chosen) for (at, *_), chosen in plan.chosen}
+        packed = {id(getattr(at.module, at.name)): encode(at, chosen) for (at, *_), chosen in choice.chosen}
     else:
         from qbench.nn._packing.calibrated import calibrated  # it imports SciPy
 
-        packed = calibrated(model, plan, calibration, precision)
-    plan.warn()
+        packed = calibrated(model, choice, calibration, precision)
+    choice.warn()
     mark_packed(model := install(model, packed, precision))
     return model

@@ -54,7 +54,7 @@ def _is_ours(layer: nn.Module) -> bool:
 
 
 def _trainable(module: nn.Module) -> nn.Module:
-    """For `modules_to_save`, which would otherwise train nothing."""
+    """The module with float layers for packed ones, or `modules_to_save` would train nothing."""
     if _is_ours(module):
         return unpacked(module, dtype_of(module)).requires_grad_(False)
     for name, child in module.named_children():

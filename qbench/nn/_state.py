@@ -59,7 +59,7 @@ class SharedLoad:
 
 
 def moved(weight: QTensor, like: torch.Tensor) -> QTensor:
-    """On the device of `like`, and standing for its dtype."""
+    """The weight on the device of `like`, and reporting its dtype."""
     stays = weight._storage.device in ("meta", str(like.device))
     if stays and (weight not in copied or weight.dtype is like.dtype):
         weight._dtype = like.dtype

@@ -27,7 +27,7 @@ class _ContextOptions(ctypes.Structure):
     _fields_ = (("size", c_size_t), ("memory", c_void_p), ("metadata_only", c_bool))
 
 
-class _Plan(ctypes.Structure):
+class _GgmlCplan(ctypes.Structure):
     # Only the first two fields are the same in every version; the library fills in the rest.
     _fields_ = (("work_bytes", c_size_t), ("work", c_void_p), ("rest", c_void_p * 30))
 
@@ -51,7 +51,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ggml_get_data": (c_void_p, c_void_p),
     "ggml_get_type_traits": (c_void_p, c_int),
     "ggml_graph_compute": (c_int, c_void_p, c_void_p),
-    "ggml_graph_plan": (_Plan, c_void_p, c_int, c_void_p),
+    "ggml_graph_plan": (_GgmlCplan, c_void_p, c_int, c_void_p),
     "ggml_init": (c_void_p, _ContextOptions),
     "ggml_log_set": (None, c_void_p, c_void_p),
     "ggml_mul_mat": (c_void_p, c_void_p, c_void_p, c_void_p),

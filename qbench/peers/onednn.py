@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from qbench._torch.private import OnednnMatmul
 
 _ROUNDER = 2.0**23  # adding it rounds to the nearest integer, and leaves that in a float32's low bits
-_PROBE_SIZE = 64
+_TEST_SIZE = 64
 _MADV_COLLAPSE = 25  # of Linux 6.1; an older one refuses it
 
 
@@ -123,10 +123,10 @@ def _top_code(kind: type[OnednnMatmul]) -> int:
     """
     import torch
 
-    codes, scales = torch.full((_PROBE_SIZE, _PROBE_SIZE), 127, dtype=torch.int8), torch.ones(_PROBE_SIZE)
-    for batch in (1, _PROBE_SIZE):
-        x = kind.operand(torch.full((batch, _PROBE_SIZE), 255, dtype=torch.uint8))
-        if (kind(codes, scales, batch)(x, 1.0, 1) != 254 * 127 * _PROBE_SIZE).any():
+    codes, scales = torch.full((_TEST_SIZE, _TEST_SIZE), 127, dtype=torch.int8), torch.ones(_TEST_SIZE)
+    for batch in (1, _TEST_SIZE):
+        x = kind.operand(torch.full((batch, _TEST_SIZE), 255, dtype=torch.uint8))
+        if (kind(codes, scales, batch)(x, 1.0, 1) != 254 * 127 * _TEST_SIZE).any():
             return 127
     return 255
 

@@ -65,7 +65,7 @@ class Session:
         return outputs[: len(texts)], max(held[0] + growth, _resident()) - self._baseline
 
     def seconds(self) -> float:
-        """Of one run of the test that was examined last."""
+        """Time one run of the test that was examined last."""
         self._engine.rewind()
         start = time.perf_counter()
         self._engine.run(*self._test)

@@ -15,7 +15,7 @@ from qbench.peers import ggml
 from qbench.peers.interface import Unavailable
 from qbench.suites import workload
 from qbench.suites.models import Shape
-from qbench.suites.qmatmul_plan import check_columns
+from qbench.suites.qmatmul_spec import check_columns
 from qbench_kernels.codegen import threads
 from qbench_kernels.formats import BY_NAME
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import qbench
 from qbench.suites.models import Shape
-from qbench.suites.qmatmul_plan import Matrix
+from qbench.suites.qmatmul_spec import Matrix
 from qbench_kernels.formats import BY_NAME
 
 

@@ -121,7 +121,7 @@ class Model:
         return Work(nbytes, packed + floats, floats)
 
     def cache_bytes(self, sequences: int, length: int) -> float:
-        """In float16, with recurrent states in float32."""
+        """The size of the keys and values in float16, and of the recurrent states in float32."""
         keys = sum(each.keys * min(length, each.window) for each in self._attention)
         return sequences * 4 * (keys + self._state)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from qbench import bench
 from qbench._measure import machine
-from qbench.suites.qmatmul_plan import CONTRACT
+from qbench.suites.qmatmul_spec import CONTRACT
 from qbench.suites.workload import MIN_CHECKED_OUTPUTS, check_format
 
 Sizes = tuple[int, ...]

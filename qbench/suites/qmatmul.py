@@ -22,24 +22,24 @@ from qbench.bench.suggest import unknown
 from qbench.peers.interface import Call, Layout, Unavailable
 from qbench.suites import qmatmul_cpu, user_kernels, workload
 from qbench.suites.models import Shape
-from qbench.suites.qmatmul_plan import Contender, Plan
+from qbench.suites.qmatmul_spec import Contender, MatmulSpec
 
 SECONDS = 0.4  # for the average kernel on each case
 _EAGER_ROUNDS, _EAGER_CALLS = 5, 20
 
 
 def run(
-    plan: Plan, settings: Settings, progress: Callable[[str], object] = lambda _: None
+    spec: MatmulSpec, settings: Settings, progress: Callable[[str], object] = lambda _: None
 ) -> Iterator[list[Entry]]:
     """Each case's entries as soon as they are known: one for each kernel, in its better layout."""
     rows = [
-        {"format": name, "shape": shape, "batch": batch, "threads": threads, "device": plan.device}
-        for threads, (shape, name), batch in itertools.product(plan.threads, plan.matrices, plan.batches)
+        {"format": name, "shape": shape, "batch": batch, "threads": threads, "device": spec.device}
+        for threads, (shape, name), batch in itertools.product(spec.threads, spec.matrices, spec.batches)
     ]
 
     @bench.benchmark(rows)
     def qmatmul(format: str, shape: Shape, batch: int, **_: object) -> Lineup:
-        return _lineup(plan, format, shape, batch)
+        return _lineup(spec, format, shape, batch)
 
     return runner.results(qmatmul.instances(), settings, progress)
 
@@ -55,26 +55,29 @@ def _suite(shape: Shape, format: str, batch: int, device: str) -> Lineup:
     if format not in qbench.FORMATS:
         raise ValueError(unknown("format", format, qbench.FORMATS))
     return _lineup(
-        Plan([shape], [format], [batch], [qbench.get_num_threads()], device=device), format, shape, batch
+        MatmulSpec([shape], [format], [batch], [qbench.get_num_threads()], device=device),
+        format,
+        shape,
+        batch,
     )
 
 
-def _lineup(plan: Plan, format: str, shape: Shape, batch: int) -> Lineup:
+def _lineup(spec: MatmulSpec, format: str, shape: Shape, batch: int) -> Lineup:
     threads = qbench.get_num_threads()
-    if plan.device == "cpu":
-        contenders, where = qmatmul_cpu.contenders(plan, threads), f"threads:{threads}"
+    if spec.device == "cpu":
+        contenders, where = qmatmul_cpu.contenders(spec, threads), f"threads:{threads}"
     else:
         from qbench.suites import qmatmul_cuda
 
-        contenders, where = qmatmul_cuda.contenders(plan), plan.device
+        contenders, where = qmatmul_cuda.contenders(spec), spec.device
     # After ours, so that the table starts as it always does.
     at = sum(each.kind == "ours" for each in contenders)
-    contenders[at:at] = user_kernels.contenders(plan)
+    contenders[at:at] = user_kernels.contenders(spec)
     problem = f"qmatmul/{format}/{shape[0]}x{shape[1]}/batch:{batch}"
-    facts = {"format": format, "shape": shape, "batch": batch, "device": plan.device}
+    facts = {"format": format, "shape": shape, "batch": batch, "device": spec.device}
     entrants = {
         each.name: Entrant(
-            functools.partial(_variants, plan, each, format, shape, batch),
+            functools.partial(_variants, spec, each, format, shape, batch),
             {"kernel": each.name, "kind": each.kind, **facts},
             f"{problem}/{re.sub('[ /]', '_', each.name)}/{where}",
         )
@@ -82,15 +85,15 @@ def _lineup(plan: Plan, format: str, shape: Shape, batch: int) -> Lineup:
     }
     dense = [each.name for each in contenders if each.kind == "dense"]
     return Lineup(
-        entrants, (format, shape, where), f"{problem}/{where}", dense, has_users_code=bool(plan.kernels)
+        entrants, (format, shape, where), f"{problem}/{where}", dense, has_users_code=bool(spec.kernels)
     )
 
 
 def _variants(
-    plan: Plan, contender: Contender, format: str, shape: Shape, batch: int, kept: Kept
+    spec: MatmulSpec, contender: Contender, format: str, shape: Shape, batch: int, kept: Kept
 ) -> list[Variant]:
-    weights = kept("weights", lambda _: plan.weights(format, shape))
-    reference = kept(("reference", *plan.batches), lambda _: workload.Reference(weights, plan.batches))
+    weights = kept("weights", lambda _: spec.weights(format, shape))
+    reference = kept(("reference", *spec.batches), lambda _: workload.Reference(weights, spec.batches))
     counters = {}
     if contender.kind == "ours":
         counters["bits_per_weight"] = qbench.FORMATS[format].bits_per_weight
@@ -100,8 +103,8 @@ def _variants(
 
     def variant(layout: Layout) -> Variant:
         calls = [layout.bind(reference.x[:size]) for size in sizes]
-        call, is_on_cpu = calls[0], plan.device == "cpu"
-        eager = {} if is_on_cpu else {"eager_seconds": _eager_seconds(call, plan.device)}
+        call, is_on_cpu = calls[0], spec.device == "cpu"
+        eager = {} if is_on_cpu else {"eager_seconds": _eager_seconds(call, spec.device)}
         own_counters = {"weight_bytes": layout.nbytes, **counters, **eager}
 
         def check() -> float:
@@ -120,7 +123,7 @@ def _variants(
             check=check,
             repeats=call.matmuls,
             turns=0 if is_on_cpu else call.copies,
-            is_cold=call.copies * layout.nbytes >= plan.cold_bytes,
+            is_cold=call.copies * layout.nbytes >= spec.cold_bytes,
             arithmetic=contender.arithmetic,
         )
 
@@ -165,7 +168,7 @@ def fastest(entries: Sequence[Entry], kind: str) -> Entry | None:
 
 
 def broken(entries: Sequence[Entry]) -> list[Entry]:
-    """A peer's fault is no failure of the run, unlike ours or a user's."""
+    """A peer's wrong result does not fail the run. Ours or a user's does."""
     return [each for each in entries if each.failed and each.parameters.get("kind") not in ("peer", "dense")]
 
 

@@ -16,7 +16,7 @@ from qbench.bench.lineup import Kept
 from qbench.peers import ggml, ik_llama, onednn, onnx_runtime, torch_int4
 from qbench.peers.interface import Call, Layout, Unavailable, Weights
 from qbench.suites import workload
-from qbench.suites.qmatmul_plan import CONTRACT, OTHERS_NMSE, Contender, Plan
+from qbench.suites.qmatmul_spec import CONTRACT, OTHERS_NMSE, Contender, MatmulSpec
 from qbench_kernels import host
 
 _PEAKS = {"int8": "int8", "float": "float32"}  # by precision
@@ -26,25 +26,25 @@ _STALL_SECONDS = 0.25
 _HOPELESS_FACTOR = 4  # for a rough estimate
 
 
-def contenders(plan: Plan, threads: int) -> list[Contender]:
-    if plan.dense or {"torch int4", "onednn"} & set(plan.peers):
+def contenders(spec: MatmulSpec, threads: int) -> list[Contender]:
+    if spec.dense or {"torch int4", "onednn"} & set(spec.peers):
         importlib.import_module("torch")  # now, so that the runner sets its thread count
     found = [
         Contender(
-            f"qbench {name}", "ours", functools.partial(_ours, plan, name), _PEAKS[name], CONTRACT[name]
+            f"qbench {name}", "ours", functools.partial(_ours, spec, name), _PEAKS[name], CONTRACT[name]
         )
-        for name in plan.precisions
+        for name in spec.precisions
     ]
-    for name in plan.peers:
-        load = functools.partial(_peer, plan, name, threads)
+    for name in spec.peers:
+        load = functools.partial(_peer, spec, name, threads)
         found.append(Contender(name, "peer", load, _peak(name), _PEER_NMSE.get(name, OTHERS_NMSE)))
     return found + [
-        Contender(name, "dense", functools.partial(_dense, plan, name), _peak(name)) for name in plan.dense
+        Contender(name, "dense", functools.partial(_dense, spec, name), _peak(name)) for name in spec.dense
     ]
 
 
 def _peak(name: str) -> str | None:
-    """That bounds another's kernel; None if it may use units that no probe measures."""
+    """The roofline's peak that bounds a peer's kernel, or None if it may use units that we do not measure."""
     features = host.cpu_features()
     if os.environ.get("QBENCH_ISA"):  # the probes obey it, and only our own kernels do
         return None
@@ -55,7 +55,7 @@ def _peak(name: str) -> str | None:
     return None if features & {"amx-int8", "i8mm"} else "int8"
 
 
-def _ours(plan: Plan, precision: str, weights: Weights, _: np.ndarray, kept: Kept) -> list[Layout]:
+def _ours(spec: MatmulSpec, precision: str, weights: Weights, _: np.ndarray, kept: Kept) -> list[Layout]:
     (rows, cols), count = weights.shape, workload.copies(weights.shape, weights.raw.nbytes)
     tensors, qmatmul = kept("ours", lambda _: [weights.tensor() for _ in range(count)]), qbench.qmatmul
     for tensor in tensors:
@@ -63,12 +63,12 @@ def _ours(plan: Plan, precision: str, weights: Weights, _: np.ndarray, kept: Kep
     turns = kept("our turns", lambda _: itertools.cycle(tensors))
 
     def bind(x: np.ndarray) -> Call:
-        out = np.empty((len(x), rows), np.float32) if plan.reuse_output else None
+        out = np.empty((len(x), rows), np.float32) if spec.reuse_output else None
 
         def multiply() -> np.ndarray:
             return qmatmul(x, next(turns), out=out, precision=precision)
 
-        if plan.tune:
+        if spec.tune:
             with tune.enabled():
                 multiply()
         return Call(multiply, lambda: multiply().copy(), count)
@@ -76,10 +76,12 @@ def _ours(plan: Plan, precision: str, weights: Weights, _: np.ndarray, kept: Kep
     return [Layout("", weights.raw.nbytes, bind)]
 
 
-def _peer(plan: Plan, name: str, threads: int, weights: Weights, _: np.ndarray, kept: Kept) -> list[Layout]:
+def _peer(
+    spec: MatmulSpec, name: str, threads: int, weights: Weights, _: np.ndarray, kept: Kept
+) -> list[Layout]:
     loaders: dict[str, Callable[..., list[Layout]]] = {
         "ggml": ggml.load,
-        "ik_llama.cpp": functools.partial(ik_llama.load, path=plan.ik_library),
+        "ik_llama.cpp": functools.partial(ik_llama.load, path=spec.ik_library),
         "onnxruntime": onnx_runtime.load,
         "torch int4": torch_int4.load,
         "onednn": onednn.load,
@@ -88,14 +90,14 @@ def _peer(plan: Plan, name: str, threads: int, weights: Weights, _: np.ndarray, 
     return kept(name, lambda stack: loaders[name](weights, threads, copies, stack))
 
 
-def _dense(plan: Plan, name: str, weights: Weights, x: np.ndarray, kept: Kept) -> list[Layout]:
+def _dense(spec: MatmulSpec, name: str, weights: Weights, x: np.ndarray, kept: Kept) -> list[Layout]:
     """Unavailable if it would stall the run with no chance of being the fastest."""
     from qbench.peers import dense
 
     floats = kept("floats", lambda _: workload.decode(weights))
     if floats.size * len(x) >= 1 << 28:  # below that, the estimate would take as long as the real thing
-        estimates = kept(("estimates", len(x)), lambda _: dense.estimate_seconds(floats, x, plan.dense))
+        estimates = kept(("estimates", len(x)), lambda _: dense.estimate_seconds(floats, x, spec.dense))
         if estimates[name] > max(_STALL_SECONDS, _HOPELESS_FACTOR * min(estimates.values())):
             raise Unavailable(f"not timed: about {estimates[name]:.1f} s a call")
     copies = functools.partial(workload.copies, weights.shape)
-    return [kept("dense", lambda _: dense.load(floats, copies, plan.dense))[name]]
+    return [kept("dense", lambda _: dense.load(floats, copies, spec.dense))[name]]

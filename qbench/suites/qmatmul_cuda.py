@@ -19,24 +19,24 @@ from qbench._torch.private import int4_functions
 from qbench.bench.lineup import Kept
 from qbench.peers import blocks
 from qbench.peers.interface import Call, Layout, Unavailable, Weights
-from qbench.suites.qmatmul_plan import Contender, Plan
+from qbench.suites.qmatmul_spec import Contender, MatmulSpec
 
 _OUR_NMSE = 1e-5
 
 Multiply = Callable[[torch.Tensor], torch.Tensor]
 
 
-def contenders(plan: Plan) -> list[Contender]:
+def contenders(spec: MatmulSpec) -> list[Contender]:
     return [
-        Contender("qbench cuda", "ours", functools.partial(_ours, plan), bound=_OUR_NMSE),
-        Contender("torch int4 cuda", "peer", functools.partial(_int4, plan)),
-        Contender("torch float16 cuda", "dense", functools.partial(_dense, plan)),
+        Contender("qbench cuda", "ours", functools.partial(_ours, spec), bound=_OUR_NMSE),
+        Contender("torch int4 cuda", "peer", functools.partial(_int4, spec)),
+        Contender("torch float16 cuda", "dense", functools.partial(_dense, spec)),
     ]
 
 
-def _storage(plan: Plan, weights: Weights, kept: Kept) -> CudaStorage:
+def _storage(spec: MatmulSpec, weights: Weights, kept: Kept) -> CudaStorage:
     """This suite measures that backend, and copies its matrices."""
-    return cast(CudaStorage, kept("on the GPU", lambda _: weights.tensor().to(plan.device))._storage)
+    return cast(CudaStorage, kept("on the GPU", lambda _: weights.tensor().to(spec.device))._storage)
 
 
 def _layout(copies: list[Multiply], nbytes: int, device: torch.device, dtype: torch.dtype) -> Layout:
@@ -47,8 +47,8 @@ def _layout(copies: list[Multiply], nbytes: int, device: torch.device, dtype: to
     return Layout("", nbytes, bind)
 
 
-def _ours(plan: Plan, weights: Weights, x: np.ndarray, kept: Kept) -> list[Layout]:
-    storage = _storage(plan, weights, kept)
+def _ours(spec: MatmulSpec, weights: Weights, x: np.ndarray, kept: Kept) -> list[Layout]:
+    storage = _storage(spec, weights, kept)
     data = storage.matrix.data
 
     def copy() -> Multiply:
@@ -57,33 +57,33 @@ def _ours(plan: Plan, weights: Weights, x: np.ndarray, kept: Kept) -> list[Layou
         )
         return functools.partial(qbench.qmatmul, w=qbench.QTensor._wrap(twin, weights.shape))
 
-    copies = kept("ours", lambda _: [copy() for _ in range(plan.copies(weights.shape, data.nbytes))])
-    if plan.tune:
+    copies = kept("ours", lambda _: [copy() for _ in range(spec.copies(weights.shape, data.nbytes))])
+    if spec.tune:
         with tune.enabled():
             copies[0](torch.zeros(x.shape, dtype=torch.float16, device=data.device))
     return [_layout(copies, data.nbytes, data.device, torch.float16)]
 
 
-def _dense(plan: Plan, weights: Weights, _: np.ndarray, kept: Kept) -> list[Layout]:
+def _dense(spec: MatmulSpec, weights: Weights, _: np.ndarray, kept: Kept) -> list[Layout]:
     def load(_: object) -> list[Layout]:
-        floats = _storage(plan, weights, kept).dequantize(slice(0, weights.shape[0]), torch.float16)
-        others = (floats.clone() for _ in range(plan.copies(weights.shape, floats.nbytes) - 1))
+        floats = _storage(spec, weights, kept).dequantize(slice(0, weights.shape[0]), torch.float16)
+        others = (floats.clone() for _ in range(spec.copies(weights.shape, floats.nbytes) - 1))
         copies = [functools.partial(torch.nn.functional.linear, weight=each) for each in (floats, *others)]
         return [_layout([*copies], floats.nbytes, floats.device, torch.float16)]
 
     return kept("dense", load)
 
 
-def _int4(plan: Plan, weights: Weights, _: np.ndarray, kept: Kept) -> list[Layout]:
+def _int4(spec: MatmulSpec, weights: Weights, _: np.ndarray, kept: Kept) -> list[Layout]:
     def load(_: object) -> list[Layout]:
-        packed, factors = _pack_int4(weights, _storage(plan, weights, kept).matrix.data.device)
+        packed, factors = _pack_int4(weights, _storage(spec, weights, kept).matrix.data.device)
         multiply, nbytes = int4_functions("cuda")[1], packed.nbytes + factors.nbytes
 
         def copy() -> Multiply:
             own = packed.clone(), blocks.BLOCK, factors.clone()
             return lambda x: multiply(x, *own)
 
-        copies = [copy() for _ in range(plan.copies(weights.shape, nbytes))]
+        copies = [copy() for _ in range(spec.copies(weights.shape, nbytes))]
         return [_layout(copies, nbytes, packed.device, torch.bfloat16)]
 
     return kept("int4", load)

@@ -24,7 +24,7 @@ OURS = "qbench"
 
 
 @dataclass(frozen=True)
-class Plan:
+class ThroughputSpec:
     models: Mapping[str, Model]  # by the name that their results get
     prompts: Sequence[int]
     generations: Sequence[int]

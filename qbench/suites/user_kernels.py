@@ -16,7 +16,7 @@ from qbench.bench import sources
 from qbench.bench.lineup import Kept
 from qbench.bench.suggest import unknown
 from qbench.peers.interface import Call, Layout, Weights
-from qbench.suites.qmatmul_plan import Contender, Kernel, Plan
+from qbench.suites.qmatmul_spec import Contender, Kernel, MatmulSpec
 
 
 def find(specifications: Iterable[str]) -> dict[str, Kernel]:
@@ -40,26 +40,28 @@ def find(specifications: Iterable[str]) -> dict[str, Kernel]:
     return found
 
 
-def contenders(plan: Plan) -> list[Contender]:
+def contenders(spec: MatmulSpec) -> list[Contender]:
     """They may quantize their activations, unless only precision="float" is timed."""
-    precision, peak = ("int8", "int8") if "int8" in plan.precisions else ("float", "float32")
+    precision, peak = ("int8", "int8") if "int8" in spec.precisions else ("float", "float32")
     return [
-        Contender(name, "user", functools.partial(_load, plan, name, precision), peak)
-        for name in plan.kernels
+        Contender(name, "user", functools.partial(_load, spec, name, precision), peak)
+        for name in spec.kernels
     ]
 
 
-def _load(plan: Plan, name: str, precision: str, weights: Weights, _: np.ndarray, kept: Kept) -> list[Layout]:
-    count = plan.copies(weights.shape, weights.raw.nbytes)
+def _load(
+    spec: MatmulSpec, name: str, precision: str, weights: Weights, _: np.ndarray, kept: Kept
+) -> list[Layout]:
+    count = spec.copies(weights.shape, weights.raw.nbytes)
     w = kept("checked weights", lambda _: weights.tensor())
 
     def prepare() -> Callable[[Any], Any]:
-        if not callable(multiply := plan.kernels[name](weights.tensor().to(plan.device))):
+        if not callable(multiply := spec.kernels[name](weights.tensor().to(spec.device))):
             raise Mismatch(f"it must return a function, multiply(x), and not a {type(multiply).__name__}")
         return multiply
 
     copies = kept(name, lambda _: [prepare() for _ in range(count)])
-    converted = kept((name, "inputs"), lambda _: _parity.input_converter(copies[0], w.to(plan.device)))
+    converted = kept((name, "inputs"), lambda _: _parity.input_converter(copies[0], w.to(spec.device)))
     turns = itertools.cycle(copies)
     ready_batches: set[int] = set()
 

@@ -135,7 +135,7 @@ class Reference:
 
 
 def _loud_channels(cols: int) -> tuple[np.ndarray, np.ndarray]:
-    """At least one column, and the offset of each."""
+    """The columns that are loud, at least one, and the offset that each gets."""
     random, count = np.random.default_rng(3), max(1, round(cols * _LOUD_SHARE))
     offsets = np.geomspace(*_LOUD_SIZES, count) * random.choice((-1, 1), count)
     return random.choice(cols, count, replace=False), offsets.astype(np.float32)

@@ -6,7 +6,7 @@ from qbench import bench
 from qbench._measure.timing import Timing
 from qbench.bench import runner
 from qbench.bench.record import Entry
-from qbench.bench.roofline import Probes, Roofline, Survey
+from qbench.bench.roofline import PeakMeter, Roofline, Survey
 from qbench.bench.settings import Settings
 
 LIMITS = Roofline(memory=10, int8=1000, float32=100)
@@ -27,7 +27,7 @@ def test_beating_the_limit_is_a_fault(seconds, is_fault):
     assert LIMITS.share(seconds, 20, 1, "int8").is_fault == is_fault
 
 
-class Scripted(Probes):
+class Scripted(PeakMeter):
     def __init__(self, *memory):
         super().__init__()
         self.memory = iter(memory)
@@ -66,7 +66,7 @@ def test_a_share_whose_own_times_spread_is_doubted(samples, is_doubted):
 
 def test_the_limits_are_probed_between_the_samples(monkeypatch):
     events = []
-    monkeypatch.setattr(Probes, "take", lambda _: events.append("probe") or LIMITS)
+    monkeypatch.setattr(PeakMeter, "take", lambda _: events.append("probe") or LIMITS)
     monkeypatch.setattr(Survey, "is_due", True)
     case = bench.Case(lambda: events.append("call"), operations=1, nbytes=1)
     instances = bench.benchmark(name="two")(lambda: {"a": case, "b": case}).instances()

@@ -10,7 +10,7 @@ import qbench
 from qbench import nn, tune
 from qbench.bench.settings import Settings
 from qbench.suites import qmatmul
-from qbench.suites.qmatmul_plan import Plan
+from qbench.suites.qmatmul_spec import MatmulSpec
 from qbench_kernels.cuda import configs
 
 pytestmark = needs_gpu
@@ -115,8 +115,8 @@ def test_load_gguf(model_type, tmp_path):
 
 def test_the_suite_tunes_and_times(monkeypatch, tmp_path):
     monkeypatch.setenv("QBENCH_CACHE_DIR", str(tmp_path))
-    plan = Plan([(1024, 1024)], ["q4_0"], [1, 16], [1], tune=True, device="cuda")
-    results = [result for results in qmatmul.run(plan, Settings(seconds=0.05)) for result in results]
+    spec = MatmulSpec([(1024, 1024)], ["q4_0"], [1, 16], [1], tune=True, device="cuda")
+    results = [result for results in qmatmul.run(spec, Settings(seconds=0.05)) for result in results]
     assert all(result.timing and not result.failed for result in results)
     assert all(result.counters["eager_seconds"] > 0 for result in results)
     assert [winner.skipped for winner in tune.winners()] == [{}, {}]

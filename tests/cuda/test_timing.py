@@ -19,7 +19,7 @@ from qbench.bench import trial
 from qbench.bench.settings import Settings
 from qbench.cli import qmatmul_table
 from qbench.suites import qmatmul
-from qbench.suites.qmatmul_plan import Plan
+from qbench.suites.qmatmul_spec import MatmulSpec
 from qbench_kernels.cuda import configs
 from qbench_kernels.cuda.configs import Matvec
 
@@ -142,12 +142,12 @@ def test_the_suite_checks_and_then_times(is_right, fake, monkeypatch):
     monkeypatch.setattr(cuda.CudaStorage, "multiply", timed)
     monkeypatch.setattr(trial, "missing_device", lambda _: None)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda _: None)
-    plan = Plan([(64, 64)], ["q4_0", "q8_0"], [1, 3], [1], device="cuda")
-    cases = list(qmatmul.run(plan, Settings(iterations=2)))
+    spec = MatmulSpec([(64, 64)], ["q4_0", "q8_0"], [1, 3], [1], device="cuda")
+    cases = list(qmatmul.run(spec, Settings(iterations=2)))
     assert [ours.name for ours, _, _ in cases] == [
         f"qmatmul/{name}/64x64/batch:{batch}/qbench_cuda/cuda"
-        for name in plan.formats
-        for batch in plan.batches
+        for name in spec.formats
+        for batch in spec.batches
     ]
     for ours, _, dense in cases:
         assert ours.failed != is_right and dense.counters["nmse"] < 1e-5 and dense.parameters["cold"]

@@ -60,7 +60,7 @@ def test_every_mix_chooses_as_llama_quantize_does(build, tmp_path):
     for case in expected:
         _, mix, *guided = case.split()
         imatrix = {"token_embd.weight": np.ones(1)} if guided else None
-        steps = pipeline.plan(source, mixes.MIXES[mix], imatrix=imatrix)
+        steps = pipeline.choose_types(source, mixes.MIXES[mix], imatrix=imatrix)
         found[case] = summary({step.source.name: step.type.name for step in steps})
     assert len(found) > 40
     assert found == expected

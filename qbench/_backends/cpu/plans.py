@@ -20,7 +20,7 @@ def row_major_product(dtype: str, rows: int, cols: int, tokens: int, threads: in
 
 
 def product_for(geometry: Geometry, tokens: int, precision: str, rows: int = 0, k: int = 0) -> Product:
-    """With `k`, by that many experts of `rows` rows for each token."""
+    """The cached product for this shape. With `k`, each token meets `k` experts of `rows` rows."""
     return _product(geometry, tokens, precision, rows, k, get_num_threads(), _cache.generation)
 
 

@@ -18,8 +18,8 @@ from qbench._torch import private
 from qbench.gguf import GGUFFile, open_gguf
 from qbench.nn import _state
 from qbench.nn._modules import kinds
+from qbench.nn._packing.choice import Place
 from qbench.nn._packing.encoding import install
-from qbench.nn._packing.plan import Place
 from qbench.nn._transformers.pretrained import mark_packed
 from qbench.nn.layers import _PackedModule
 from qbench.tensor import QTensor

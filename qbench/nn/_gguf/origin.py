@@ -35,7 +35,7 @@ class Origin:
         return cls(**state)
 
     def attach(self, model: Any) -> None:
-        """As a plain dict, so that a saved model names no class."""
+        """Store this on the model as a plain dict, so that a saved model names no class."""
         setattr(model, _ATTRIBUTE, {"version": _VERSION, **vars(self)})
 
     def metadata(self) -> dict[str, Any]:

@@ -24,7 +24,7 @@ def stored(module: nn.Module) -> dict[str, Any]:
 
 
 def is_frozen(module: nn.Module) -> bool:
-    """Whether it is a layer of ours, whose weight is no Parameter."""
+    """Whether it is a layer of ours, whose weight is not a Parameter."""
     return isinstance(module, _PackedModule | HalfLinear | HalfEmbedding | FloatExperts)
 
 

@@ -112,7 +112,7 @@ class QExperts(_PackedModule):
 
 @stored
 class FloatExperts(nn.Module):
-    """The same, for a projection that the file keeps in floats."""
+    """One projection of every expert, for weights that the file keeps in floats."""
 
     weight: torch.Tensor
 

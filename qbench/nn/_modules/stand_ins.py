@@ -104,7 +104,7 @@ def layer_like(original: Any, weight: Any, dtype: torch.dtype, precision: str, *
 
 
 def dtype_of(layer: Any) -> torch.dtype:
-    """That of its activations, which a HalfLinear of the first release does not know."""
+    """The dtype of a layer's activations. A HalfLinear that the first release saved has none."""
     return layer._like.dtype if hasattr(layer, "_like") else torch.float32
 
 

@@ -1,4 +1,4 @@
-"""quantize_module's calibration: the planned weights as matrices to fit, and the batches as forwards."""
+"""quantize_module's calibration: the chosen weights as matrices to fit, and the batches as forwards."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from qbench._calibration.calibration import Batch, Calibration, Fitted, Matrix, 
 from qbench.nn._modules import kinds
 from qbench.nn._modules.model_layers import FloatExperts
 from qbench.nn._modules.stand_ins import embedding_like, experts_like
+from qbench.nn._packing.choice import FormatChoice, Place
 from qbench.nn._packing.encoding import encode
-from qbench.nn._packing.plan import Place, Plan
 from qbench.tensor import QTensor
 
 MOST_BATCHES = 128  # each takes two threads, and each of those a team of OpenMP's
@@ -24,9 +24,9 @@ _DEVICES = ("cpu", "cuda")
 
 
 def calibrated(
-    model: nn.Module, plan: Plan, batches: Iterable[Any], precision: str
+    model: nn.Module, choice: FormatChoice, batches: Iterable[Any], precision: str
 ) -> dict[int, list[QTensor]]:
-    """The packed weights, by the id of the tensor that they replace. The plan's notes get the shortfalls."""
+    """The packed weights, by the id of the tensor that they replace. Shortfalls are noted in `choice`."""
     forwards = [_batch(model, batch) for batch in _listed(batches)]
     if any(tensor.is_meta for tensor in model.parameters()):
         raise ValueError("a model on the meta device has no weights to calibrate")
@@ -34,7 +34,7 @@ def calibrated(
     matrices: dict[int, list[Matrix]] = {}
     tables: dict[nn.Module, Any] = {}
     stand_ins: dict[nn.Module, Any] = {}
-    for places, format in plan.chosen:
+    for places, format in choice.chosen:
         tensor = getattr(places[0].module, places[0].name)
         if all(isinstance(place.module, nn.Embedding) for place in places):
             (table,) = packed[id(tensor)] = encode(places[0], format)
@@ -53,7 +53,7 @@ def calibrated(
         Calibration(model, listed, store, precision, tables).run(forwards, forwards[0])
     for fitted in store.values():
         for shortfall, names in fitted.shortfalls.items():
-            plan.shortfalls[shortfall] += names
+            choice.shortfalls[shortfall] += names
     return packed | {key: [store[matrix.name].packed for matrix in each] for key, each in matrices.items()}
 
 
@@ -103,7 +103,7 @@ def _autocasts() -> dict[str, torch.dtype]:
 
 
 def _masks(inputs: dict[str, Any]) -> list[torch.Tensor]:
-    """By transformers' names. Ids without a mask have no padding."""
+    """The padding masks among a batch's keywords, by transformers' names. Empty if nothing is padded."""
     masks = []
     for side in ("", "decoder_"):
         mask, ids = inputs.get(f"{side}attention_mask"), inputs.get(f"{side}input_ids")

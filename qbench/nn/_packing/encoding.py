@@ -12,7 +12,7 @@ from qbench._errors import blaming
 from qbench.nn._modules import kinds
 from qbench.nn._modules.model_layers import FloatExperts
 from qbench.nn._modules.stand_ins import experts_like, layer_like, replace
-from qbench.nn._packing.plan import Place
+from qbench.nn._packing.choice import Place
 from qbench.tensor import QTensor, placeholder, quantize
 
 

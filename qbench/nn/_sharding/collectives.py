@@ -14,7 +14,7 @@ from torch import nn
 from qbench._errors import BadIndexError
 from qbench.nn._pickles import stored
 
-Step = Callable[[torch.Tensor], torch.Tensor]
+Collective = Callable[[torch.Tensor], torch.Tensor]
 
 
 @stored
@@ -56,7 +56,7 @@ class Split:
 
 class _Exchange(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, forward: Step, backward: Step) -> torch.Tensor:
+    def forward(ctx: Any, x: torch.Tensor, forward: Collective, backward: Collective) -> torch.Tensor:
         ctx.step = backward
         return forward(x)
 
@@ -66,7 +66,7 @@ class _Exchange(torch.autograd.Function):
         return ctx.step(grad), None, None
 
 
-def _exchange(x: torch.Tensor, forward: Step, backward: Step) -> torch.Tensor:
+def _exchange(x: torch.Tensor, forward: Collective, backward: Collective) -> torch.Tensor:
     return (
         _Exchange.apply(x, forward, backward) if torch.is_grad_enabled() and x.requires_grad else forward(x)
     )

@@ -113,7 +113,7 @@ class Loading:
             layer.register_buffer("scale_bits", matrix.new_empty(len(matrix), dtype=torch.int32))
 
     def _tie(self, model: Any) -> None:
-        """As they were saved, whatever the model's class declares."""
+        """Tie the weights as they were saved, whatever the model's class declares."""
         owners = {
             f"{path}.weight": _path_in(model, entry.get("tied_to"))
             for path, (entry, _) in self._layers.items()

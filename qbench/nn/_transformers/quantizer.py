@@ -15,8 +15,8 @@ from qbench._checks import check_precision
 from qbench.nn._modules import kinds
 from qbench.nn._native import generate
 from qbench.nn._native.forward import NativeForward
+from qbench.nn._packing.choice import FormatChoice, checked_format
 from qbench.nn._packing.encoding import encode, install
-from qbench.nn._packing.plan import Plan, checked_format
 from qbench.nn._pickles import stored
 from qbench.nn._transformers import checkpoint, model_methods
 from qbench.tensor import QTensor
@@ -72,8 +72,8 @@ class _Encoding:
         for tied, source in model.all_tied_weights_keys.items():  # which transformers does only after loading
             path, _, name = tied.rpartition(".")
             setattr(model.get_submodule(path), name, model.get_parameter_or_buffer(source))
-        self._plan, self._precision = Plan(model, str(config.format), config.skip), config.precision
-        self.wanted = {place.key: (place, format) for group, format in self._plan.chosen for place in group}
+        self._choice, self._precision = FormatChoice(model, str(config.format), config.skip), config.precision
+        self.wanted = {place.key: (place, format) for group, format in self._choice.chosen for place in group}
         self._done: dict[str, list[QTensor]] = {}
 
     def convert(self, tensors: dict[str, Any], **_: Any) -> dict[str, Any]:
@@ -94,9 +94,9 @@ class _Encoding:
         packed = {id(model.get_parameter(key)): weights for key, weights in self._done.items()}
         for key, (place, _) in self.wanted.items():
             if id(model.get_parameter(key)) not in packed:
-                self._plan.notes["left in float, as the checkpoint lacks it"].append(place.label)
+                self._choice.notes["left in float, as the checkpoint lacks it"].append(place.label)
         install(model, packed, self._precision, dtype)
-        self._plan.warn()
+        self._choice.warn()
 
 
 @stored

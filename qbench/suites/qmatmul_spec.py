@@ -44,7 +44,7 @@ class Contender:
 
 
 @dataclass(frozen=True)
-class Plan:
+class MatmulSpec:
     """Every combination of shape, format, thread count and batch. One that cannot run raises ValueError."""
 
     shapes: Sequence[Shape]

@@ -59,7 +59,7 @@ def checked_format(name: str) -> str:
     return FORMATS[name].name
 
 
-class Plan:
+class FormatChoice:
     """`chosen` has the format of each weight to pack, with every place that holds it."""
 
     def __init__(self, model: nn.Module, format: str, skip: str | Collection[str]) -> None:
