@@ -13,6 +13,8 @@ from qbench_kernels.codegen.threads import get_num_threads, set_num_threads
 
 __all__ = [
     "FORMATS",
+    "Completion",
+    "Engine",
     "QTensor",
     "get_num_threads",
     "open_gguf",
@@ -24,7 +26,7 @@ __all__ = [
 ]
 
 _LOADED_ON_USE = ("bench", "nn", "runtime", "testing", "tune")
-_DEFINED_IN = {"open_gguf": "gguf", "save_gguf": "gguf"}
+_DEFINED_IN = {"Completion": "engine", "Engine": "engine", "open_gguf": "gguf", "save_gguf": "gguf"}
 
 
 def __getattr__(name: str) -> Any:

@@ -56,6 +56,12 @@ def fetch_if_gguf(name: str) -> str:
     return name if is_checkpoint else str(_fetch(parts, files))
 
 
+def gguf_behind(source: str) -> Path | None:
+    """None for what can only be a checkpoint."""
+    path = expanded(fetch_if_gguf(source))
+    return path if path.is_file() or path.suffix.lower() == ".gguf" else None
+
+
 def download(repository: str, patterns: list[str], revision: str | None = None) -> Path:
     """The folder in the Hub's cache that holds the files which match."""
     hub = import_for_models("huggingface_hub")

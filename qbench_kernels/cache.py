@@ -22,7 +22,12 @@ _CHECKSUM_BYTES = 32
 
 
 def cache_dir() -> Path:
-    return Path(os.environ.get("QBENCH_CACHE_DIR") or platformdirs.user_cache_dir("qbench")).expanduser()
+    return _expanded(os.environ.get("QBENCH_CACHE_DIR") or platformdirs.user_cache_dir("qbench"))
+
+
+@functools.cache  # each new plan asks
+def _expanded(folder: str) -> Path:
+    return Path(folder).expanduser()
 
 
 @functools.cache

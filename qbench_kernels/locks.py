@@ -16,7 +16,7 @@ _locks: weakref.WeakKeyDictionary[Any, threading.RLock] = weakref.WeakKeyDiction
 
 def lock_of(owner: object) -> threading.RLock:
     """The one lock of this object. A forked child gets a new one, since it lacks the thread that held it."""
-    return _locks.setdefault(owner, threading.RLock())
+    return _locks.get(owner) or _locks.setdefault(owner, threading.RLock())
 
 
 def once(make: Callable[..., Result]) -> Callable[..., Result]:

@@ -80,6 +80,10 @@ class Scheme:
         if self.group_mins and not self.min_sign:
             raise ValueError("group mins need a min_sign")
 
+    def __hash__(self) -> int:
+        """It is in the key of every plan and kernel, and all of its fields take long to hash."""
+        return hash((self.block_size, self.codes.bits, self.codes.offset, self.group_size, self.min_sign))
+
     @property
     def groups(self) -> int:
         """Groups in a block."""

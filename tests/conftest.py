@@ -3,6 +3,7 @@ import signal
 import tempfile
 from pathlib import Path
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -28,3 +29,18 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def pytest_unconfigure():
     _RESULTS.cleanup()
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """For each native step that has run, the number of tokens of each of its sequences."""
+    from qbench._decoding.runner import Runner  # only now is the environment set
+
+    seen, step = [], Runner.step
+
+    def noted(self, feeds, logits):
+        seen.append(tuple(len(feed.ids) for feed in feeds))
+        return step(self, feeds, logits)
+
+    monkeypatch.setattr(Runner, "step", noted)
+    return seen

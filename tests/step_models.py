@@ -106,7 +106,7 @@ CONFIGS = {
         }
     },
     "mistral": {"sliding_window": WINDOW},
-    "lfm2": _LFM | {"conv_bias": True, "block_auto_adjust_ff_dim": False},
+    "lfm2": _LFM | {"block_auto_adjust_ff_dim": False},
     "lfm2_moe": _LFM | _EXPERTS | {"num_dense_layers": 1},
     "granite": _GRANITE,
     "granitemoe": _GRANITE | _LOCAL_EXPERTS,

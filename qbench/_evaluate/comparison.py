@@ -17,8 +17,8 @@ from qbench._backends import checked_device
 from qbench._calibration.chunks import SHORTEST_CHUNK, chunks_of
 from qbench._errors import blaming
 from qbench._evaluate import scoring
-from qbench._evaluate.models import context_length, gguf_behind, open_model
-from qbench._hub import gguf_path
+from qbench._evaluate.models import context_length, open_model
+from qbench._hub import gguf_behind, gguf_path
 from qbench._measure import machine
 from qbench.gguf import open_gguf
 

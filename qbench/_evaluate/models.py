@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import math
-from pathlib import Path
+import sys
 from typing import Any
 
 import torch
 
 from qbench._backends import checked_device
 from qbench._errors import import_for_models, listed_tensors
-from qbench._hub import expanded, fetch_if_gguf
+from qbench._hub import gguf_behind
 from qbench.nn import load_gguf, load_tokenizer
 from qbench_kernels.codegen.threads import set_num_threads
 
@@ -21,22 +20,16 @@ def use_threads(count: int | None) -> None:
         torch.set_num_threads(count)
 
 
-def gguf_behind(source: str) -> Path | None:
-    """The GGUF file that `source` names, or None if it can only be a checkpoint."""
-    path = expanded(fetch_if_gguf(source))
-    return path if path.is_file() or path.suffix.lower() == ".gguf" else None
-
-
-def open_model(source: str, precision: str, device: str, *, stay_on_cpu: bool = False) -> tuple[Any, Any]:
+def open_model(source: str, precision: str, device: str, *, to_shard: bool = False) -> tuple[Any, Any]:
     """A model and its tokenizer: packed from a GGUF file, or in floats from a Hugging Face name or folder.
 
-    With `stay_on_cpu` it only has the dtype for `device`, and the caller moves it.
+    With `to_shard` it only has the dtype for `device`, and the caller shards and moves it.
     """
     transformers, target = import_for_models("transformers"), torch.device(checked_device(device))
     dtype = torch.float32 if target.type == "cpu" else torch.float16
-    target = torch.device("cpu") if stay_on_cpu else target
+    target = torch.device("cpu") if to_shard else target
     if path := gguf_behind(source):
-        model = load_gguf(path, precision=precision, device=target, dtype=dtype)
+        model = load_gguf(path, precision=precision, device=target, dtype=dtype, fuse=not to_shard)
         if not model.can_generate():
             raise ValueError(f"{source} is an embedding model, which predicts no tokens")
         return model, load_tokenizer(path)
@@ -56,5 +49,5 @@ def open_model(source: str, precision: str, device: str, *, stay_on_cpu: bool = 
     return model.to(target), tokenizer
 
 
-def context_length(model: Any) -> float:
-    return getattr(model.config, "max_position_embeddings", math.inf)
+def context_length(model: Any) -> int:
+    return getattr(model.config, "max_position_embeddings", sys.maxsize)

@@ -14,13 +14,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from qbench.nn._native.kv_cache import buffer_for
-from qbench.nn._native.sampling import Sampler
+from qbench._decoding.cache import Cache
+from qbench._decoding.loop import Text, decode
+from qbench._decoding.sampling import Sampler
 from qbench.nn._native.step import Step
-from qbench.runtime._decoder import Tokens
-from qbench_kernels.attention.cache import Attention
+from qbench_kernels.attention.pages import PAGE
 
-_CACHE_BYTES = 800 << 20  # before the room to grow that a cache keeps
+_CACHE_BYTES = 800 << 20
 _MOST_SEQUENCES = 64  # more are no faster
 _REPORTED_EVERY = 64  # steps
 _SHORTEST = 16  # tokens that the model writes after an opening before it may stop
@@ -41,41 +41,35 @@ def sample_windows(
         raise ValueError(f"cannot sample from the model, since {error}; give a text with --text") from None
     (count, length), random = shape, np.random.default_rng(seed % 2**64)
     generator = torch.Generator().manual_seed(int(random.integers(2**63)))
-    sampler = Sampler((), samples=True, keeps_scores=False, random=generator)
+    sampler = Sampler(temperature=1.0)
     ends = [id_ for id_ in np.ravel(model.generation_config.eos_token_id).tolist() if id_ is not None]
     banned = model.generation_config.suppress_tokens or []
-    scripts = _Scripts(tokenizer, min(len(tokenizer), step.vocabulary), set(ends), random)
+    scripts = _Scripts(tokenizer, min(len(tokenizer), step.graph.vocabulary), set(ends), random)
     windows, done = np.empty(shape, np.int64), 0
-    for batch in np.array_split(windows, math.ceil(count / _sequences(step, length))):
+    for batch in np.array_split(windows, math.ceil(count / _sequences(step.cache, length))):
         writers = [scripts.for_window(done + row) for row in range(len(batch))]
-        buffer = buffer_for(None, step.cached, len(batch), length)
-        logits = np.empty((len(batch), 1, step.vocabulary), np.float32)
         batch[:, 0], unaided = list(map(next, writers)), np.zeros(len(batch), int)
-        for position in range(length - 1):
+        texts = [Text(step.cache.empty, [first], [0]) for first in batch[:, 0].tolist()]
+        for position, (_, logits) in zip(range(length - 1), decode(step, texts, len(texts)), strict=False):
             if position % _REPORTED_EVERY == 0:
                 progress(
                     f"sampling text: {done * length + position * len(batch):,} of {windows.size:,} tokens"
                 )
-            ids = batch[:, position, None]
-            tokens = Tokens(ids, *(np.full(ids.shape, each) for each in (position, 1, position)))
-            step.check(tokens)
-            step.run(tokens, buffer, logits)
-            logits[..., banned] = -np.inf
-            logits[np.flatnonzero(unaided < _SHORTEST)[:, None], 0, ends] = -np.inf
-            drawn = sampler.choose(logits[:, 0])
-            batch[:, position + 1] = [writer.send(id_) for writer, id_ in zip(writers, drawn, strict=True)]
+            logits[:, banned] = -np.inf
+            logits[np.flatnonzero(unaided < _SHORTEST)[:, None], ends] = -np.inf
+            draws = torch.rand(len(batch), dtype=torch.float64, device="cpu", generator=generator).tolist()
+            drawn = list(map(sampler.choose, logits, draws))
+            for row, text, writer, id_ in zip(batch, texts, writers, drawn, strict=True):
+                row[position + 1] = token = writer.send(id_)
+                text.append(token)
             unaided = np.where(batch[:, position + 1] == drawn, unaided + 1, 0)
         done += len(batch)
-        del buffer  # before the next one is allocated
     return torch.from_numpy(windows)
 
 
-def _sequences(step: Step, length: int) -> int:
+def _sequences(cache: Cache, length: int) -> int:
     """How many windows are written at once."""
-    nbytes = sum(
-        shape.position_bytes * length if isinstance(shape, Attention) else 4 * math.prod(shape.state_shape)
-        for _, shape, _ in step.cached
-    )
+    nbytes = sum(pool.page_bytes for pool in cache.pools) * -(-length // PAGE) + 2 * cache.states.page_bytes
     return max(1, min(_MOST_SEQUENCES, _CACHE_BYTES // nbytes))
 
 

@@ -14,12 +14,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from qbench._families.file_tensors import floats
 from qbench._families.mixes import is_quantizable
 from qbench._families.parts import Part
+from qbench._families.weights import FileWeights
 from qbench._quantizer.source import Source
 from qbench.gguf._lazy import LazyTensor
 from qbench.gguf._writer import row_chunks
-from qbench.nn._gguf.file_tensors import floats
 from qbench.nn._gguf.load import Builder
 from qbench.nn._modules.model_layers import regrouped
 from qbench.nn._modules.stand_ins import embedding_scale, replace
@@ -166,7 +167,9 @@ class _StreamedBuilder(Builder):
         self._cache = _LastUsed()
         tensors = {each.name: each if each.name in self._stored else each.whole() for each in source.tensors}
         shapes = {each.name: each.shape for each in source.tensors}
-        super().__init__(source.metadata, tensors, shapes, "float", torch.device("cpu"), torch.float32)
+        super().__init__(
+            FileWeights(source.metadata, tensors, shapes), "float", torch.device("cpu"), torch.float32
+        )
 
     def _fill(self, model: Any, part: Part) -> None:
         if not is_quantizable(part.name, part.shape):
@@ -181,10 +184,10 @@ class _StreamedBuilder(Builder):
             replace(model, part.module, layer)
 
     def _projection(self, part: Part) -> nn.Module:
-        is_tied = self._is_tied(part)
+        is_tied = self.weights.is_tied(part)
         name, index = (self.parts[0].name, None) if is_tied else self.tensors.claim(part.name, part.shape)
         bias = None
-        if len(part.shape) == 2 and part.bias.name in self.tensors.unused:
+        if len(part.shape) == 2 and part.bias.name in self.tensors.extras:
             bias = torch.from_numpy(floats(self.tensors.take(part.bias.name, part.bias.shape)))
         rows = index[-1] if index else slice(0, part.shape[-2])
         matrix = StoredMatrix(self._stored[name], rows, bias, self._cache)

@@ -119,9 +119,10 @@ def bare_copy(module: nn.Module, copy_child: Callable[[nn.Module], nn.Module]) -
     return twin
 
 
-def storage_users(tensor: torch.Tensor) -> int:
-    """A count that is one higher for each further tensor that looks into the same memory."""
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+def replace_tensors(copy: nn.Module, replacement: Callable[[str, Any], Any]) -> None:
+    """Give a `bare_copy` other parameters and buffers, which may be any objects."""
+    for table in ("_parameters", "_buffers"):
+        vars(copy)[table] = {name: replacement(name, old) for name, old in vars(copy)[table].items()}
 
 
 def share_hooks(source: nn.Module, target: nn.Module) -> None:

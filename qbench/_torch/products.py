@@ -96,6 +96,17 @@ def widened_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return torch.cat([F.linear(x, chunk.to(x.dtype)) for chunk in weight.split(rows)], -1)
 
 
+def float_experts(x: torch.Tensor, weight: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    """y[t, j] = x[t] @ weight[ids[t, j]].T, for weights of any float type."""
+    if isinstance(x, torch.fx.Proxy):
+        return x.tracer.create_proxy("call_function", float_experts, (x, weight, ids), {})
+    y = x.new_empty((*ids.shape, weight.shape[1]))
+    for expert in ids.unique().tolist():
+        tokens, places = torch.where(ids == expert)
+        y[tokens, places] = widened_linear(x[tokens], weight[expert]).to(y.dtype)
+    return y
+
+
 def _needs_gradient(x: Any, bias: Any, out: Any) -> bool:
     """True if autograd or vmap needs `Product`."""
     requires = (

@@ -6,7 +6,8 @@ import math
 import os
 import sys
 import time
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
 
@@ -24,11 +25,19 @@ Device = Annotated[str, typer.Option(metavar="NAME", help="cpu, cuda or cuda:N."
 Threads = Annotated[int | None, typer.Option(min=1, metavar="N", help="Default: all cores.")]
 
 
+_MAX_TOKENS = 128  # after a prompt
+
+
 def generate(
     source: Model,
-    prompt: Annotated[str, typer.Option(metavar="TEXT", help="The text to continue.")],
+    prompt: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="The text to continue. Without one, a conversation.")
+    ] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Answer the prompt, by the chat template.")] = False,
-    max_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="The most tokens to add.")] = 128,
+    max_tokens: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="The most tokens to add. Default: 128 after --prompt."),
+    ] = None,
     temperature: Annotated[float, typer.Option(metavar="T", help="0 takes the likeliest token.")] = 0.0,
     top_p: Annotated[float, typer.Option(metavar="P", help="Sample within this much probability.")] = 0.95,
     seed: Annotated[int | None, typer.Option(min=0, max=2**63, metavar="N", help="For sampling.")] = None,
@@ -42,52 +51,67 @@ def generate(
     if not 0 < top_p <= 1:
         raise ValueError(f"--top-p must be above 0 and at most 1; got {top_p}")
     precision = options.parse_choices(precision, "--precision", ("int8", "float"))[0]
-    import torch
-    import torch.distributed as dist
+    is_sharded = "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
+    if is_sharded and prompt is None:
+        raise ValueError("under torchrun there is no conversation; give --prompt")
+    from qbench._evaluate.writers import open_writer
 
-    from qbench._evaluate.models import context_length, open_model, use_threads
-    from qbench._evaluate.scoring import check_finite
-    from qbench.nn import _text, shard
+    start = time.perf_counter()
+    writer = open_writer(source, precision, device, threads, is_sharded=is_sharded)
+    loaded = f"loaded in {output.figure(time.perf_counter() - start)} s"
+    is_silent = is_sharded and os.environ["RANK"] != "0"
 
-    use_threads(threads)
-    start, is_sharded = time.perf_counter(), _text.is_under_torchrun()
-    if is_sharded and device == "cuda":
-        device = f"cuda:{os.environ['LOCAL_RANK']}"
-    model, tokenizer = open_model(source, precision, device, stay_on_cpu=is_sharded)
-    ids = _text.encode_prompt(tokenizer, prompt, chat=chat)
-    if (room := context_length(model) - len(ids)) < 1:
-        raise ValueError(f"the prompt's {len(ids)} tokens fill the context of {context_length(model)}")
-    if max(ids) >= model.config.vocab_size:
-        raise ValueError(f"the prompt has the token {max(ids)}, which the model's embedding lacks")
-    seeds = [torch.seed() if seed is None else seed]
-    if is_sharded:
-        if torch.device(device).type == "cuda":
-            torch.cuda.set_device(device)
-        shard(model).to(device)  # in this order, so that no GPU has to hold the whole model
-        dist.broadcast_object_list(seeds)  # or the ranks would sample different tokens
-    is_first = not is_sharded or dist.get_rank() == 0
+    def answer(given: Any, limit: int | None, pieces: list[str]) -> str:
+        """Write it, and give the report on it."""
+        ids, times = writer.encode(given), [time.perf_counter()]
+        if (room := writer.context - len(ids)) < 1:
+            raise ValueError(f"the prompt's {len(ids)} tokens fill the context of {writer.context}")
 
-    inputs = torch.tensor([ids], device=model.device)
-    stream = _text.Stream(tokenizer, _write if is_first else len)
-    sampling = {"temperature": max(temperature, 1e-6), "top_p": top_p, "top_k": 0} if temperature else {}
-    with torch.inference_mode():
-        model(inputs[:, :1])  # repacks the weights, which is part of loading
-        loading = time.perf_counter() - start
-        torch.manual_seed(seeds[0])
-        model.generate(
-            inputs,
-            attention_mask=torch.ones_like(inputs),
-            max_new_tokens=min(max_tokens, room),
-            do_sample=bool(sampling),
-            streamer=stream,
-            logits_processor=[lambda _, logits: check_finite(logits)],
-            **sampling,
-        )
-    if is_sharded:
-        dist.destroy_process_group()
-    if is_first:
+        def put(text: str) -> None:
+            times.append(time.perf_counter())
+            pieces.append(text)
+            if not is_silent:
+                _write(text)
+
+        new, cached = writer.write(ids, put, min(room, limit or room), temperature, top_p, seed)
+        return _summary(len(ids), cached, new, [*times, time.perf_counter()])
+
+    if prompt is None:
+        writer.encode([_turn("user", "Hello")])  # a model that cannot chat says so before anyone types
+        print(loaded, file=sys.stderr)
+        _converse(lambda turns, pieces: answer(turns, max_tokens, pieces))
+        return
+    report = answer([_turn("user", prompt)] if chat else prompt, max_tokens or _MAX_TOKENS, [])
+    writer.close()
+    if not is_silent:
         _write("\n")
-        print(_summary(loading, len(ids), stream.times), file=sys.stderr)
+        print(f"\n{loaded}\n{report}", file=sys.stderr)
+
+
+def _converse(answer: Callable[[list[dict[str, str]], list[str]], str]) -> None:
+    """Each line of standard input is a turn. In a terminal, Ctrl-C ends only the answer."""
+    turns, is_typed = list[dict[str, str]](), sys.stdin.isatty()
+    while True:
+        print("> " * is_typed, end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        if not (line := line.removeprefix("\ufeff").strip()):
+            continue
+        asked, pieces = [*turns, _turn("user", line)], list[str]()
+        try:
+            report = answer(asked, pieces)
+        except (KeyboardInterrupt, ValueError) as error:
+            if not is_typed:
+                raise
+            report = without_controls(f"Error: {error}") if isinstance(error, ValueError) else "interrupted"
+        if pieces:
+            turns = [*asked, _turn("assistant", "".join(pieces))]
+        _write("\n")
+        print(report.replace("\n", "; "), file=sys.stderr)
+
+
+def _turn(role: str, content: str) -> dict[str, str]:
+    return {"role": role, "content": content}
 
 
 def _write(text: str) -> None:
@@ -95,13 +119,14 @@ def _write(text: str) -> None:
     print(without_controls(text).encode(encoding, "replace").decode(encoding), end="", flush=True)
 
 
-def _summary(loading: float, prompt_tokens: int, times: list[float]) -> str:
+def _summary(prompt: int, cached: int, new: int, times: list[float]) -> str:
     # The first new token comes with the prompt, so the rate of generation is that of the others.
-    rate = f", {output.figure((len(times) - 2) / (times[-1] - times[1]))} tokens/s" if len(times) > 2 else ""
+    start, first, end = times[0], times[1], times[-1]
+    rate = f", {output.figure((new - 1) / (end - first))} tokens/s" if new > 1 and end > first else ""
+    reused = f" ({cached} cached)" * bool(cached)
     return (
-        f"\nloaded in {output.figure(loading)} s\n"
-        f"prompt: {prompt_tokens} tokens, {output.figure(prompt_tokens / (times[1] - times[0]))} tokens/s\n"
-        f"generated: {len(times) - 1} tokens{rate}"
+        f"prompt: {prompt} tokens{reused}, {output.figure((prompt - cached) / (first - start))} tokens/s\n"
+        f"generated: {new} tokens{rate}"
     )
 
 

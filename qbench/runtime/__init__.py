@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from qbench.runtime import _entry, _explain, _verify
-from qbench.runtime._program import Program
+from qbench.runtime._program import TorchProgram
 
 __all__ = ["Compiled", "compile"]
 
@@ -18,7 +18,7 @@ class Compiled:
     __slots__ = ("__call__", "__weakref__", "_program")
     __call__: Callable[..., Any]
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: TorchProgram) -> None:
         self._program, self.__call__ = program, _entry.entry_for(program)
 
     def explain(self) -> str:
@@ -54,6 +54,6 @@ def compile(
     if not isinstance(example_inputs, tuple | list):
         raise TypeError(f"example_inputs must be a tuple, such as (x,), not {type(example_inputs).__name__}")
     graph = _verify.verified_capture(module, example_inputs, fallback=fallback)
-    program = Program(graph, fuse=fuse, optimize_memory=optimize_memory)
+    program = TorchProgram(graph, fuse=fuse, optimize_memory=optimize_memory)
     program.bind(graph.signature.guards.batch)  # compiles the kernels now, and not in the first call
     return Compiled(program)

@@ -9,11 +9,18 @@ from typing import Any
 
 import torch
 
+from qbench._arrays import as_numpy
+from qbench._graph.guards import (
+    Guards,
+    RefusedError,
+    RetraceError,
+    current_guards,
+)
+from qbench._graph.nodes import Node, Scalar, View, apply, as_view, stored
+from qbench._graph.program import Weights
 from qbench._measure import comparison
 from qbench._torch.private import pytree
-from qbench.runtime import _guards
-from qbench.runtime._graph import Given, Node, Scalar, View, apply, as_view, stored
-from qbench.runtime._guards import Guards, RefusedError, RetraceError
+from qbench.runtime._nodes import Given
 from qbench.runtime._proxies import KEEPS_STATE, Traced, TracedNumber, TracedTensor
 from qbench.runtime._signature import Fixed, Parameter, Signature
 from qbench.runtime._tracer import NATIVE_DTYPES, Tracer
@@ -28,7 +35,7 @@ DISAGREES = (
 @dataclass(frozen=True)
 class Output:
     view: View
-    dtype: torch.dtype
+    torch_dtype: torch.dtype
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,7 @@ class Graph:
     outputs: list[Any]  # each an Output, a Scalar or a constant
     structure: Any  # a pytree's
     is_random: bool  # whether an operator that torch runs draws random numbers
+    weights: Weights  # the packed ones
 
 
 @contextlib.contextmanager
@@ -151,11 +159,11 @@ def trace(
     module: Callable[..., Any], batched: list[int], guards: Guards, tracer: Tracer
 ) -> tuple[Graph, list[Any]]:
     """The graph, and the leaves of the result on `guards.inputs`."""
-    token = _guards.current.set(guards)
+    token = current_guards.set(guards)
     try:
         return _trace(module, batched, guards, tracer)
     finally:
-        _guards.current.reset(token)
+        current_guards.reset(token)
 
 
 def _trace(
@@ -166,7 +174,7 @@ def _trace(
     for index, example in enumerate(map(copied, guards.inputs)):
         if isinstance(example, torch.Tensor):
             shape = (BATCH, *example.shape[1:]) if index in batched else tuple(example.shape)
-            parameters.append(given := Given(shape, (), example.dtype, index))
+            parameters.append(given := Given(shape, (), index, example.dtype))
             tracer.inputs.append(TracedTensor(tracer, given.view(), example))
             arguments.append(tracer.inputs[-1])
         elif type(example) in (int, float) and index not in guards.pinned:
@@ -180,7 +188,7 @@ def _trace(
     found = [result.example if isinstance(result, Traced) else result for result in results]
     taken: set[Node] = set()
     outputs = [_output(result, taken) for result in results]
-    return Graph(Signature(parameters, guards), outputs, structure, tracer.is_random), found
+    return Graph(Signature(parameters, guards), outputs, structure, tracer.is_random, tracer.weights), found
 
 
 def _input(index: int) -> Callable[[Sequence[Any], int], Any]:
@@ -193,7 +201,9 @@ def _output(result: Any, taken: set[Node]) -> Any:
         return result.scalar
     if not isinstance(result, torch.Tensor):
         return result
-    view = result.value if isinstance(result, TracedTensor) else as_view(result)
+    if not isinstance(result, TracedTensor) and result.dtype not in NATIVE_DTYPES:
+        return result
+    view = result.value if isinstance(result, TracedTensor) else as_view(as_numpy(result))
     if result.dtype in NATIVE_DTYPES:
         view = apply("copy", view) if view.node in taken else stored(view)
         taken.add(view.node)

@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 
+from qbench._graph.nodes import Scalar
 from qbench._torch import private
 from qbench._torch.private import pytree
 from qbench.runtime._capture import Graph, Output
-from qbench.runtime._graph import Given, Scalar
-from qbench.runtime._program import Program
+from qbench.runtime._nodes import Given
+from qbench.runtime._program import TorchProgram
 from qbench.runtime._signature import Fixed
 from qbench_kernels.codegen import memory, threads
 from qbench_kernels.graph import entry_point
@@ -46,7 +47,7 @@ _PLAIN_TENSOR = (
 )
 
 
-def entry_for(program: Program) -> Callable[..., Any]:
+def entry_for(program: TorchProgram) -> Callable[..., Any]:
     graph = program.graph
     tensors = [parameter for parameter in graph.signature.parameters if isinstance(parameter, Given)]
     known: dict[Hashable, tuple[Any, ...]] = {}
@@ -54,7 +55,7 @@ def entry_for(program: Program) -> Callable[..., Any]:
     batched = next((tensor.index for tensor in tensors if BATCH in tensor.shape), -1)
 
     is_plain = not program.in_torch and all(
-        isinstance(each, Output | Given) and each.dtype is torch.float32
+        isinstance(each, Output | Given) and each.torch_dtype is torch.float32
         for each in (*tensors, *graph.outputs)
     )
     is_native = is_plain and _suits_entry_point(program)
@@ -148,7 +149,7 @@ def _is_flat_tuple(graph: Graph) -> bool:
     return bool(graph.outputs) and graph.structure == pytree.tree_structure((0,) * len(graph.outputs))
 
 
-def _suits_entry_point(program: Program) -> bool:
+def _suits_entry_point(program: TorchProgram) -> bool:
     graph = program.graph
     return (
         entry_point.describer(torch.Tensor) != 0
@@ -160,7 +161,7 @@ def _suits_entry_point(program: Program) -> bool:
     )
 
 
-def _source(program: Program) -> str:
+def _source(program: TorchProgram) -> str:
     """Nothing of the user's is in this text: only names that end in a number."""
     parameters, checks, shapes = program.graph.signature.parameters, [], []
     for index, parameter in enumerate(parameters):

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch.fx.node import map_aggregate
 
-from qbench.runtime import _guards
-from qbench.runtime._graph import Given, InTorch, View, stored
+from qbench._graph.guards import BATCH_SOURCE, current_guards, fix_batch, pin
+from qbench._graph.nodes import View, stored
+from qbench.runtime._nodes import Given, InTorch
 from qbench.runtime._proxies import TracedNumber, TracedTensor, evaluated, refuse_data_dependence
 from qbench_kernels.graph import sizes
 from qbench_kernels.graph.sizes import Size, Sizes
@@ -65,12 +66,12 @@ def record(call: Call, examples: list[torch.Tensor]) -> list[View]:
         refuse_data_dependence(f"calls {call.name} for a result whose shape depends on values")
     for leaf in call.leaves:  # an integer argument may decide a shape
         if isinstance(leaf, TracedNumber) and isinstance(leaf.example, int):
-            _guards.pin(leaf.scalar.sources - {_guards.BATCH_SOURCE})
+            pin(leaf.scalar.sources - {BATCH_SOURCE})
     run = _runner(call, tensors)
     operands = tuple(_whole(tensor.value) for tensor in tensors)
     node = InTorch((), operands, tuple(tensor.dtype for tensor in tensors), run)
     shapes = _result_shapes(call, run, tensors, examples)
-    return [Given(shapes[i], (node.view(),), example.dtype, i).view() for i, example in enumerate(examples)]
+    return [Given(shapes[i], (node.view(),), i, example.dtype).view() for i, example in enumerate(examples)]
 
 
 def _whole(view: View) -> View:
@@ -112,10 +113,10 @@ def _result_shapes(
     examples: list[torch.Tensor],
 ) -> list[Sizes]:
     """Each size as a polynomial, from runs with other batch sizes. Every real call checks them again."""
-    guards = _guards.current.get()
+    guards = current_guards.get()
     numbers = [leaf.scalar for leaf in call.leaves if isinstance(leaf, TracedNumber)]
     is_static = all(isinstance(size, int) for tensor in tensors for size in tensor.value.shape)
-    if is_static and not any(_guards.BATCH_SOURCE in number.sources for number in numbers):
+    if is_static and not any(BATCH_SOURCE in number.sources for number in numbers):
         return [tuple(example.shape) for example in examples]
     reason = f"the result of {call.name} does not follow the batch size"
     batches, results = [guards.batch + extra for extra in (0, 1, 6)], [examples]
@@ -123,9 +124,9 @@ def _result_shapes(
         try:
             results.append(run([_resized(tensor, batch) for tensor in tensors], guards.inputs, batch))
         except Exception:
-            _guards.fix_batch(reason)
+            fix_batch(reason)
     if len({tuple(tensor.ndim for tensor in result) for result in results}) > 1:
-        _guards.fix_batch(reason)
+        fix_batch(reason)
 
     def fitted(found: Sequence[int]) -> Size:
         slope = found[1] - found[0]
@@ -133,7 +134,7 @@ def _result_shapes(
         for size in (slope * (sizes.BATCH - batches[0]) + found[0], square):
             if [sizes.at(size, batch) for batch in batches] == list(found):
                 return size
-        _guards.fix_batch(reason)
+        fix_batch(reason)
 
     versions = zip(*results, strict=True)
     return [tuple(map(fitted, zip(*(tensor.shape for tensor in same), strict=True))) for same in versions]

@@ -11,9 +11,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from qbench._graph.guards import UnsupportedError
+from qbench._graph.nodes import View, apply, as_view, broadcast
 from qbench.runtime import _reductions, _views
-from qbench.runtime._graph import View, apply, as_view, broadcast
-from qbench.runtime._guards import UnsupportedError
 from qbench.runtime._reductions import extreme, matmul, mean, reduce
 from qbench.runtime._views import listed
 

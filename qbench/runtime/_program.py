@@ -1,4 +1,4 @@
-"""A graph's steps, which are bound to each batch size on its first call."""
+"""A captured graph as a program that takes and gives torch's tensors."""
 
 from __future__ import annotations
 
@@ -9,27 +9,25 @@ from typing import Any
 import torch
 
 from qbench._backends.cpu.multiply import plain_tensor
+from qbench._graph.fusion import fuse_nodes
+from qbench._graph.nodes import Constant, Node, Scalar, ancestors
+from qbench._graph.program import Binding, Program
 from qbench._torch.private import pytree
-from qbench.runtime import _fusion
-from qbench.runtime._binding import Batch, Binding
 from qbench.runtime._capture import Graph, Output
-from qbench.runtime._graph import Constant, Given, InTorch, Node, Scalar, ancestors
+from qbench.runtime._nodes import Given, InTorch
 from qbench.runtime._proxies import evaluated
-from qbench_kernels.codegen import memory, parallel, tables, threads
-from qbench_kernels.cpu.trust import trusted_isa
+from qbench_kernels.codegen import memory, tables
 from qbench_kernels.graph import sizes
 from qbench_kernels.graph.sizes import Sizes
-
-_BINDINGS_KEPT = 64
 
 
 def _at(shape: Sizes, batch: int) -> tuple[int, ...]:
     return tuple(sizes.at(size, batch) for size in shape)
 
 
-class Program:
+class TorchProgram(Program):
     def __init__(self, graph: Graph, *, fuse: bool, optimize_memory: bool) -> None:
-        self.graph, self.isa, self._fuse, self._share = graph, trusted_isa(), fuse, optimize_memory
+        self.graph = graph
         outputs = [output.view for output in graph.outputs if isinstance(output, Output)]
         nodes = ancestors(outputs)
         self.in_torch = [node for node in nodes if isinstance(node, InTorch)]
@@ -42,29 +40,22 @@ class Program:
         self.exported = {
             view.node: view.shape for view in seen if not isinstance(view.node, Given | Constant)
         }
-        self.steps = _fusion.schedule(nodes, self.exported, fuse=fuse)
-        native = [step for step in self.steps if not isinstance(step.node, InTorch)]
-        read = dict.fromkeys(node for step in native for node, _ in step.operands)
+        operations = fuse_nodes(nodes, self.exported, fuse=fuse)
+        native = [each for each in operations if not isinstance(each.node, InTorch)]
+        read = dict.fromkeys(node for each in native for node, _ in each.operands)
         self.given = [node for node in read if isinstance(node, Given)]
         self.scalars = [node for node in read if isinstance(node, Scalar)]
         self.pack = struct.Struct(
             f"Q8xQ{len(self.given) + len(self.exported)}Q{'f4x' * len(self.scalars)}"
         ).pack
-        self.slots = {
-            n: i for i, n in enumerate([*self.given, *self.exported, *self.scalars], tables.FIRST_FREE_SLOT)
-        }
-        self.constants = {node: node.floats for node in read if isinstance(node, Constant)}
-        self._bindings: dict[tuple[Batch, int], Binding] = {}
-        self.driver = parallel.driver(self.isa)
-
-    def bind(self, tokens: int, length: int = 1, kept: int = 1) -> Binding:
-        key = (Batch(tokens, length, kept), threads.get_num_threads())
-        if (binding := self._bindings.pop(key, None)) is None:
-            binding = Binding(self.steps, self.slots, self.isa, *key, fuse=self._fuse, share=self._share)
-            for oldest in list(self._bindings)[: 1 - _BINDINGS_KEPT]:
-                self._bindings.pop(oldest, None)
-        self._bindings[key] = binding
-        return binding
+        slots = enumerate([*self.given, *self.exported, *self.scalars], tables.FIRST_FREE_SLOT)
+        super().__init__(
+            operations,
+            {node: slot for slot, node in slots},
+            graph.weights,
+            fuse=fuse,
+            share_memory=optimize_memory,
+        )
 
     def layouts(self, batch: int) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
         """The shape and strides of each exported node."""
@@ -73,7 +64,7 @@ class Program:
 
     def run(self, inputs: Sequence[Any], binding: Binding) -> Any:
         """Any graph, on any inputs that have passed the signature's checks."""
-        batch = binding.batch.tokens
+        batch = binding.extent.tokens
         tensors: dict[Node, torch.Tensor] = {
             parameter: inputs[parameter.index]
             for parameter in self.graph.signature.parameters
@@ -83,7 +74,7 @@ class Program:
             tensors[node] = torch.empty(_at(shape, batch), dtype=torch.float32, device="cpu")
         scalars = [scalar.evaluate(inputs, batch) for scalar in self.scalars]
         floats = {node: tensors[node] for node in self.exported}
-        with memory.reserved_arena(binding.arena_bytes) as arena:
+        with memory.ReservedArena(binding.arena_bytes) as arena:
             for table, operator in binding.segments:
                 floats |= {
                     n: plain_tensor(tensors[n].detach(), "an input")
@@ -92,16 +83,18 @@ class Program:
                 }
                 pointers = [floats[n].data_ptr() if n in floats else 0 for n in (*self.given, *self.exported)]
                 self.driver(self.pack(table.address, arena, *pointers, *scalars))
-                if operator:
+                if isinstance(operator, InTorch):
                     self._run_in_torch(operator, tensors, inputs, batch)
 
         def value(output: Any) -> Any:
+            if isinstance(output, torch.Tensor):
+                return output.clone()
             if not isinstance(output, Output):
                 return evaluated(output, inputs, batch)
             node = output.view.node
             if node in self.exported:
-                return tensors[node].to(output.dtype)
-            return (node.tensor if isinstance(node, Constant) else tensors[node]).detach().clone()
+                return tensors[node].to(output.torch_dtype)
+            return tensors[node].detach().clone()
 
         return pytree.tree_unflatten(map(value, self.graph.outputs), self.graph.structure)
 
@@ -111,14 +104,15 @@ class Program:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             operands = [
                 tensors[view.node].contiguous().view(_at(view.shape, batch)).to(dtype)
-                for view, dtype in zip(operator.operands, operator.dtypes, strict=True)
+                for view, dtype in zip(operator.operands, operator.torch_dtypes, strict=True)
             ]
             results = operator.run(operands, inputs, batch)
         for node in self._results[operator]:
             found, planned = results[node.index], _at(node.shape, batch)
-            if (found.shape, found.dtype) != (planned, node.dtype):
+            if (found.shape, found.dtype) != (planned, node.torch_dtype):
                 raise ValueError(
                     f"{operator.origin[1]} gave {found.dtype} of shape {tuple(found.shape)}, where the "
-                    f"example led to expect {node.dtype} of shape {planned}; compile again for these inputs"
+                    f"example led to expect {node.torch_dtype} of shape {planned}; "
+                    "compile again for these inputs"
                 )
             tensors[node] = found

@@ -10,10 +10,10 @@ from typing import Any, NoReturn
 import torch
 from torch import fx
 
+from qbench._graph import guards
+from qbench._graph.guards import BATCH_SOURCE, STATE_SOURCE, RefusedError
+from qbench._graph.nodes import Scalar, View, as_view
 from qbench._torch import private
-from qbench.runtime import _guards
-from qbench.runtime._graph import Scalar, View, as_view
-from qbench.runtime._guards import BATCH_SOURCE, STATE_SOURCE, RefusedError
 from qbench_kernels.graph import sizes
 from qbench_kernels.graph.sizes import Polynomial, Size
 
@@ -137,7 +137,7 @@ class TracedNumber(Traced):
 
     def __bool__(self) -> bool:
         if isinstance(self.value, Polynomial):
-            return _guards.holds(self.value, "!=", 0)
+            return guards.holds(self.value, "!=", 0)
         if not self.scalar.sources & {STATE_SOURCE} and self.scalar.sources != {BATCH_SOURCE}:
             refuse_data_dependence("branches on a scalar argument")
         return bool(self._pinned())
@@ -159,7 +159,7 @@ class TracedNumber(Traced):
 
     def _pinned(self) -> Any:
         self.refuse_if_kept()
-        _guards.pin(self.scalar.sources)
+        guards.pin(self.scalar.sources)
         return self.example
 
     def refuse_if_kept(self) -> None:
@@ -203,7 +203,7 @@ def call_site() -> tuple[Any, int]:
 def traced_size(tracer: Any, size: Size) -> int | TracedNumber:
     if isinstance(size, int):
         return size
-    return TracedSize(tracer, size, sizes.at(size, _guards.current.get().batch))
+    return TracedSize(tracer, size, sizes.at(size, guards.current_guards.get().batch))
 
 
 def evaluated(operand: Any, inputs: Any, batch: int) -> Any:
@@ -214,9 +214,9 @@ def python_arithmetic(tracer: Any, function: Callable[..., Any], operands: tuple
     """An operator on numbers alone. Sizes stay polynomials where they can, and the rest stays in Python."""
     values = [operand.value if isinstance(operand, Traced) else operand for operand in operands]
     if all(type(value) in (int, Polynomial) for value in values):
-        for relation, compare in _guards.RELATIONS.items():
+        for relation, compare in guards.RELATIONS.items():
             if function is compare:
-                return _guards.holds(values[0], relation, values[1])
+                return guards.holds(values[0], relation, values[1])
         if function in (operator.add, operator.sub, operator.mul, operator.neg):
             return traced_size(tracer, function(*values))
         if function in (operator.floordiv, operator.mod) and (whole := sizes.divide(*values)) is not None:
@@ -225,7 +225,7 @@ def python_arithmetic(tracer: Any, function: Callable[..., Any], operands: tuple
     parts = [operand.scalar if isinstance(operand, TracedNumber) else operand for operand in operands]
     sources = frozenset().union(*(part.sources for part in parts if isinstance(part, Scalar)))
     if not isinstance(example, int | float):  # such as a list times a count
-        _guards.pin(sources)
+        guards.pin(sources)
         return example
 
     def evaluate(inputs: Any, batch: int) -> Any:

@@ -5,24 +5,24 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
-from qbench._backends import cpu
-from qbench._torch import operators
-from qbench.runtime import _views
-from qbench.runtime._graph import (
+from qbench._graph.guards import holds
+from qbench._graph.nodes import (
     Constant,
     PackedProduct,
     Product,
     Reduce,
     View,
+    Weight,
     apply,
     as_view,
     broadcast,
     common_shape,
     same_size,
 )
-from qbench.runtime._guards import holds
+from qbench.runtime import _views
 from qbench.runtime._views import reshape, transpose, unsqueeze
 from qbench_kernels.cpu.trust import trusted_isa
 from qbench_kernels.graph import dense, sizes
@@ -50,7 +50,7 @@ def reduce(function: str, x: View, dim: Any, keepdim: bool) -> View:
 
 
 def extreme(function: str, x: View, dim: Any, keepdim: bool) -> View:
-    holds(count(x, dim), ">", 0)  # nothing has no extreme
+    holds(count(x, dim), ">", 0)  # max and min need a non-empty axis
     return reduce(function, x, dim, keepdim)
 
 
@@ -106,10 +106,11 @@ def matmul(input: View, other: View) -> View:
         return reduce("add", unsqueeze(input, -2) * unsqueeze(across, -3), -1, False)
 
     stack = common_shape([input.shape[:-2], other.shape[:-2]])
+    input, other = (each if each.node.dtype == "float32" else each.contiguous for each in (input, other))
     a = broadcast(input, (*stack, rows, depth))
     if matrix is not None:
-        padded = torch.nn.functional.pad(matrix, (0, -matrix.shape[1] % width))
-        b = as_view(padded.unflatten(1, (padded.shape[1] // width, width)).transpose(0, 1))
+        padded = np.pad(matrix, ((0, 0), (0, -matrix.shape[1] % width)))
+        b = as_view(padded.reshape(len(padded), padded.shape[1] // width, width).swapaxes(0, 1))
         b_stack, b_strides = (0,) * len(stack), (depth * width, width)
     else:
         b = broadcast(other if other.strides[-1] == 1 else other.contiguous, (*stack, depth, columns))
@@ -120,11 +121,11 @@ def matmul(input: View, other: View) -> View:
     return Product(shape, (a, b), kernel).view()
 
 
-def _constant_matrix(view: View) -> torch.Tensor | None:
+def _constant_matrix(view: View) -> np.ndarray | None:
     numbers: Sequence[Any] = (*view.shape, *view.strides, view.offset)
     if isinstance(view.node, Constant) and view.rank == 2 and all(isinstance(n, int) for n in numbers):
-        tensor = view.node.floats
-        return tensor.as_strided(numbers[:2], numbers[2:4], tensor.storage_offset() + numbers[4])
+        first = view.node.floats.reshape(-1)[numbers[4] :]
+        return np.lib.stride_tricks.as_strided(first, numbers[:2], [4 * stride for stride in numbers[2:4]])
     return None
 
 
@@ -140,11 +141,7 @@ def addmm(input: View, mat1: View, mat2: View, *, beta: Any = 1, alpha: Any = 1)
     return product + (input if beta == 1 else apply("where", beta, input * beta, 0))
 
 
-def packed_linear(x: View, handle: View, bias: View | None, rows: int, precision: str) -> View:
-    assert isinstance(handle.node, Constant)
-    weight = operators.weight_of(handle.node.tensor)
+def packed_linear(x: View, weight: Weight, bias: View | None, rows: int, precision: str) -> View:
     same_size(x.shape[-1], weight.shape[1])
     operands = (x.contiguous,) if bias is None else (x.contiguous, bias.contiguous)
-    return PackedProduct(
-        (*x.shape[:-1], rows), operands, cpu.place(weight._storage, "cpu").panels(), weight.format, precision
-    ).view()
+    return PackedProduct((*x.shape[:-1], rows), operands, weight, precision).view()

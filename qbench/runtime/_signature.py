@@ -10,9 +10,10 @@ from typing import Any, TypeAlias
 import torch
 
 from qbench._arrays import check_memory
+from qbench._graph.guards import Guards
+from qbench._graph.nodes import Scalar
 from qbench._torch.private import has_own_storage
-from qbench.runtime._graph import Given, Scalar
-from qbench.runtime._guards import Guards
+from qbench.runtime._nodes import Given
 from qbench_kernels.graph import sizes
 
 
@@ -72,8 +73,8 @@ class Signature:
         if not isinstance(given, torch.Tensor):
             raise TypeError(f"input {index} must be a torch tensor, not {type(given).__name__}")
         check_dense(index, given)
-        if given.dtype != parameter.dtype:
-            raise TypeError(f"input {index} must have the dtype {parameter.dtype}, not {given.dtype}")
+        if given.dtype != parameter.torch_dtype:
+            raise TypeError(f"input {index} must have the dtype {parameter.torch_dtype}, not {given.dtype}")
         note = f"; the batch size is fixed because {self.guards.fixed_by}" if self.guards.fixed_by else ""
         if sizes.BATCH in parameter.shape:
             note = "" if batch is None else f", where B is {batch}"

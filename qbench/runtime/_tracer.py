@@ -17,12 +17,13 @@ import torch
 from torch import fx
 from torch.fx.node import map_aggregate
 
-from qbench._arrays import check_memory
-from qbench._torch import private
-from qbench.runtime import _fallback, _graph, _guards
+from qbench._arrays import as_numpy, check_memory
+from qbench._graph import guards, nodes
+from qbench._graph.guards import RefusedError, UnsupportedError
+from qbench._graph.nodes import View
+from qbench._torch import operators, private
+from qbench.runtime import _fallback
 from qbench.runtime._fallback import leaves
-from qbench.runtime._graph import View
-from qbench.runtime._guards import RefusedError, UnsupportedError
 from qbench.runtime._operators import MASK_OPERATORS, OPERATORS, SYNONYMS
 from qbench.runtime._proxies import (
     KEEPS_STATE,
@@ -34,6 +35,7 @@ from qbench.runtime._proxies import (
     python_arithmetic,
     refuse_data_dependence,
 )
+from qbench.tensor import QTensor
 from qbench_kernels.graph import sizes
 
 NATIVE_DTYPES = (torch.float32, torch.bool)
@@ -51,6 +53,8 @@ class Tracer(fx.proxy.GraphAppendingTracer):
         self._fallback, self._calls = fallback, itertools.count()
         self._snapshots: dict[tuple[int, int], tuple[torch.Tensor, torch.Tensor]] = {}
         self.inputs: list[TracedTensor] = []
+        self.weights: dict[str, Any] = {}  # by the names that the graph calls them
+        self._packed: dict[int, nodes.Weight] = {}
         self.operators, self._is_over = OPERATORS, False
         self.is_recording = False  # while it runs a call on the examples
         self.is_random = False  # whether an operator that torch runs draws random numbers
@@ -63,7 +67,7 @@ class Tracer(fx.proxy.GraphAppendingTracer):
         finally:
             self._is_over = True
             if self.sizes_read_at:
-                _guards.pin(frozenset([_guards.BATCH_SOURCE]))
+                guards.pin(frozenset([guards.BATCH_SOURCE]))
 
     def create_proxy(self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any) -> Any:
         if self._is_over:
@@ -80,13 +84,13 @@ class Tracer(fx.proxy.GraphAppendingTracer):
         first = args[0] if args else kwargs.get("input")
         call = _fallback.Call(name, function, args, kwargs, first, operands)
         random_state = torch.get_rng_state() if self._fallback else None
-        token = _graph.origin.set((next(self._calls), name))
+        token = nodes.origin.set((next(self._calls), name))
         self.is_recording = True
         try:
             return self._record(call)
         finally:
             self.is_recording = False
-            _graph.origin.reset(token)
+            nodes.origin.reset(token)
             self.is_random |= random_state is not None and not random_state.equal(torch.get_rng_state())
 
     def current(self, operand: Any) -> Any:
@@ -108,18 +112,21 @@ class Tracer(fx.proxy.GraphAppendingTracer):
         key = (id(operand), private.version(operand))
         if key not in self._snapshots:  # the original is kept, so that its id stays its own
             check_memory(operand, "a tensor of the module")
-            self._snapshots[key] = (operand, self.snapshot(operand))
+            self._snapshots[key] = (operand, operand.detach().clone())
         return self._snapshots[key][1]
 
-    def snapshot(self, constant: torch.Tensor) -> torch.Tensor:
-        return constant.detach().clone()
+    def packed(self, weight: QTensor, name: str = "") -> nodes.Weight:
+        """The node for packed weights. They keep the first name that they get."""
+        if id(storage := weight._storage) not in self._packed:
+            self.weights[name := name or f"weight {len(self.weights)}"] = storage
+            self._packed[id(storage)] = nodes.Weight(
+                (storage.rows, storage.cols), (), name, dtype=weight.format
+            )
+        return self._packed[id(storage)]
 
     def is_native(self, dtype: torch.dtype, result_of: str = "") -> bool:
         """Whether a kernel can take an operand of this type, or else give it as an operator's result."""
         return dtype in NATIVE_DTYPES
-
-    def check_folded(self, operands: list[Any], result: Any) -> None:
-        """Sees each call on constants alone, whose result becomes a constant in turn."""
 
     def _record(self, call: _fallback.Call) -> Any:
         tensors = [_example(leaf) for leaf in call.leaves if isinstance(leaf, torch.Tensor)]
@@ -177,10 +184,7 @@ class _SizeMode(torch.overrides.TorchFunctionMode):
             is_constant = not any(isinstance(operand, Traced) for operand in operands)
             if is_constant and _name_of(function).strip("_") in _RANDOM and not kwargs.get("generator"):
                 raise RefusedError("the module draws random numbers, which would be the same in every call")
-            result = function(*args, **kwargs)
-            if is_constant:
-                self._tracer.check_folded(operands, result)
-            return result
+            return function(*args, **kwargs)
         self._tracer.sizes_read_at.discard(call_site())
         return self._tracer.create_proxy("call_function", function, args, kwargs)
 
@@ -224,9 +228,11 @@ def _lower(tracer: Tracer, call: _fallback.Call, examples: list[torch.Tensor]) -
     def lowered(operand: Any) -> Any:
         if isinstance(operand, Traced):
             return operand.value
-        return _graph.as_view(operand) if isinstance(operand, torch.Tensor) else operand
+        return nodes.as_view(as_numpy(operand)) if isinstance(operand, torch.Tensor) else operand
 
     args, kwargs = map_aggregate((call.args, call.kwargs), lowered)
+    if name.startswith("qbench::"):  # whose second argument is a handle
+        args = (args[0], tracer.packed(operators.weight_of(call.args[1])), *args[2:])
     kwargs = {_NUMPY_KEYWORDS.get(key, key): value for key, value in kwargs.items() if key != "inplace"}
     kwargs = {key: value for key, value in kwargs.items() if (key, value) != ("out", None)}
     try:
@@ -235,7 +241,7 @@ def _lower(tracer: Tracer, call: _fallback.Call, examples: list[torch.Tensor]) -
         raise UnsupportedError(f"these arguments ({error})") from None
     views = leaves(tracer.operators[name](*args, **kwargs))
 
-    batch = _guards.current.get().batch
+    batch = guards.current_guards.get().batch
     if [tuple(sizes.at(size, batch) for size in view.shape) for view in views] != [e.shape for e in examples]:
         raise UnsupportedError("these arguments")
     masks = {leaf.value.node for leaf in traced if leaf.example.dtype is torch.bool}
@@ -244,5 +250,5 @@ def _lower(tracer: Tracer, call: _fallback.Call, examples: list[torch.Tensor]) -
             raise UnsupportedError("a torch.bool result")
     if call.in_place and views[0].node is not call.first.value.node:  # it cannot have grown by broadcasting
         for old, new in zip(call.first.value.shape, views[0].shape, strict=True):
-            _graph.same_size(old, new)
+            nodes.same_size(old, new)
     return views

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 
 from qbench._arrays import check_memory
+from qbench._graph.nodes import Scalar
 from qbench._torch.private import pytree
 from qbench.runtime import _capture
 from qbench.runtime._capture import Graph, copied, is_close
-from qbench.runtime._graph import Scalar
 from qbench.runtime._proxies import KEEPS_STATE, kept_number
 from qbench.runtime._signature import check_dense
 from qbench.runtime._state import Snapshot

@@ -8,8 +8,8 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from qbench.runtime._graph import Concatenate, Scalar, View, broadcast, same_size
-from qbench.runtime._guards import UnsupportedError, fix_batch, holds
+from qbench._graph.guards import UnsupportedError, fix_batch, holds
+from qbench._graph.nodes import Concatenate, Scalar, View, broadcast, same_size
 from qbench_kernels.graph import sizes
 from qbench_kernels.graph.sizes import Polynomial, Size, Sizes
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import itertools
 import json
 import logging
 import math
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -112,11 +114,14 @@ def save(winner: Winner) -> None:
 
 
 def probe_folder() -> Path:
-    return _folder() / "probes"
+    return _within(_folder(), "probes")
 
 
 def _folder() -> Path:
-    return cache_dir() / "tuning"
+    return _within(cache_dir(), "tuning")
+
+
+_within = functools.cache(Path.joinpath)  # each new plan asks, and a path takes microseconds to make
 
 
 def _path(device: str) -> Path:
@@ -128,7 +133,7 @@ def _paths() -> set[Path]:
     folder = _folder()
     paths = {path for path in tuple(_unsaved) if path.parent == folder}
     with contextlib.suppress(OSError):
-        paths.update(folder.glob("*.json"))
+        paths.update(folder / name for name in os.listdir(folder) if name.endswith(".json"))  # noqa: PTH208
     return paths
 
 

@@ -61,7 +61,7 @@ def _power_of_two_series() -> list[float]:
 
 
 def power_of_two(isa: Isa, x: Value) -> Value:
-    """2**x for x <= 0, for softmax: in half the operations of `exponential`, and zero below 2**-126."""
+    """2**x for x < 127, for softmax: in half the operations of `exponential`, and zero below 2**-126."""
     x = x.like(-127).max(x)
     rounded = x + (_ROUNDER + 127)
     rest = x - (rounded - (_ROUNDER + 127))

@@ -6,13 +6,12 @@ import contextlib
 import ctypes
 import mmap
 import threading
-from collections.abc import Iterator
 
 import numpy as np
 
 from qbench_kernels.codegen.vector import CACHE_LINE
 
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 # An array's data pointer follows its object header. That is part of NumPy's stable binary interface.
 _DATA_POINTER_AT = object.__basicsize__
 _pointer_at = ctypes.c_size_t.from_address
@@ -31,18 +30,18 @@ def trim_heap() -> None:
 
 def zeros(nbytes: int) -> np.ndarray:
     """Zeroed bytes that start at a cache line, on huge pages where there are enough to fill one."""
-    if nbytes < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+    if nbytes < HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
         spare = np.zeros(nbytes + CACHE_LINE, np.uint8)
         return spare[-address(spare) % CACHE_LINE :][:nbytes]
     # The slack is never touched, and the advice stops at the last whole huge page: neither costs memory.
     try:
-        mapping = mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+        mapping = mmap.mmap(-1, nbytes + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     except OSError as error:
         raise MemoryError(f"cannot allocate {nbytes:,} bytes") from error
     spare = np.frombuffer(mapping, np.uint8)
-    start = -address(spare) % _HUGE_PAGE
+    start = -address(spare) % HUGE_PAGE
     with contextlib.suppress(OSError):
-        mapping.madvise(mmap.MADV_HUGEPAGE, start, nbytes - nbytes % _HUGE_PAGE)
+        mapping.madvise(mmap.MADV_HUGEPAGE, start, nbytes - nbytes % HUGE_PAGE)
     return spare[start : start + nbytes]
 
 
@@ -66,11 +65,15 @@ def arena(nbytes: int) -> Arena:
     return found
 
 
-@contextlib.contextmanager
-def reserved_arena(nbytes: int) -> Iterator[int]:
-    """The address of this thread's arena, which nothing that runs within the block will get."""
-    taken, arenas.arena = arena(nbytes), _Arenas.arena
-    try:
-        yield taken[1]
-    finally:
-        arenas.arena = taken
+class ReservedArena:
+    """Gives the address of this thread's arena, which nothing that runs within the block will get."""
+
+    def __init__(self, nbytes: int) -> None:
+        self._taken = arena(nbytes)
+
+    def __enter__(self) -> int:
+        arenas.arena = _Arenas.arena
+        return self._taken[1]
+
+    def __exit__(self, *_: object) -> None:
+        arenas.arena = self._taken

@@ -32,11 +32,11 @@ _addresses: dict[tuple[Hashable, ...], int] = {}
 def address(emit: Emitter, isa: Isa, *parameters: Hashable) -> int:
     """Where the function is, for the life of the process."""
     key = (emit, isa, *parameters)
-    if key not in _addresses:
+    if (found := _addresses.get(key)) is None:
         with _lock:
-            if key not in _addresses:
-                _addresses[key] = _load(emit, isa, parameters)
-    return _addresses[key]
+            if (found := _addresses.get(key)) is None:
+                found = _addresses[key] = _load(emit, isa, parameters)
+    return found
 
 
 @functools.cache

@@ -46,8 +46,8 @@ class _Reader:
     """The table that some slots name."""
 
     def __init__(self, slots: Value, thread: Value | int) -> None:
-        self.f, self._slots, self._table = slots.f, slots, slots.load(I64)
-        self.header = self._table.fields(tables.Header)
+        self.f, self._slots, self.header = slots.f, slots, slots.load(I64).fields(tables.Header)
+        self._table = self.header.body
         self._scratch = (slots + 8 * tables.ARENA).load(I64) + self.header.scratch_bytes * thread
 
     def items(self, phase: Value) -> Value:
@@ -75,8 +75,8 @@ class _Reader:
         phase, header = Variable(first), self.header
 
         def is_serial() -> Value:
-            items = self.items(phase.get().min(header.phases - 1))
-            return (phase.get() < header.phases) & ((items < 2) | (header.threads < 2))
+            items = self.items(phase.get().min(header.stop - 1))
+            return (phase.get() < header.stop) & ((items < 2) | (header.threads < 2))
 
         with self.f.repeat_while(is_serial):
             with self.f.range(self.items(phase.get())) as item:
@@ -85,15 +85,15 @@ class _Reader:
         return phase.get()
 
     def _phase(self, phase: Value) -> Any:
-        at = self._table + ctypes.sizeof(tables.Header) + phase * ctypes.sizeof(tables.PhaseRecord)
+        at = self._table + phase * ctypes.sizeof(tables.PhaseRecord)
         return at.fields(tables.PhaseRecord)
 
 
 def run_table(f: Function, isa: Isa, *, slots: Value) -> None:
     table = _Reader(slots, 0)
-    with f.when(table.header.phases > 0):
-        first = table.run_alone(slots.like(0))
-        with f.when(first < table.header.phases):
+    with f.when(table.header.stop > table.header.first):
+        first = table.run_alone(table.header.first)
+        with f.when(first < table.header.stop):
             state = f.stack(_STATE_BYTES)
             start: dict[int, Any] = {
                 _SLOTS_AT: slots,
@@ -131,7 +131,7 @@ def _work(f: Function, isa: Isa, state: Value) -> None:
     table = _Reader((state + _SLOTS_AT).load(I64), (state + _NEXT_THREAD_AT).fetch_and_add(1))
     tickets, done = state + _TICKET_AT, state + _DONE_AT
     ticket, finished = Variable(tickets.fetch_and_add(1)), Variable(state.like(0))
-    with f.repeat_while(lambda: ticket.get() >> 32 < table.header.phases):
+    with f.repeat_while(lambda: ticket.get() >> 32 < table.header.stop):
         phase, item = ticket.get() >> 32, ticket.get() & 0xFFFFFFFF
         items = table.items(phase)
         with f.when(item < items):

@@ -12,7 +12,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -55,9 +55,10 @@ class Task(NamedTuple):
 Phase = Sequence[Task]
 
 
-# In a table, the phases follow the header. Places are in bytes from its start.
 class Header(ctypes.Structure):
-    _fields_ = int64_fields("phases threads scratch_bytes team")
+    """It says which phases of a body to run. A body starts with their records, and counts places in bytes."""
+
+    _fields_ = int64_fields("body first stop threads scratch_bytes team")
 
 
 class PhaseRecord(ctypes.Structure):
@@ -87,37 +88,52 @@ def scratch_bytes(phases: Sequence[Phase]) -> int:
     )
 
 
-class Table:
-    """It keeps alive all that it points into."""
+def lay_out(phases: Sequence[tuple[Any, Sequence[tuple[Sequence[Any], Sequence[Call]]]]]) -> list[Any]:
+    """A body's words, from each phase's items and tasks, and each task's (items, units, share) and calls.
 
-    def __init__(self, phases: Sequence[Phase], thread_count: int) -> None:
-        self.phases, self.threads = phases, thread_count
-        self.scratch_bytes = scratch_bytes(phases)
-        words = [len(phases), thread_count, self.scratch_bytes, ctypes.addressof(threads.team())]
-        start, body = len(words) + 2 * len(phases), list[int]()
-        for phase in phases:
-            items = [-(-task.units // task.share) for task in phase]
-            words += sum(items), 8 * (start + len(body))
-            for task, count in zip(phase, items, strict=True):
-                body += count, task.units, task.share, 0
-                end_at = len(body) - 1
-                for call in task.calls:
-                    body += call.function, call.scale, ctypes.sizeof(CallRecord) + 16 * len(call.operands)
-                    for operand in call.operands:
-                        body += operand
-                body[end_at] = 8 * (start + len(body))
-        self._words = np.array(words + body, np.int64)
-        self.address = memory.address(self._words)
-        self._copies: dict[int, np.ndarray] = {}
+    It only moves those numbers about, so they may be stand-ins for ones that are known later.
+    """
+    records, rest, start = list[Any](), list[Any](), 2 * len(phases)
+    for items, tasks in phases:
+        records += items, 8 * (start + len(rest))
+        for split, calls in tasks:
+            rest += *split, 0
+            end_at = len(rest) - 1
+            for call in calls:
+                rest += call.function, call.scale, ctypes.sizeof(CallRecord) + 16 * len(call.operands)
+                for operand in call.operands:
+                    rest += operand
+            rest[end_at] = 8 * (start + len(rest))
+    return records + rest
+
+
+class TablePart:
+    """Some phases of a body. `owner` keeps alive all that the body points into."""
+
+    def __init__(
+        self, body: np.ndarray, phases: range, thread_count: int, scratch_bytes: int, owner: object
+    ) -> None:
+        self.threads, self.scratch_bytes, self._owners = thread_count, scratch_bytes, (body, owner)
+        team = ctypes.addressof(threads.team())
+        header = Header(memory.address(body), phases.start, phases.stop, thread_count, scratch_bytes, team)
+        self.address, self._headers = ctypes.addressof(header), {thread_count: header}
 
     def address_for(self, thread_count: int) -> int:
         """Of the same items, for at most this many threads. They give the same bits."""
         if thread_count >= self.threads:
             return self.address
-        if thread_count not in self._copies:
-            Header.from_address(memory.address(words := self._words.copy())).threads = thread_count
-            self._copies.setdefault(thread_count, words)
-        return memory.address(self._copies[thread_count])
+        if thread_count not in self._headers:
+            header = Header.from_buffer_copy(self._headers[self.threads])
+            header.threads = thread_count
+            self._headers.setdefault(thread_count, header)
+        return ctypes.addressof(self._headers[thread_count])
+
+
+class Table(TablePart):
+    def __init__(self, phases: Sequence[Phase], thread_count: int) -> None:
+        split = [[((-(-t.units // t.share), t.units, t.share), t.calls) for t in phase] for phase in phases]
+        body = np.array(lay_out([(sum(task[0][0] for task in tasks), tasks) for tasks in split]), np.int64)
+        super().__init__(body, range(len(phases)), thread_count, scratch_bytes(phases), phases)
 
 
 class Frame:

@@ -28,6 +28,7 @@ class Arithmetic:
     step: Step = DOT_PRODUCT
 
 
+@functools.cache
 def can_fold(scheme: Scheme, isa: Isa) -> bool:
     """Whether each code times its group's scale still fits in a byte, as in Q2_K and Q3_K."""
     if (

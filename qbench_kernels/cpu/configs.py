@@ -142,7 +142,10 @@ def configure(problem: Problem, choice: Choice) -> Config:
     if isa.vector_bytes >= CACHE_LINE and not is_float:
         span = BLOCK  # longer ones were slower on Zen 5, even where they fit
     column_bytes = min(problem.tokens, _ITEM_TOKENS) * (4 if is_float else 1)
-    return replace(config, span=1 << span.bit_length() - 1, chunk=_CHUNK_BYTES // column_bytes)
+    span, chunk = 1 << span.bit_length() - 1, _CHUNK_BYTES // column_bytes
+    return Config(
+        choice.panels, choice.tokens, choice.unpack, span, item_rows, _ITEM_TOKENS, choice.prefetch, chunk
+    )
 
 
 def _must_unpack(problem: Problem) -> bool:

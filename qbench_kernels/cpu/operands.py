@@ -5,6 +5,8 @@ With many tokens it pays to make them once, into a buffer that stays in the firs
 
 from __future__ import annotations
 
+import functools
+
 from qbench_kernels.codegen.isa.base import Isa
 from qbench_kernels.codegen.vector import F32, I16, I32, Function, Value
 from qbench_kernels.cpu.arithmetic import Arithmetic
@@ -28,6 +30,7 @@ class _Slots:
         return strip * self.per_strip + (self.codes + quad)
 
 
+@functools.cache
 def unpacked_int_bytes(isa: Isa, layout: Layout, plan: Arithmetic) -> int:
     return _Slots(layout, not plan.folds).count * isa.vector_bytes
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from qbench_kernels.codegen import memory, native, tables
@@ -73,7 +73,11 @@ def _tiles(problem: Problem, config: Config) -> list[tuple[int, int]]:
 
 
 def _step(problem: Problem, config: Config) -> Step:
-    return problem.isa.step_for(min(config.tokens, problem.tokens)) if problem.precision == "int8" else Step()
+    return (
+        problem.isa.step_for(min(config.tokens, problem.tokens))
+        if problem.precision == "int8"
+        else arithmetic.DOT_PRODUCT
+    )
 
 
 class Plan:
@@ -108,7 +112,7 @@ class Plan:
         nest.narrow_tokens, nest.narrow_tiles = tiles[1]
         nest.short_tokens = tiles[2][0]
         nest.wide_kernel, nest.narrow_kernel, nest.short_kernel = (
-            native.address(emit, self.isa, layout, replace(widest, tokens=tokens)) if count else 0
+            native.address(emit, self.isa, layout, widest._replace(tokens=tokens)) if count else 0
             for tokens, count in tiles
         )
         _choose_operands(nest, problem, config)
@@ -160,7 +164,7 @@ def microkernel_of(problem: Problem, config: Config) -> tuple[native.Emitter, Ti
     if problem.precision == "float":
         return float_microkernel, tile
     plan = arithmetic_of(problem, config)
-    return microkernel.int8_microkernel, replace(tile, folds=plan.folds, step=plan.step)
+    return microkernel.int8_microkernel, tile._replace(folds=plan.folds, step=plan.step)
 
 
 def _strip_lines(problem: Problem, config: Config) -> int:

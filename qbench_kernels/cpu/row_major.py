@@ -5,12 +5,13 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from typing import Any
 
 from qbench_kernels.codegen import floats, native
 from qbench_kernels.codegen.functions import LaneSums
 from qbench_kernels.codegen.isa.base import Isa
 from qbench_kernels.codegen.tables import Address, Call, Frame, Task, absolute
-from qbench_kernels.codegen.vector import F32, Function, Value, Variable
+from qbench_kernels.codegen.vector import F32, I64, Function, Value, Variable
 from qbench_kernels.cpu.loops import ceil_div
 
 _TILE_ROWS = 4
@@ -39,43 +40,84 @@ def task(
     return Task([call], -(-rows // chunk) * -(-tokens // block))
 
 
+def experts_task(
+    isa: Isa, dtype: str, shape: tuple[int, int, int], pairs: int, k: int, operands: Sequence[Address]
+) -> Task:
+    """`shape` is experts, rows and columns. The operands are y, x, the weights, and k ids for each token."""
+    experts, rows, cols = shape
+    chunk = max(1, _TOKEN_BLOCK_BYTES // (4 * cols * _TILE_ROWS)) * _TILE_ROWS
+    call = Call(
+        native.address(_multiply_experts, isa, dtype), [*operands, *absolute(rows, cols, chunk, pairs, k)]
+    )
+    return Task([call], experts * -(-rows // chunk))
+
+
 def _multiply(f: Function, isa: Isa, dtype: str, tile_tokens: int, *, item: Value) -> None:
-    """A tile's rows lie a quarter of the item apart, so that they are read as four long streams."""
-    frame, size = Frame(item), floats.SIZES[dtype]
+    frame = Frame(item)
     given = frame.named("y x weights rows cols tokens chunk block")
-    row_items, whole = ceil_div(given.rows, given.chunk), given.cols - given.cols % isa.lanes
-    cells, apart = list(itertools.product(range(tile_tokens), range(_TILE_ROWS))), given.chunk // _TILE_ROWS
+    row_items = ceil_div(given.rows, given.chunk)
     with (
         f.range(frame.stop, start=frame.start) as unit,
-        _part(unit % row_items * given.chunk, apart, given.rows, 1) as first_row,
+        _part(unit % row_items * given.chunk, given.chunk // _TILE_ROWS, given.rows, 1) as first_row,
         _part(unit // row_items * given.block, given.block, given.tokens, tile_tokens) as token,
     ):
-        rows = [first_row + apart * r for r in range(_TILE_ROWS)]
-        # Past the last row or token, a tile repeats it.
-        w = [(given.weights + row.min(given.rows - 1) * given.cols * size).opaque() for row in rows]
-        x = [
-            (given.x + (token + t).min(given.tokens - 1) * given.cols * 4).opaque()
-            for t in range(tile_tokens)
-        ]
-        sums = {cell: Variable(f.constant(isa.floats, 0)) for cell in cells}
-        with f.range(whole, step=isa.lanes) as column:
-            weights = [floats.load(isa, start + column * size, dtype, isa.lanes) for start in w]
-            for t, start in enumerate(x):
-                values = (start + column * 4).load(isa.floats)
-                for r, weight in enumerate(weights):
-                    sums[t, r].set(isa.in_order(isa.fma(weight, values, sums[t, r].get())))
-        totals = [LaneSums() for _ in range(tile_tokens)]
-        for t, r in cells:
-            totals[t].add(sums[t, r].get())
-        spilled = f.stack(4 * len(cells))
-        for t, lanes in enumerate(totals):
-            (spilled + 4 * _TILE_ROWS * t).store(lanes.result())
-        with f.range((given.tokens - token).min(tile_tokens)) as offset:
-            for r, row in enumerate(rows):
-                with f.when(row < given.rows):
-                    rest = _dot(isa, dtype, w[r], x[0] + offset * given.cols * 4, whole, given.cols)
-                    total = (spilled + (offset * _TILE_ROWS + r) * 4).load(F32) + rest
-                    (given.y + ((token + offset) * given.rows + row) * 4).store(total)
+        places = (given.y + token * given.rows * 4, given.x + token * given.cols * 4, given.weights)
+        _tile(isa, dtype, given, first_row, *places, (given.tokens - token).min(tile_tokens), tile_tokens)
+
+
+def _multiply_experts(f: Function, isa: Isa, dtype: str, *, item: Value) -> None:
+    """Its units are (expert, chunk of rows). A chunk stays in the cache for all of its tokens."""
+    frame = Frame(item)
+    given = frame.named("y x weights ids rows cols chunk pairs k")
+    row_items = ceil_div(given.rows, given.chunk)
+    with (
+        f.range(frame.stop, start=frame.start) as unit,
+        f.range(given.pairs) as pair,
+        f.when((given.ids + pair * 4).load(F32).to(I64).equals(unit // row_items)),
+        _part(unit % row_items * given.chunk, given.chunk // _TILE_ROWS, given.rows, 1) as first_row,
+    ):
+        weights = given.weights + unit // row_items * given.rows * given.cols * floats.SIZES[dtype]
+        places = (given.y + pair * given.rows * 4, given.x + pair // given.k * given.cols * 4, weights)
+        _tile(isa, dtype, given, first_row, *places, pair.like(1), 1)
+
+
+def _tile(
+    isa: Isa,
+    dtype: str,
+    given: Any,
+    first_row: Value,
+    y: Value,
+    xs: Value,
+    matrix: Value,
+    count: Value,
+    tile_tokens: int,
+) -> None:
+    """A tile's rows lie a quarter of the chunk apart, so that they are read as four long streams."""
+    f, size, whole = y.f, floats.SIZES[dtype], given.cols - given.cols % isa.lanes
+    cells = list(itertools.product(range(tile_tokens), range(_TILE_ROWS)))
+    rows = [first_row + given.chunk // _TILE_ROWS * r for r in range(_TILE_ROWS)]
+    # Past the last row or token, a tile repeats it.
+    w = [(matrix + row.min(given.rows - 1) * given.cols * size).opaque() for row in rows]
+    x = [(xs + (count - 1).min(t) * given.cols * 4).opaque() for t in range(tile_tokens)]
+    sums = {cell: Variable(f.constant(isa.floats, 0)) for cell in cells}
+    with f.range(whole, step=isa.lanes) as column:
+        weights = [floats.load(isa, start + column * size, dtype, isa.lanes) for start in w]
+        for t, start in enumerate(x):
+            values = (start + column * 4).load(isa.floats)
+            for r, weight in enumerate(weights):
+                sums[t, r].set(isa.in_order(isa.fma(weight, values, sums[t, r].get())))
+    totals = [LaneSums() for _ in range(tile_tokens)]
+    for t, r in cells:
+        totals[t].add(sums[t, r].get())
+    spilled = f.stack(4 * len(cells))
+    for t, lanes in enumerate(totals):
+        (spilled + 4 * _TILE_ROWS * t).store(lanes.result())
+    with f.range(count) as offset:
+        for r, row in enumerate(rows):
+            with f.when(row < given.rows):
+                rest = _dot(isa, dtype, w[r], x[0] + offset * given.cols * 4, whole, given.cols)
+                total = (spilled + (offset * _TILE_ROWS + r) * 4).load(F32) + rest
+                (y + (offset * given.rows + row) * 4).store(total)
 
 
 def _part(start: Value, size: Value, total: Value, step: int) -> AbstractContextManager[Value]:

@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from qbench_kernels.codegen.isa.base import Isa
 from qbench_kernels.codegen.isa.step import Cell, Step
@@ -16,8 +16,7 @@ from qbench_kernels.cpu import arithmetic
 from qbench_kernels.cpu.activations import BLOCK
 
 
-@dataclass(frozen=True)
-class Tile:
+class Tile(NamedTuple):
     panels: int
     tokens: int
     unpacked: bool  # whether it reads what `unpack_ints` or `unpack_floats` wrote

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from qbench_kernels.codegen import native
+from qbench_kernels.codegen import floats, native
 from qbench_kernels.codegen.functions import FUNCTIONS, IN_LIBRARY, call_library, from_lanes, library_address
 from qbench_kernels.codegen.isa.base import Isa
 from qbench_kernels.codegen.tables import ABSOLUTE, Address, Call, Task, absolute
@@ -33,6 +33,13 @@ class Loop:
     strides: tuple[Sizes, ...]  # of each operand, in elements
     program: tuple[Instruction, ...]
     reduction: str = ""
+    dtypes: tuple[str, ...] = ()  # of the operands that it reads; float32 where this ends
+
+    def __hash__(self) -> int:
+        return hash(self.program)  # it is in the key of a kernel, and its sizes take long to hash
+
+    def dtype(self, operand: int) -> str:
+        return self.dtypes[operand - 1] if 0 < operand <= len(self.dtypes) else "float32"
 
     @functools.cached_property
     def library(self) -> list[str]:
@@ -123,7 +130,7 @@ class _Nest:
         values: list[Value] = []
         for name, arguments in self.loop.program:
             if name == "load":
-                values.append(_load(self.frame, addresses[arguments[0]], self._stride(arguments[0]), width))
+                values.append(self._load(arguments[0], addresses[arguments[0]], width))
             elif name == "bits":
                 values.append(self.f.constant(I32 * width, arguments[0]).view(F32))
             elif name in self.library:
@@ -133,8 +140,19 @@ class _Nest:
         return values[-1]
 
     def _advance(self, addresses: list[Value], axis: int, index: Value) -> list[Value]:
-        pairs = zip(addresses, self.loop.strides, strict=True)
-        return [self.frame.advance(address, index, strides[axis]) for address, strides in pairs]
+        return [
+            self.frame.advance(address, index, strides[axis], floats.SIZES[self.loop.dtype(operand)])
+            for operand, (address, strides) in enumerate(zip(addresses, self.loop.strides, strict=True))
+        ]
+
+    def _load(self, operand: int, address: Value, width: int) -> Value:
+        stride, dtype = self._stride(operand), self.loop.dtype(operand)
+        if width == 1 or stride == 1:
+            return floats.load(self.isa, address, dtype, width)
+        if stride == 0:
+            return floats.load(self.isa, address, dtype, 1).splat(width)
+        lanes = (self.frame.advance(address, lane, stride, floats.SIZES[dtype]) for lane in range(width))
+        return from_lanes([floats.load(self.isa, lane, dtype, 1) for lane in lanes])
 
     def _stride(self, operand: int) -> Size:
         return self.loop.strides[operand][self.vector_axis] if self.loop.shape else 1
@@ -144,14 +162,6 @@ class _Nest:
 
     def _combine(self, a: Value, b: Value) -> Value:
         return FUNCTIONS[self.loop.reduction](self.isa, a, b)
-
-
-def _load(frame: steps.Frame, address: Value, stride: Size, width: int) -> Value:
-    if width == 1 or stride == 1:
-        return address.load(F32 * width)
-    if stride == 0:
-        return address.load(F32).splat(width)
-    return from_lanes([frame.advance(address, lane, stride).load(F32) for lane in range(width)])
 
 
 def _store(frame: steps.Frame, address: Value, stride: Size, value: Value) -> None:

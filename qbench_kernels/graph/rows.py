@@ -1,20 +1,20 @@
-"""Kernels that pick rows or elements. Indices are float32, and their callers have checked them."""
+"""Kernels that pick rows or elements. Indices are int32 or float32, and their callers have checked them."""
 
 from __future__ import annotations
 
 from qbench_kernels.codegen import floats
 from qbench_kernels.codegen.isa.base import Isa
 from qbench_kernels.codegen.tables import Frame
-from qbench_kernels.codegen.vector import F32, I8, I64, Function, Value, Variable
+from qbench_kernels.codegen.vector import F32, I8, I32, I64, Function, Value, Variable
 from qbench_kernels.cpu.layout import Layout
 
 
-def gather_packed(f: Function, isa: Isa, layout: Layout, *, item: Value) -> None:
+def gather_packed(f: Function, isa: Isa, layout: Layout, index_type: str, *, item: Value) -> None:
     """Its units are indices. `unpack` is `unpack_floats`, which fills the scratch with a block of a panel."""
     frame, size = Frame(item), layout.scheme.block_size
     given = frame.named("y indices weights blocks unpack")
     with f.range(frame.stop, start=frame.start) as unit, f.range(given.blocks) as block:
-        row = (given.indices + unit * 4).load(F32).to(I64)
+        row = _index(given.indices + unit * 4, index_type)
         record = given.weights + (row // isa.lanes * given.blocks + block) * layout.record_bytes
         given.unpack.call(record, size, frame.scratch)
         lane, y = frame.scratch + row % isa.lanes * 4, given.y + (unit * given.blocks + block) * (4 * size)
@@ -22,12 +22,12 @@ def gather_packed(f: Function, isa: Isa, layout: Layout, *, item: Value) -> None
             (y + column * 4).store((lane + column * isa.vector_bytes).load(F32))
 
 
-def gather_floats(f: Function, isa: Isa, dtype: str, *, item: Value) -> None:
+def gather_floats(f: Function, isa: Isa, dtype: str, index_type: str, *, item: Value) -> None:
     """Its units are indices."""
     frame = Frame(item)
     given = frame.named("y indices weights cols")
     with f.range(frame.stop, start=frame.start) as unit:
-        first = (given.indices + unit * 4).load(F32).to(I64) * given.cols
+        first = _index(given.indices + unit * 4, index_type) * given.cols
         _copy(
             isa,
             given.y + unit * given.cols * 4,
@@ -37,7 +37,7 @@ def gather_floats(f: Function, isa: Isa, dtype: str, *, item: Value) -> None:
         )
 
 
-def gather_columns(f: Function, isa: Isa, *, item: Value) -> None:
+def gather_columns(f: Function, isa: Isa, index_type: str, *, item: Value) -> None:
     """`k` elements of each row of `x`. Its units are rows."""
     frame = Frame(item)
     given = frame.named("y x indices cols k")
@@ -45,17 +45,8 @@ def gather_columns(f: Function, isa: Isa, *, item: Value) -> None:
         f.range(frame.stop, start=frame.start) as row,
         f.range((row + 1) * given.k, start=row * given.k) as at,
     ):
-        column = (given.indices + at * 4).load(F32).to(I64)
+        column = _index(given.indices + at * 4, index_type)
         (given.y + at * 4).store((given.x + (row * given.cols + column) * 4).load(F32))
-
-
-def keep_last(f: Function, isa: Isa, *, item: Value) -> None:
-    """The last `kept` rows of each sequence of `length`. Its units are the rows that it keeps."""
-    frame = Frame(item)
-    given = frame.named("y x cols length kept")
-    with f.range(frame.stop, start=frame.start) as unit:
-        row = (unit // given.kept + 1) * given.length - given.kept + unit % given.kept
-        _copy(isa, given.y + unit * given.cols * 4, given.x + row * given.cols * 4, "float32", given.cols)
 
 
 def top_k(f: Function, isa: Isa, *, item: Value) -> None:
@@ -77,6 +68,10 @@ def top_k(f: Function, isa: Isa, *, item: Value) -> None:
             (is_taken + best.get()).store(f.constant(I8, 1))
             (y + rank * 4).store(largest.get())
             (y + (given.k + rank) * 4).store(best.get().to(F32))
+
+
+def _index(address: Value, dtype: str) -> Value:
+    return address.load({"int32": I32, "float32": F32}[dtype]).to(I64)
 
 
 def _copy(isa: Isa, target: Value, source: Value, dtype: str, count: Value) -> None:

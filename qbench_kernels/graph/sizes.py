@@ -65,8 +65,8 @@ def at(size: Size, batch: Any) -> Any:
     """The size for a batch, which is an int or a run-time value."""
     if type(size) is int:
         return size
-    *lower, total = terms(size)
-    for coefficient in reversed(lower):
+    *lower, total = size.coefficients  # type: ignore[union-attr]
+    for coefficient in lower[::-1]:
         total = total * batch + coefficient
     return total
 

@@ -32,9 +32,9 @@ class Frame(tables.Frame):
     def size(self, size: Size) -> Value:
         return self.batch.like(sizes.at(size, self.batch))
 
-    def advance(self, address: Value, index: Value | int, stride: Size) -> Value:
-        """The address `index` strides of float32 further on."""
-        return address if stride == 0 else address + self.size(4 * stride) * index
+    def advance(self, address: Value, index: Value | int, stride: Size, itemsize: int = 4) -> Value:
+        """The address `index` strides further on."""
+        return address if stride == 0 else address + self.size(itemsize * stride) * index
 
     def span(self, size: Size, *, is_split: bool = False) -> tuple[Value, Value]:
         """Where this item starts and stops on an axis."""

@@ -48,6 +48,7 @@ def test_it_shows_the_kernel_that_a_product_runs(run, monkeypatch, batch):
     loaded, address = [], native.address
     monkeypatch.setattr(native, "address", lambda *key: loaded.append(native.symbol(*key)) or address(*key))
     plans._product.cache_clear()
+    plans._plan.cache_clear()
     qbench.qmatmul(gaussian(batch, 256), random_tensor("q4_k", 16, 256))
     assert re.search(r"^# (qbench\w+)$", run("asm --format q4_k --batch", batch)[1], re.M)[1] in loaded
 

@@ -6,34 +6,31 @@ from family_models import DECODERS, IDS, family_model, outputs, save_checkpoint
 from oracle import nmse
 
 from qbench.nn import load_gguf
-from qbench.nn._native.step import Step
 
 
-def assert_native(path, monkeypatch):
-    calls, run = [], Step.run_chunk
-    monkeypatch.setattr(Step, "run_chunk", lambda *given: calls.append(run(*given)))
+def assert_native(path, steps):
     model, plain = (load_gguf(path, precision="float", fuse=fuse) for fuse in (True, False))
     assert nmse(outputs(model).numpy(), outputs(plain, cached=False).numpy()) < 1e-10
-    assert len(calls) == 6
+    assert len(steps) == 6
     # From before Phi-3's original context ends to after it.
     options = {"max_new_tokens": 8, "min_new_tokens": 8}
     assert torch.equal(model.generate(IDS[:, :12], **options), plain.generate(IDS[:, :12], **options))
-    assert len(calls) == 14
+    assert len(steps) == 14
 
 
 @pytest.mark.parametrize("name", DECODERS)
-def test_a_packed_model_runs_natively(family, name, monkeypatch):
-    assert_native(family(name, "q8_0")[1], monkeypatch)
+def test_a_packed_model_runs_natively(family, name, steps):
+    assert_native(family(name, "q8_0")[1], steps)
 
 
-def test_so_do_blocks_that_span_value_heads(convert, tmp_path, monkeypatch):
+def test_so_do_blocks_that_span_value_heads(convert, tmp_path, steps):
     folder = save_checkpoint(family_model("qwen3_5", linear_num_value_heads=8), tmp_path)
-    assert_native(convert(folder, "--format=q4_k_m"), monkeypatch)
+    assert_native(convert(folder, "--format=q4_k_m"), steps)
 
 
-def test_so_does_phi_3_with_its_published_window(convert, tmp_path, monkeypatch):
+def test_so_does_phi_3_with_its_published_window(convert, tmp_path, steps):
     folder = save_checkpoint(family_model("phi3_short", sliding_window=262144), tmp_path)
-    assert_native(convert(folder, "--format=q8_0"), monkeypatch)
+    assert_native(convert(folder, "--format=q8_0"), steps)
 
 
 def test_gemma_4_takes_new_tokens(family):

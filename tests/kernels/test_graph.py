@@ -96,11 +96,13 @@ def test_rows_are_gathered_from_panels_and_from_floats(target):
     def numbers():
         return 2, native.address(operands.unpack_floats, target, panels.layout)
 
-    key = (rows.gather_packed, panels.layout)
+    key = (rows.gather_packed, panels.layout, "float32")
     found = run_kernel(target, key, 4, (4, 512), (indices, panels.data), numbers)
     np.testing.assert_allclose(found, decode(raw, "q4_k")[picks], rtol=1e-6)
     halves = gaussian(21, 37).astype(np.float16)
-    found = run_kernel(target, (rows.gather_floats, "float16"), 4, (4, 37), (indices, halves), lambda: [37])
+    found = run_kernel(
+        target, (rows.gather_floats, "float16", "float32"), 4, (4, 37), (indices, halves), lambda: [37]
+    )
     assert np.array_equal(found, halves[picks])
 
 

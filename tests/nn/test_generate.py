@@ -1,8 +1,10 @@
 """`generate` on the native step against transformers' own loop."""
 
+import contextlib
 import copy
 import functools
 import logging
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -12,9 +14,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tiny_models import IDS, float_model, nmse, write
 
+from qbench._decoding.sampling import Sampler
 from qbench.nn import load_gguf, load_tokenizer
 from qbench.nn._native import fingerprint
-from qbench.nn._native.sampling import Sampler
+from qbench.nn._native.decoding import sampler_for
 
 BATCH = {
     "input_ids": torch.cat([IDS, IDS.flip(1)]),
@@ -87,7 +90,7 @@ def test_a_users_cache_serves_a_second_turn(models, steps):
     found, wanted = map(talk, models)
     assert torch.equal(found.sequences, wanted.sequences)
     assert nmse(torch.stack(found.logits), torch.stack(wanted.logits)) < 1e-10
-    assert [length for _, length in steps] == [8, 1, 1, 9, 1]
+    assert [length for (length,) in steps] == [8, 1, 1, 9, 1]
 
 
 def test_a_streamer_gets_what_transformers_would_give_it(models, loops):
@@ -105,15 +108,45 @@ def test_a_streamer_gets_what_transformers_would_give_it(models, loops):
     assert loops() == ["qbench's"]
 
 
-def test_stop_strings(models, tmp_path):
+@pytest.mark.parametrize("given_in", ["the call", "its config", "the model's config"])
+def test_stop_strings(models, tmp_path, loops, given_in):
+    def generate(model):
+        model, stops = (
+            copy.copy(model),
+            {"stop_strings": list("abcdefghijklmnopqrstuvwxyz"), "max_new_tokens": 30},
+        )
+        config = transformers.GenerationConfig(**stops)
+        if given_in == "the model's config":
+            model.generation_config = config
+        options = {"the call": stops, "its config": {"generation_config": config}}.get(given_in, {})
+        text = model.generate(IDS, tokenizer=tokenizer, **options)
+        assert config.stop_strings
+        return text
+
     tokenizer = load_tokenizer(write(tmp_path / "m.gguf", float_model("llama")))
-    options = {
-        "max_new_tokens": 30,
-        "tokenizer": tokenizer,
-        "stop_strings": list("abcdefghijklmnopqrstuvwxyz"),
-    }
-    found, wanted = (model.generate(IDS, **options) for model in models)
-    assert torch.equal(found, wanted) and found.shape[1] < 38
+    found, wanted = map(generate, models)
+    assert torch.equal(found, wanted) and found.shape[1] < 38 and loops() == ["qbench's"]
+
+
+def test_a_sequence_that_has_ended_takes_no_more_steps(models, steps):
+    options = BATCH | {"max_new_tokens": 8, "eos_token_id": 261} | OPTIONS["criterion"]
+    assert torch.equal(*(model.generate(**options) for model in models))
+    assert steps == [(5, 8), (1, 1), (1, 1), *[(1,)] * 5]
+
+
+def test_threads_that_share_a_cache_get_their_own_answers_or_an_error(models):
+    def answer(text):
+        with contextlib.suppress(ValueError):
+            return models[0].generate(text, cache=cache, max_new_tokens=20)
+
+    texts = [torch.cat([IDS.repeat(1, 8), IDS.flip(1).repeat(1, count)], 1) for count in (1, 9)]
+    wanted = [models[0].generate(text, max_new_tokens=20) for text in texts]
+    with ThreadPoolExecutor(2) as pool:
+        for _ in range(5):
+            with torch.no_grad():
+                cache = models[0](IDS.repeat(1, 8)).cache
+            for found, own in zip(pool.map(answer, texts), wanted, strict=True):
+                assert found is None or torch.equal(found, own)
 
 
 def test_a_processor_sees_the_users_cache_grow(models):
@@ -151,9 +184,14 @@ def test_a_changed_model_is_looked_for_once_in_a_call(models, monkeypatch):
     assert len(checks) == 2
 
 
-def test_running_past_the_context_is_an_error(models):
-    with pytest.raises(ValueError, match="513 tokens are past the model's context length of 512"):
-        models[0].generate(IDS.repeat(1, 63) // 2, max_new_tokens=20, eos_token_id=None)
+@pytest.mark.parametrize(
+    "options", [{}, {"num_beams": 2}, {"use_cache": False}, {"return_dict_in_generate": True}], ids=str
+)
+def test_an_answer_stops_at_the_end_of_the_context_and_a_longer_prompt_is_an_error(models, options):
+    found = models[0].generate(IDS.repeat(1, 63) // 2, max_new_tokens=20, eos_token_id=None, **options)
+    assert getattr(found, "sequences", found).shape == (1, 512)
+    with pytest.raises(ValueError, match="520 tokens are past the model's context length of 512"):
+        models[0].generate(IDS.repeat(1, 65), max_new_tokens=1, **options)
 
 
 def test_a_misspelt_option_is_refused(models):
@@ -186,16 +224,16 @@ def test_sampling_follows_the_distribution_of_transformers_warpers(size, tempera
     logits = 3 * torch.randn(1, size, generator=torch.Generator().manual_seed(size))
     logits[0, 2] = -torch.inf
     wanted = transformers.LogitsProcessorList(warpers)(None, logits).softmax(1)[0].numpy()
-    sampler, draws = Sampler(warpers, samples=True, keeps_scores=False), 400
-    with pytest.MonkeyPatch.context() as patch:  # even draws, so that the counts have no noise
-        patch.setattr(torch, "rand", lambda count, **_: (torch.arange(count) + 0.5) / count)
-        counts = np.bincount(sampler.choose(logits.expand(draws, -1).numpy()), minlength=size)
-    assert not sampler.processors and not counts[wanted == 0].any()
+    (sampler, left), draws = sampler_for(warpers), 400
+    # Even draws, so that the counts have no noise.
+    counts = np.bincount(
+        [sampler.choose(logits[0].numpy(), (n + 0.5) / draws) for n in range(draws)], minlength=size
+    )
+    assert not left and not counts[wanted == 0].any()
     assert np.abs(counts - draws * wanted).max() < 1.01
 
 
-@pytest.mark.parametrize(("samples", "top_k"), [(True, 0), (True, 3), (False, 0)])
-def test_logits_that_are_not_finite_give_no_token(samples, top_k):
-    sampler = Sampler([transformers.TopKLogitsWarper(3)][:top_k], samples=samples, keeps_scores=False)
+@pytest.mark.parametrize("sampler", [Sampler(1.0), Sampler(1.0, top_k=3), Sampler()], ids=str)
+def test_logits_that_are_not_finite_give_no_token(sampler):
     with pytest.raises(ValueError, match="NaN or infinite"):
-        sampler.choose(np.float32([[0, 1, 2, 3, 4], [0, 1, np.nan, 2, 3]]))
+        sampler.choose(np.float32([0, 1, np.nan, 2, 3]), 0.5)

@@ -74,7 +74,7 @@ def test_merging_keeps_what_was_learnt(kind, size, stored, safe, tmp_path, steps
     change = logits(model) - before
     merged = model.merge_and_unload(safe_merge=safe)
     steps.clear()
-    assert nmse(logits(merged) - before, change) < 0.02 and steps == [IDS.shape]
+    assert nmse(logits(merged) - before, change) < 0.02 and steps == [IDS.shape[1:]]
     weight = merged.model.layers[0].mlp.up_proj.weight
     assert stored in (None, getattr(weight, "format", str(weight.dtype)))
     assert merged.model.embed_tokens.weight is embedding

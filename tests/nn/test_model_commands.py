@@ -1,5 +1,6 @@
 import copy
 import csv
+import io
 import json
 import re
 import shutil
@@ -16,8 +17,9 @@ import qbench
 from qbench._calibration.chunks import chunks_of
 from qbench._evaluate import comparison, scoring
 from qbench._evaluate.models import open_model
+from qbench._terminal import without_controls
 from qbench.cli import main
-from qbench.nn import _text, load_tokenizer
+from qbench.nn import load_tokenizer
 
 TEXT = "a quick brown fox\njumps über lazy dogs\n"  # no merges: its tokens are its bytes
 
@@ -62,13 +64,25 @@ def test_sampling_follows_the_seed_and_stops_at_the_context(run):
     assert runs[0][1] == runs[1][1] != runs[2][1] and "generated: 6 tokens" in runs[0][2]
 
 
-def test_a_stream_holds_back_half_a_character(files):
-    pieces = []
-    stream = _text.Stream(load_tokenizer(files[0] / "q4.gguf"), pieces.append)
-    for ids in [[97, 98], *([byte] for byte in "c€".encode()), [261], [100]]:
-        stream.put(torch.tensor(ids))
-    stream.end()
-    assert pieces == ["c", "€", "d", ""]
+@pytest.mark.parametrize("model", ["f16.gguf", "base"])
+def test_a_conversation_remembers_its_turns(run, files, monkeypatch, model):
+    monkeypatch.setattr("sys.stdin", io.StringIO("\ufeffhi\r\n\nso\n"))
+    status, text, report = run(f"generate {model} --max-tokens 4 --precision float")
+    tokenizer, turns, wanted = load_tokenizer("f16.gguf"), [], ""
+    for words in ("hi", "so"):
+        turns.append({"role": "user", "content": words})
+        ids = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt").input_ids
+        answer = files[2].generate(ids, max_new_tokens=4)[0, ids.shape[1] :]
+        turns.append({"role": "assistant", "content": tokenizer.decode(answer, skip_special_tokens=True)})
+        wanted += without_controls(turns[-1]["content"]) + "\n"
+    assert (status, text) == (0, wanted) and ("cached" in report) == (model != "base")
+
+
+def test_in_a_terminal_a_turn_that_is_too_long_does_not_end_the_conversation(run, monkeypatch):
+    monkeypatch.setattr("sys.stdin", typed := io.StringIO(f"{'a' * 99}\nhi\n"))
+    typed.isatty = lambda: True
+    status, _, report = run("generate f16.gguf --max-tokens 4")
+    assert not status and re.search(r"Error: .*102 tokens .* context of 64\n> prompt: 5 tokens", report)
 
 
 @pytest.mark.parametrize(("text", "base"), [("text", "f16.gguf"), ("windows", "base")])
@@ -227,7 +241,7 @@ def test_a_full_gpu_is_reported(run, monkeypatch):
         raise torch.OutOfMemoryError("cuda:0 has no room")
 
     monkeypatch.setattr("qbench._evaluate.models.load_gguf", load)
-    assert run("generate q4.gguf --prompt a") == (1, "", "Error: cuda:0 has no room\n")
+    assert run("perplexity q4.gguf --text text")[::2] == (1, "Error: cuda:0 has no room\n")
 
 
 def test_a_tilde_that_names_no_user_is_part_of_a_name(run, files):

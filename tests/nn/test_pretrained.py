@@ -71,7 +71,7 @@ def test_a_causal_model_runs_natively_before_and_after_saving(tmp_path, steps):
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "float", quantization_config=QbenchConfig("q4_0"))
     loaded = reloaded(model, tmp_path / "packed")
     with torch.no_grad():
-        assert torch.equal(loaded(IDS).logits, model(IDS).logits) and steps == [IDS.shape] * 2
+        assert torch.equal(loaded(IDS).logits, model(IDS).logits) and steps == [IDS.shape[1:]] * 2
     for each in (model, loaded, copy.deepcopy(loaded), pickle.loads(pickle.dumps(loaded))):
         each.tie_weights()
         assert each.lm_head.weight is each.model.embed_tokens.weight

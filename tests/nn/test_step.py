@@ -5,6 +5,7 @@ import functools
 import gc
 import logging
 import pickle
+import warnings
 import weakref
 
 import pytest
@@ -14,9 +15,9 @@ from tiny_models import IDS, VOCABULARY, float_model, nmse, write
 from torch import nn
 
 import qbench
-from qbench.nn import QLinear, load_gguf
-from qbench.nn._native import step
-from qbench.runtime import _binding
+from qbench._decoding import runner
+from qbench._graph import program
+from qbench.nn import QbenchConfig, QLinear, load_gguf
 from qbench_kernels.codegen.tables import Header
 
 
@@ -49,7 +50,7 @@ def in_turns(model, lengths, mask=MASK):
 @pytest.mark.parametrize(
     ("model_type", "kind"),
     [(name, "Q4_0") for name in ("llama", "qwen2", "qwen3", "mixtral", "qwen3_moe")]
-    + [("llama", "F16"), ("llama", "BF16")],
+    + [("llama", "F16"), ("llama", "BF16"), ("mixtral", "F16")],
 )
 def test_padded_batches_match_across_turns(tmp_path, steps, model_type, kind):
     path = write(tmp_path / "m.gguf", exact := float_model(model_type), kind)
@@ -58,14 +59,14 @@ def test_padded_batches_match_across_turns(tmp_path, steps, model_type, kind):
     found = in_turns(model, lengths)
     assert nmse(found, in_turns(plain, lengths)) < 1e-10
     assert nmse(found, in_turns(exact, [50])) < 1e-10
-    assert steps == [(2, length) for length in lengths]
+    assert steps == [(27, 30), (1, 1), (1, 1), (4, 4), (14, 14)]
 
 
 def test_int8_keeps_its_cache_in_float16(file, steps):
     output = load_gguf(file[0])(TEXT)
     assert {layer.keys.dtype for layer in output.cache.layers} == {torch.float16}
     assert 1e-8 < nmse(output.logits, file[1](TEXT).logits) < 2e-3
-    assert steps == [(2, 50)]
+    assert steps == [(50, 50)]
 
 
 def test_a_sliding_window(tmp_path, steps):
@@ -79,19 +80,19 @@ def test_a_sliding_window(tmp_path, steps):
 
 @pytest.mark.parametrize("kept", [0, 1, 13])
 def test_a_long_prompt_goes_in_chunks_and_short_tables(file, steps, monkeypatch, kept):
-    monkeypatch.setattr(step, "_CHUNK_TOKENS", 20)
-    monkeypatch.setattr(_binding, "_TABLE_WORK", 1 << 16)
+    monkeypatch.setattr(runner, "_STEP_TOKENS", 20)
+    monkeypatch.setattr(program, "_TABLE_WORK", 1 << 16)
     model = load_gguf(file[0], precision="float")
     assert nmse(model(TEXT, logits_to_keep=kept).logits, file[1](TEXT, logits_to_keep=kept).logits) < 1e-10
-    assert steps == [(2, 10)] * 5
-    assert len(model.forward.captured[1]._decoder.bind(20, 10, 1).segments) > 2
+    assert steps == [(20,), (20,), (10, 10), (20,), (20,)]
+    assert len(model.forward.captured[1].program.bind(20, 1, 1, 1).segments) > 2
 
 
 def test_a_throttled_step_gives_the_same_bits(file, monkeypatch):
-    monkeypatch.setattr(_binding, "_PARALLEL_WORK", 0)
+    monkeypatch.setattr(program, "_PARALLEL_WORK", 0)
     monkeypatch.setattr("qbench_kernels.codegen.threads._count", 3)
     model, used = load_gguf(file[0]), []
-    wanted, binding = in_turns(model, [20, 1]), model.forward.captured[1]._decoder.bind(2)
+    wanted, binding = in_turns(model, [20, 1]), model.forward.captured[1].program.bind(2, 2, 2, 1)
     monkeypatch.setattr(binding.throttle, "record", lambda *_: used.append(binding.throttle.threads))
     for binding.throttle.threads in (2, 1):
         assert torch.equal(in_turns(model, [20, 1]), wanted)
@@ -108,14 +109,77 @@ def test_labels_and_tuples(file, steps):
     assert steps
 
 
-def test_the_cache_grows_in_place(file):
-    model = load_gguf(file[0], precision="float")
+def test_a_cache_is_copied_only_when_somebody_looks_into_it(file, copies):
+    model, exact = load_gguf(file[0], precision="float"), file[1]
     cache = model(TEXT[:, :5]).cache
-    first = cache.layers[1].values.data_ptr()
     model(TEXT[:, 5:9], cache=cache)
     cache.crop(-2)
-    model(TEXT[:, 7:12], cache=cache)
-    assert (cache.get_seq_length(), cache.layers[1].values.data_ptr()) == (12, first)
+    cache.reorder_cache(torch.tensor([1, 0]))
+    found = model(TEXT.flip(0)[:, 7:12], cache=cache).logits
+    assert cache.get_seq_length() == 12 and nmse(found, exact(TEXT.flip(0)).logits[:, 7:12]) < 1e-10
+    assert type(cache) is transformers.DynamicCache and not copies
+    assert nmse(cache.layers[1].keys, exact(TEXT.flip(0)[:, :12]).cache.layers[1].keys) < 1e-10
+    assert type(cache.layers[1]) is transformers.DynamicLayer and copies == ["out"]
+
+
+def test_padding_between_tokens_and_after_them(file, steps):
+    mask = MASK.clone()
+    mask[0, 47:] = mask[1, [12, 30, 33, 34]] = 0
+    found, wanted = (
+        in_turns(m, (30, 1, 1, 18), mask) for m in (load_gguf(file[0], precision="float"), file[1])
+    )
+    assert nmse(found, wanted) < 1e-10 and steps == [(27, 29), (1,), (1, 1), (15, 16)]
+
+
+def test_keys_that_a_mask_hides_for_a_while_are_not_lost(file, steps):
+    def logits(model):
+        cache, mask = model(TEXT[:, :9]).cache, torch.ones(2, 12)
+        mask[0, 2:5] = 0
+        first = model(TEXT[:, 9:12], attention_mask=mask, cache=cache).logits
+        cache.reorder_cache(torch.tensor([1, 0]))
+        return torch.cat([first, model(TEXT[:, 12:15], cache=cache).logits])
+
+    assert nmse(logits(load_gguf(file[0], precision="float")), logits(file[1])) < 1e-10 and len(steps) == 3
+
+
+def test_a_row_has_the_bits_that_it_has_alone(file):
+    model = load_gguf(file[0])
+    assert torch.equal(in_turns(model, (30, 1, 19))[:47], model(TEXT[:1, 3:]).logits[0])
+
+
+def test_a_loss_on_what_follows_padding_is_transformers(file, steps):
+    model, scored = load_gguf(file[0], precision="float"), TEXT.where(MASK.roll(1, 1) * MASK != 0, -100)
+    for labels in (scored, TEXT):
+        with warnings.catch_warnings(action="ignore"):
+            found, wanted = (m(TEXT, attention_mask=MASK, labels=labels).loss for m in (model, file[1]))
+        torch.testing.assert_close(found, wanted)
+        assert len(steps) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("skip", [(), ("lm_head", "model.embed_tokens")], ids=["packed", "float ends"])
+def test_a_16_bit_checkpoint_runs_natively(file, tmp_path, steps, dtype, skip):
+    copy.deepcopy(file[1]).to(dtype).save_pretrained(tmp_path)
+    config = QbenchConfig("q8_0", skip=skip)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config)
+    first = model(TEXT[:, :30])
+    assert first.logits.dtype is first.cache.layers[0].keys.dtype is dtype
+    with pytest.warns(UserWarning, match="output_hidden_states"):
+        second = model(TEXT[:, 30:40], cache=first.cache, output_hidden_states=True)
+    logits = [first.logits, second.logits, model(TEXT[:, 40:], cache=first.cache).logits]
+    assert nmse(torch.cat(logits, 1), file[1](TEXT).logits) < 3e-3 and steps == [(30, 30), (10, 10)]
+
+
+def test_an_overflow_of_the_cache_is_an_error_on_every_path(file):
+    model, exact = load_gguf(file[0]), copy.deepcopy(file[1])
+    cache = model(IDS).cache
+    for each in (model, exact):
+        each.model.layers[1].self_attn.v_proj.bias.data[0] = 1e5
+    calls = [lambda: model(IDS, cache=cache), lambda: load_gguf(file[0])(IDS, cache=exact(IDS).cache)]
+    for call in (*calls, lambda: model.generate(IDS), lambda: model.generate(IDS, num_beams=2)):
+        with pytest.raises(ValueError, match="too large for the float16 cache"):
+            call()
+    assert cache.get_seq_length() == IDS.shape[1]
 
 
 @pytest.mark.parametrize("later", [0, 2])
@@ -163,7 +227,7 @@ def test_a_cache_passes_between_the_two_paths(file, steps):
     model(TEXT[:, 9:20], cache=cache)
     found = model(TEXT[:, 20:], cache=cache, output_hidden_states=True).logits
     assert nmse(found, exact(TEXT).logits[:, 20:]) < 2e-3
-    assert steps == [(2, 11)]
+    assert steps == [(11, 11)]
 
 
 def test_mistakes_are_named(file, monkeypatch):
@@ -176,29 +240,36 @@ def test_mistakes_are_named(file, monkeypatch):
         model(IDS, cache=model(TEXT).cache)
     monkeypatch.setattr("qbench._measure.machine.available_memory", lambda: 10**8)
     with pytest.raises(
-        MemoryError, match=r"the KV cache for 9000 x 8 tokens takes 0.7 GB, and 0.1 GB are free"
+        MemoryError, match=r"the KV cache for 9000 x 8 tokens takes 0.3 GB, and 0.1 GB are free"
     ):
         model(IDS.expand(9000, -1))
 
 
-def test_the_log_says_which_path_ran_and_why(file, caplog):
+def test_the_log_says_which_path_ran_and_each_cause_gives_one_warning(file, caplog):
     model = load_gguf(file[0])
-    with caplog.at_level(logging.INFO, "qbench.nn"):
+    with (
+        caplog.at_level(logging.INFO, "qbench.nn"),
+        warnings.catch_warnings(record=True, action="always") as caught,
+    ):
         model(IDS)
         model(IDS)
         with torch.enable_grad():
             model(IDS)
         model(IDS, output_hidden_states=True)
         with model.model.norm.register_forward_hook(lambda *_: None):
+            model.generate(IDS, max_new_tokens=3)
             model(IDS)
-        model(IDS)
+        model.train()(IDS)
+        model.eval()(IDS)
+    causes = ["gradients are on", "the call has output_hidden_states", "model.norm has a hook"]
     assert [message.removeprefix("Qwen3ForCausalLM runs ") for message in caplog.messages] == [
         "natively",
-        "in transformers, since gradients are on",
-        "in transformers, since the call has output_hidden_states",
-        "in transformers, since model.norm has a hook",
+        *(f"in transformers, since {cause}" for cause in (*causes, "it is in training mode")),
         "natively",
     ]
+    for warning, cause in zip(caught, causes, strict=True):
+        assert cause in str(warning.message) and "as slowly" in str(warning.message)
+        assert warning.filename == __file__
 
 
 OTHER = qbench.QTensor.from_bytes(bytes([1, 40] * 9 * 4 * 96), "q4_0", (96, 128))

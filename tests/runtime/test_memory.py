@@ -17,32 +17,29 @@ from oracle import random_tensor
 from torch.testing import assert_close
 
 import qbench
-from qbench.runtime import _memory, compile
+from qbench._graph.arena import Block, MemoryPlan
+from qbench.runtime import compile
 from qbench.suites import runtime_models
 from qbench_kernels.codegen import memory, native
 from qbench_kernels.graph import entry_point
 
 
-def assert_apart(blocks, arena_bytes):
-    for block in blocks:
-        assert block.offset % 64 == 0 and 0 <= block.offset <= arena_bytes - block.nbytes
-    for a, b in itertools.combinations(blocks, 2):
-        together = set(range(a.first, a.last + 1)) & set(range(b.first, b.last + 1))
-        overlap = min(a.offset + a.nbytes, b.offset + b.nbytes) - max(a.offset, b.offset)
-        assert not (together and overlap > 0)
-
-
 @settings(max_examples=200)
 @given(
-    st.lists(st.tuples(st.integers(0, 1000), st.integers(0, 12), st.integers(0, 5)), max_size=25),
+    st.lists(st.tuples(st.integers(0, 5), st.integers(0, 12), st.integers(0, 5)), max_size=25),
+    st.lists(st.lists(st.integers(0, 1000), min_size=6, max_size=6), min_size=2, max_size=2),
     st.booleans(),
 )
-def test_no_two_live_blocks_share_memory(drawn, share):
-    blocks = [_memory.Block(nbytes, first, first + length) for nbytes, first, length in drawn]
-    size = _memory.plan(blocks, share=share)
-    assert_apart(blocks, size)
-    separate = sum(-(-block.nbytes // 64) * 64 for block in blocks)
-    assert size <= separate if share else size == separate
+def test_no_two_live_blocks_share_memory_with_any_sizes(drawn, sizes, share):
+    blocks, (planned, nbytes) = [Block(size, first, first + length) for size, first, length in drawn], sizes
+    offsets = MemoryPlan(blocks, planned, share=share).offsets(nbytes)
+    spans = [(offsets[block.buffer], offsets[block.buffer] + nbytes[block.size]) for block in blocks]
+    assert all(start % 64 == 0 and stop <= offsets[-1] for start, stop in spans)
+    for (a, first), (b, second) in itertools.combinations(zip(blocks, spans, strict=True), 2):
+        together = set(range(a.first, a.last + 1)) & set(range(b.first, b.last + 1))
+        assert not (together and min(first[1], second[1]) > max(first[0], second[0]))
+    separate = sum(-(-nbytes[block.size] // 64) * 64 for block in blocks)
+    assert offsets[-1] <= separate if share else offsets[-1] == separate
 
 
 @given(
@@ -65,14 +62,14 @@ def test_no_step_reads_a_value_that_another_has_overwritten(steps, fuse, batch):
         return values[-1]
 
     program = compile(function, (torch.ones(2, 8),), fuse=fuse)._program
-    blocks, owner = program.bind(batch).blocks, {}
+    binding, owner = program.bind(batch), {}
 
     def floats(node):
-        return (
-            range(blocks[node].offset, blocks[node].offset + blocks[node].nbytes, 4) if node in blocks else ()
-        )
+        if (block := binding.template.blocks.get(node)) is None:
+            return ()
+        return range(start := binding.offsets[block.buffer], start + binding.nbytes[block.size], 4)
 
-    for step in program.steps:  # the write comes first, as it may within a kernel
+    for step in program.operations:  # the write comes first, as it may within a kernel
         owner |= dict.fromkeys(floats(step.node), step.node)
         assert all(owner[at] is node for node, _ in step.operands[1:] for at in floats(node))
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from qbench.runtime._throttle import Throttle
+from qbench._graph.throttle import Throttle
 
 
 def counts(throttle, seconds, cores, steps=2000):

@@ -5,14 +5,14 @@ import pickle
 
 import numpy as np
 import pytest
-import torch
 import transformers
 import vocabularies
 from vocabularies import CONTROL, NORMAL, UNUSED, USER, bpe, sentencepiece, wordpiece
 
 import qbench
+from qbench._evaluate.generating import encode_prompt
 from qbench._families.tokens import special_ids
-from qbench.nn import _text, load_tokenizer
+from qbench.nn import load_tokenizer
 from qbench.nn._gguf.tokenizer import metadata_of
 
 TEXTS = vocabularies.texts(60, ["</s>", "<|user|>", "né"], seed=7)
@@ -98,15 +98,7 @@ def test_templates_are_found_by_name(load):
 def test_a_chat_prompt_has_its_bos_once(load, start, adds, count):
     tokenizer = load(sentencepiece(add_bos_token=adds, chat_template=start + "{{ messages[0].content }}"))
     wanted = [1] * count + tokenizer.encode("the", add_special_tokens=False)
-    assert _text.encode_prompt(tokenizer, "the", chat=True) == wanted
-
-
-def test_a_stream_goes_on_from_a_prompt_that_ends_in_bytes(load):
-    tokenizer, pieces = load(sentencepiece()), []
-    stream = _text.Stream(tokenizer, pieces.append)
-    for ids in [tokenizer.encode("🙂ß"), *([3 + byte] for byte in "ß".encode())]:
-        stream.put(torch.tensor(ids))
-    assert pieces == ["ß"]
+    assert encode_prompt(tokenizer, [{"role": "user", "content": "the"}]) == wanted
 
 
 @pytest.mark.parametrize(

@@ -18,14 +18,15 @@ from qbench import _families
 from qbench._errors import blaming
 from qbench._families import checkpoint, configs, mixes
 from qbench._families.family import Family
+from qbench._families.file_tensors import floats
 from qbench._families.parts import Part, fusions
 from qbench._families.settings import Config
 from qbench._families.tokens.vocabulary import fitting_name
+from qbench._torch.private import unsaved_buffers
 from qbench.formats import _fitting
 from qbench.gguf import _lazy, _spec
 from qbench.gguf._lazy import LazyTensor
 from qbench.gguf._writer import Entry, row_chunks, write
-from qbench.nn._gguf.file_tensors import floats
 from qbench.nn._gguf.origin import Origin
 from qbench.nn._gguf.tokenizer import metadata_of
 from qbench.nn._modules.model_layers import QExperts, RegroupedQLinear, ScaledQLinear
@@ -111,7 +112,7 @@ def _held(model: nn.Module) -> Iterator[LazyTensor]:
         own |= {
             name: buffer
             for name, buffer in module.named_buffers(recurse=False)
-            if name not in (*module._non_persistent_buffers_set, "scale_bits")
+            if name not in (*unsaved_buffers(module), "scale_bits")
         }
         if isinstance(weight := getattr(module, "stacked", getattr(module, "weight", None)), QTensor):
             own["weight"] = weight

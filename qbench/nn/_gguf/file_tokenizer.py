@@ -7,6 +7,7 @@ from typing import Any
 from qbench._errors import import_for_models
 from qbench._families.tokens import chat
 from qbench._families.tokens.vocabulary import Vocabulary
+from qbench.nn import _private
 from qbench.nn._pickles import stored
 
 _transformers = import_for_models("transformers")
@@ -21,7 +22,7 @@ class TokenizersBackend(_Backend):  # type: ignore[misc, valid-type]
     @classmethod
     def around(cls, backend: Any, vocabulary: Vocabulary, *, name_or_path: str) -> TokenizersBackend:
         self, is_encoder = cls.__new__(cls), vocabulary.model in ("bert", "t5")
-        self._tokenizer = backend  # as transformers' own classes do: one that is passed gets copied
+        _private.set_backend(self, backend)
         _Backend.__init__(
             self,
             chat_template=vocabulary.chat_template,
@@ -34,12 +35,10 @@ class TokenizersBackend(_Backend):  # type: ignore[misc, valid-type]
             ],
         )
         self.name_or_path = name_or_path
-        self._add_bos_token, self._add_eos_token = vocabulary.first is not None, vocabulary.last is not None
-        roles = {"pad": vocabulary.roles["eos"]} if "eos" in vocabulary.roles else {}
-        roles |= vocabulary.roles | ({"cls": vocabulary.roles["bos"]} if vocabulary.model == "bert" else {})
+        _private.set_framing(self, bos=vocabulary.first is not None, eos=vocabulary.last is not None)
         # Named only now, or transformers would match each in the text, whatever its type in the file.
-        for role, at in roles.items():
-            setattr(self, f"{role}_token", backend.id_to_token(at))
+        for role, at in vocabulary.named_roles().items():
+            setattr(self, role, backend.id_to_token(at))
         return self
 
     def add_tokens(self, new_tokens: Any, special_tokens: bool = False) -> int:

@@ -16,7 +16,7 @@ from qbench._errors import blaming, listed_tensors
 from qbench._hub import gguf_path
 from qbench._torch import private
 from qbench.gguf import GGUFFile, open_gguf
-from qbench.nn import _state
+from qbench.nn import _private, _state
 from qbench.nn._modules import kinds
 from qbench.nn._packing.choice import Place
 from qbench.nn._packing.encoding import install
@@ -136,7 +136,7 @@ def _computed_tensors(root: Any, saved: set[str]) -> list[tuple[Place, torch.Ten
     ]
     if not (places := [place for place in places if place.key not in saved]):
         return []
-    if not (hasattr(root, "from_config") or hasattr(root, "_from_config")):  # diffusers', or transformers'
+    if not (hasattr(root, "from_config") or _private.is_built_from_config(root)):  # the first is diffusers'
         raise ValueError(
             f"the module computes {listed_tensors([place.key for place in places])} as it is built, which it "
             "cannot on the meta device; build it under accelerate.init_empty_weights()"

@@ -11,7 +11,7 @@ from torch import nn
 
 from qbench._torch import operators
 from qbench._torch.private import is_traced
-from qbench._torch.products import autocast, converted, widened_linear
+from qbench._torch.products import autocast, converted, float_experts, widened_linear
 from qbench.nn._pickles import stored
 from qbench.nn.layers import FrozenEmbedding, QLinear, _PackedModule
 from qbench.ops import qmatmul_experts
@@ -121,11 +121,7 @@ class FloatExperts(nn.Module):
         self.register_buffer("weight", weight)
 
     def forward(self, x: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-        y = x.new_empty((*ids.shape, self.weight.shape[1]))
-        for expert in ids.unique().tolist():
-            tokens, places = torch.where(ids == expert)
-            y[tokens, places] = widened_linear(x[tokens], self.weight[expert]).to(y.dtype)
-        return y
+        return float_experts(x, self.weight, ids)
 
 
 @stored

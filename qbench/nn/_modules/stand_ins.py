@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from qbench._torch import private
+from qbench.nn import _private
 from qbench.nn._modules.model_layers import (
     ClampedExperts,
     FloatExperts,
@@ -81,11 +82,11 @@ def experts_like(
     if (biases is not None) != hasattr(original, "down_proj_bias"):
         raise ValueError(f"{type(original).__name__} {'needs' if biases is None else 'takes no'} biases")
     if biases is None:
-        if original._apply_gate.__name__ == "_default_apply_gate":
+        if not _private.own_gate(original):
             return GatedExperts(gate, up, down, original.act_fn)
         weightless: Any = private.bare_copy(original, lambda child: child)
         vars(weightless)["_parameters"] = {}
-        return OwnGateExperts(gate, up, down, weightless._apply_gate)
+        return OwnGateExperts(gate, up, down, _private.own_gate(weightless))
     parameters = [bias if isinstance(bias, nn.Parameter) else nn.Parameter(bias) for bias in biases]
     return ClampedExperts((gate, up, down), parameters, original.alpha, original.limit)
 

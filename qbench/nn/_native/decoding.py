@@ -1,89 +1,137 @@
-"""The loop of greedy and sampled decoding, with microseconds between native steps."""
+"""What transformers' `generate` has prepared, as a caller of the decoding loop."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from qbench.nn._native.kv_cache import Buffer
-from qbench.nn._native.sampling import Sampler
+from qbench._decoding.loop import Text, decode
+from qbench._decoding.sampling import Sampler
+from qbench.nn import _private
+from qbench.nn._native import lending
+from qbench.nn._native.calls import Batch
 from qbench.nn._native.step import Step
-from qbench.runtime._decoder import Tokens
 
 _LEAST_ROOM = 256  # tokens; a longer text grows by half
+# transformers applies these last, in this order. Each is known by the attribute that has its setting.
+_WARPERS = {
+    "TemperatureLogitsWarper": "temperature",
+    "TopKLogitsWarper": "top_k",
+    "TopPLogitsWarper": "top_p",
+    "MinPLogitsWarper": "min_p",
+}
 
 
-@dataclass
+def sampler_for(processors: Sequence[Any]) -> tuple[Sampler, list[Any]]:
+    """A sampler that takes over the last of some logits processors, and those that still have to run."""
+    left, settings = list(processors), {"temperature": 1.0}
+    for name, setting in reversed(_WARPERS.items()):
+        if left and _kind(left[-1]) == name and _is_plain(left[-1]):
+            settings[setting] = getattr(left.pop(), setting)
+    return Sampler(**settings), left  # type: ignore[arg-type]
+
+
+def _kind(value: Any) -> str:
+    return type(value).__name__ if type(value).__module__.startswith("transformers.") else ""
+
+
+def _is_plain(warper: Any) -> bool:
+    return (
+        getattr(warper, "min_tokens_to_keep", 1) == 1 and getattr(warper, "filter_value", -np.inf) == -np.inf
+    )
+
+
 class Decoding:
-    """What transformers' `generate` has prepared. Lists of `scores` and `logits` get each step's."""
+    """`cache` is None if the caller will never see it. Lists of `scores` and `logits` get each step's."""
 
-    sampler: Sampler
-    criteria: Any
-    pad: int | None
-    streamer: Any
-    scores: list[torch.Tensor] | None = None
-    logits: list[torch.Tensor] | None = None
-    cache: Any = None  # if the caller holds it, where the caller's own functions may look at it
-    _ends: set[int] = field(default_factory=set)
-    _most: float = np.inf
-    _others: list[Any] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        for criterion in self.criteria:
-            kind = type(criterion).__name__ if type(criterion).__module__.startswith("transformers.") else ""
-            if kind == "MaxLengthCriteria":
+    def __init__(
+        self, step: Step, config: Any, processors: Any, criteria: Any, streamer: Any, cache: Any
+    ) -> None:
+        self._step, self._streamer, self._cache = step, streamer, cache
+        self.scores: Any = [] if config.return_dict_in_generate and config.output_scores else None
+        self.logits: Any = [] if config.return_dict_in_generate and config.output_logits else None
+        self._sampler, self._processors = Sampler(float(bool(config.do_sample))), list(processors)
+        if config.do_sample and self.scores is None:
+            self._sampler, self._processors = sampler_for(processors)
+        self._ends, self._most, self._criteria = set[int](), np.inf, []
+        for criterion in criteria:
+            if _kind(criterion) == "MaxLengthCriteria":
                 self._most = min(self._most, criterion.max_length)
-            elif kind == "EosTokenCriteria":
+            elif _kind(criterion) == "EosTokenCriteria":
                 self._ends.update(criterion.eos_token_id.flatten().tolist())
             else:
-                self._others.append(criterion)
-        if not any(hasattr(criterion, "eos_token_id") for criterion in self.criteria):
-            self.pad = None  # as in transformers, a sequence that has stopped then goes on
+                self._criteria.append(criterion)
+        # As in transformers, a sequence that has stopped goes on if there is no end token.
+        self._pad = (
+            _private.pad_token(config) if any(hasattr(each, "eos_token_id") for each in criteria) else None
+        )
 
-    def run(self, step: Step, buffer: Buffer, prompt: np.ndarray, new: Tokens) -> torch.Tensor:
-        """The whole sequences. `new` are the tokens of `prompt` that the cache lacks."""
-        sequences, length = prompt.shape
-        text = np.pad(prompt.astype(np.int64), ((0, 0), (0, _LEAST_ROOM)))
-        logits, is_live = np.empty((sequences, 1, step.vocabulary), np.float32), [True] * sequences
-        step.run(new, buffer, logits)
-        last = Tokens(*(each[:, -1:].astype(np.float32) for each in new))
-        furthest, last.mask[:] = int(last.positions.max()), 1
-        is_watched = self.cache is not None and (self.sampler.processors or self._others)
-        while True:
-            if is_watched:
-                buffer.publish(self.cache)
-            tokens = self.sampler.choose(self._processed(text[:, :length], logits[:, 0]))
-            if self.pad is not None and not all(is_live):
-                tokens = [token if live else self.pad for token, live in zip(tokens, is_live, strict=True)]
-            if length == text.shape[1]:
-                text = np.pad(text, ((0, 0), (0, length // 2)))
-            text[:, length], length = tokens, length + 1
-            is_live = [live and token not in self._ends for token, live in zip(tokens, is_live, strict=True)]
-            for criterion in self._others:
-                scores = None if self.scores is None else tuple(self.scores)
-                is_done = criterion(torch.tensor(text[:, :length]), scores)
+    def run(self, prompt: np.ndarray, batch: Batch) -> torch.Tensor:
+        """The whole sequences. `batch` has the tokens of `prompt` that the cache lacks."""
+        (count, length), self._rows = prompt.shape, batch.rows
+        ids, is_live = np.pad(prompt.astype(np.int64), ((0, 0), (0, _LEAST_ROOM))), [True] * count
+        texts = [
+            Text(each.context, each.ids, each.positions or (), each.anchor) for each in batch.feeds.values()
+        ]
+        # The length at which each sequence reaches the end of the context.
+        ends = [length + self._step.graph.context - 1 - text.positions[-1] for text in texts]
+        # Unless somebody sees its logits or its cache, a sequence that has stopped takes no more steps.
+        can_leave = self._pad is not None and self._cache is None
+        most, steps = min(self._most, max(ends) if can_leave else min(ends)), 0
+        is_watched = self._processors or self._criteria or self._streamer is not None
+        for steps, (_, logits) in enumerate(decode(self._step, texts, count), 1):
+            if is_watched or steps == 1:  # an interrupted call keeps at least its prompt
+                self._publish(texts, batch, steps)
+            if len(logits) < count:
+                running, logits = logits, np.zeros((count, logits.shape[1]), np.float32)
+                logits[is_live] = running
+            tokens = self._choose(ids[:, :length], logits, is_live)
+            if length == ids.shape[1]:
+                ids = np.pad(ids, ((0, 0), (0, length // 2)))
+            ids[:, length], length = tokens, length + 1
+            for criterion in self._criteria:
+                is_done = criterion(
+                    torch.tensor(ids[:, :length]), None if self.scores is None else tuple(self.scores)
+                )
                 is_live = (np.array(is_live) & ~np.asarray(is_done, bool)).tolist()
-            if self.streamer is not None:
-                self.streamer.put(torch.tensor(tokens, device="cpu"))
-            if length >= self._most or not any(is_live):
-                return torch.from_numpy(text[:, :length].copy())
-            step.check_next(tokens, furthest := furthest + 1)
-            last.ids[:, 0], last.furthest[:] = tokens, furthest
-            last.positions[:] += 1
-            step.run_chunk(last, buffer, logits)
+            if self._streamer is not None:
+                self._streamer.put(torch.tensor(tokens, device="cpu"))
+            for number, text in enumerate(texts):
+                text.append(tokens[number])
+                if tokens[number] in self._ends or length >= ends[number]:
+                    is_live[number] = False
+                text.is_done = can_leave and not is_live[number]
+            if length >= most or not any(is_live):
+                break
+        self._publish(texts, batch, steps)
+        return torch.from_numpy(ids[:, :length].copy())
 
-    def _processed(self, text: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    def _publish(self, texts: list[Text], batch: Batch, steps: int) -> None:
+        """Give the caller's cache what so many steps have read."""
+        if self._cache is not None:
+            read = np.concatenate([batch.is_real, np.ones((len(texts), steps - 1), bool)], 1)
+            new = read[:, self._rows.columns - batch.rows.columns :]
+            self._rows = lending.advance(
+                self._step, self._cache, self._rows, [text.context for text in texts], new
+            )
+
+    def _choose(self, ids: np.ndarray, logits: np.ndarray, is_live: list[bool]) -> list[int]:
         if self.logits is not None:
             self.logits.append(torch.from_numpy(logits.copy()))
-        if not self.sampler.processors and self.scores is None:
-            return logits
-        # Copies, since a processor may keep what it gets.
-        ids, scores = torch.from_numpy(text.copy()), torch.from_numpy(logits.copy())
-        for processor in self.sampler.processors:
-            scores = processor(ids, scores)
-        if self.scores is not None:
-            self.scores.append(scores)
-        return scores.detach().float().numpy()
+        if self._processors or self.scores is not None:
+            text, scores = torch.from_numpy(ids.copy()), torch.from_numpy(logits)  # which they may keep
+            for processor in self._processors:
+                scores = processor(text, scores)
+            if self.scores is not None:
+                self.scores.append(scores)
+            logits = scores.detach().float().numpy()
+        draws = [0.0] * len(ids)
+        if self._sampler.temperature:
+            draws = torch.rand(len(ids), dtype=torch.float64, device="cpu").tolist()
+        return [
+            self._sampler.choose(row, draw) if live or self._pad is None else self._pad
+            for row, draw, live in zip(logits, draws, is_live, strict=True)
+        ]

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from qbench._graph.step import MOST_COPIED
 from qbench._torch import private
-from qbench.runtime._decoder import MOST_COPIED
 
 
 class Fingerprint:

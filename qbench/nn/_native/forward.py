@@ -1,7 +1,4 @@
-"""A model's `forward`, which takes the native step where that gives what transformers would.
-
-A model that is saved with a wrapper around its `forward` names `NativeForward` here.
-"""
+"""A model's `forward`, which takes the native step where that gives what transformers would."""
 
 from __future__ import annotations
 
@@ -9,15 +6,16 @@ import contextlib
 import contextvars
 import inspect
 import logging
+import sys
 import types
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import torch
 
 from qbench.nn import _pickles
-from qbench.nn._native import calls as _calls
-from qbench.nn._native import kv_cache as _kv_cache
+from qbench.nn._native import calls, kv_cache, lending
 from qbench.nn._native.fingerprint import Fingerprint
 from qbench.nn._native.step import Step, new_cache
 from qbench_kernels.locks import lock_of
@@ -26,6 +24,20 @@ log = logging.getLogger("qbench.nn")
 
 # The forward that a `generate` of this thread has found current, and its step.
 _checked = contextvars.ContextVar[tuple[Any, Step | str] | None]("checked", default=None)
+
+_WARNING = (
+    "{} cannot take qbench's native step, since {}. It runs in transformers, which generates up to six times "
+    "as slowly. If that is what you want, load it with fuse=False"
+)
+_LIBRARIES = ("qbench", "torch", "transformers", "peft")
+
+
+def _callers_level() -> int:
+    """The `stacklevel` of the first frame that is not a library's, for the function that calls this."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+        frame, level = frame.f_back, level + 1
+    return level
 
 
 def forget_step(model: torch.nn.Module) -> None:
@@ -60,6 +72,7 @@ class NativeForward(Method):
         self.model, self._precision = model, precision
         self.captured: tuple[Fingerprint, Step | str] | None = None  # the step, or why there is none
         self._last_reason: str | None = None
+        self._warned_of: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _pickles.call, ("NativeForward", self.model, self._precision)
@@ -81,12 +94,16 @@ class NativeForward(Method):
         finally:
             _checked.reset(token)
 
-    def step_for(self, given: dict[str, Any]) -> Step | None:
-        """None if this call has to run as transformers wrote it. The log says so whenever that changes."""
-        found = _calls.obstacle(self.model, given) or self._current_step()
-        if isinstance(found, Step) and (cache := _calls.cache_in(given)) is not None:
-            found = _kv_cache.obstacle(cache, found.cached) or found
+    def step_for(self, given: dict[str, Any], more: int = 0) -> Step | None:
+        """None if this call has to run as transformers wrote it. The caller will append `more` tokens."""
+        purpose = calls.other_purpose(self.model, given)
+        found = purpose or calls.obstacle(self.model, given) or self._current_step()
+        if isinstance(found, Step):
+            found = calls.obstacle_for(found, given, more) or found
         reason = found if isinstance(found, str) else ""
+        if reason and not purpose and reason not in self._warned_of:
+            self._warned_of.add(reason)
+            warnings.warn(_WARNING.format(type(self.model).__name__, reason), stacklevel=_callers_level())
         if reason != self._last_reason:
             self._last_reason = reason
             path = f"in transformers, since {reason}" if reason else "natively"
@@ -106,29 +123,32 @@ class NativeForward(Method):
 
     def _step_or_reason(self) -> Step | str:
         try:
-            return Step(self.model, self._precision)
+            step = Step(self.model, self._precision)
         except ValueError as error:
             return str(error)
+        return kv_cache.obstacle(step, new_cache(self.model)) or step
 
     def _setting(self, given: dict[str, Any], name: str) -> Any:
         return getattr(self.model.config, name) if given.get(name) is None else given[name]
 
     def _run(self, step: Step, given: dict[str, Any]) -> Any:
-        model, cache = self.model, _calls.cache_in(given)
+        model, cache = self.model, calls.cache_in(given)
         if cache is None and self._setting(given, "use_cache"):
             cache = new_cache(model)
-        buffer, tokens = _calls.prepare(step, cache, given)
-        sequences, length = tokens.ids.shape
-        kept = min(given.get("logits_to_keep") or length, length)
-        logits = torch.empty((sequences, kept, step.vocabulary), dtype=torch.float32, device="cpu")
-        try:
-            step.run(tokens, buffer, logits.numpy())
-        except BaseException:
-            buffer.abandon(cache)
-            raise
+        sequences, length = given["input_ids"].shape
+        kept, vocabulary = min(given.get("logits_to_keep") or length, length), step.graph.vocabulary
+        rows, feeds, is_real = calls.batch_of(step, cache, given, kept)
+        logits = torch.empty((sequences, kept, vocabulary), dtype=torch.float32, device="cpu")
+        is_wanted, whole = is_real[:, -kept:], logits.numpy()
+        contexts, found = step.run(
+            list(feeds.values()), whole.reshape(-1, vocabulary) if is_wanted.all() else None
+        )
+        if not is_wanted.all():
+            whole[is_wanted], whole[~is_wanted] = found, 0
         if cache is not None:
-            buffer.publish(cache)
+            new = dict(enumerate(rows.contexts)) | dict(zip(feeds, contexts, strict=True))
+            lending.advance(step, cache, rows, list(new.values()), is_real)
         kind, labels = step.output_class, given.get("labels")
-        loss = None if labels is None else model.loss_function(logits, labels, step.vocabulary)
-        result = kind(loss=loss, logits=logits, **{_calls.cache_field(kind): cache})
+        loss = None if labels is None else model.loss_function(logits, labels, vocabulary)
+        result = kind(loss=loss, logits=logits.to(step.dtype), **{calls.cache_field(kind): cache})
         return result if self._setting(given, "return_dict") else result.to_tuple()

@@ -1,23 +1,22 @@
-"""A model's `generate`: transformers prepares the call, and greedy or sampled decoding runs in our loop.
-
-Saved models name `new_model` here, and perhaps `NativeGenerate`.
-"""
+"""A model's `generate`: transformers prepares the call, and greedy or sampled decoding runs in our loop."""
 
 from __future__ import annotations
 
+import copy
+from dataclasses import dataclass
 from typing import Any
+
+import torch
 
 from qbench._arrays import as_numpy
 from qbench._errors import import_for_models
 from qbench._torch import private
-from qbench.nn import _pickles
-from qbench.nn._native import calls as _calls
-from qbench.nn._native import kv_cache as _kv_cache
+from qbench.nn import _pickles, _private
+from qbench.nn._native import calls, kv_cache, lending
 from qbench.nn._native.decoding import Decoding
 from qbench.nn._native.forward import Method, NativeForward, log
-from qbench.nn._native.sampling import Sampler
 from qbench.nn._native.step import Step
-from qbench.nn._native.twin import is_unpatched
+from qbench.nn._native.traceable import is_unpatched
 
 _OTHER_LOOPS = ("assistant_model", "custom_generate")
 _OTHER_MODES = (
@@ -28,16 +27,7 @@ _OTHER_MODES = (
     "dola_layers",
     "constraints",
     "force_words_ids",
-    # transformers gives these two no tokenizer when the loop is not its own.
-    "stop_strings",
-    "token_healing",
-)
-# What our loop stands for.
-_LOOP_METHODS = (
-    "_sample",
-    "_prefill",
-    "prepare_inputs_for_generation",
-    "_update_model_kwargs_for_generation",
+    "token_healing",  # which gets no tokenizer from transformers when the loop is not its own
 )
 
 
@@ -81,78 +71,110 @@ class NativeGenerate(Method):
             return self._decode(kwargs.get("streamer"), *given, **prepared)
 
         with self._forward.checked_once() as step:
-            if isinstance(step, Step) and len(args) < 2 and self._is_plain(kwargs):
-                kwargs["custom_generate"] = decode
+            ids: Any = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
+            mask, cache = kwargs.get("attention_mask"), calls.cache_in(kwargs)
+            has_ids = isinstance(ids, torch.Tensor) and ids.ndim == 2 and ids.numel() and ids.is_cpu
+            # Ids as long as their mask are the whole text. Otherwise they are only what the cache lacks.
+            is_whole = has_ids and (mask is None or mask.shape == ids.shape)
+            if is_whole and calls.is_dynamic(cache) and kwargs.get("inputs_embeds") is None:
+                lending.forget_other_text(cache, as_numpy(ids, "input_ids"))
+            if isinstance(step, Step) and len(args) < 2:
+                if self._is_plain(kwargs):
+                    kwargs["custom_generate"] = decode
+                    self._take_stop_strings(kwargs)
+                elif is_whole and kwargs.get("custom_generate") is None:
+                    _add_criterion(kwargs, _ContextEnd(step.graph.context))
             return self.__wrapped__(*args, **kwargs)
+
+    def _setting(self, kwargs: dict[str, Any], name: str) -> Any:
+        configs = (kwargs.get("generation_config"), self.model.generation_config)
+        return kwargs.get(name, next(filter(None, (getattr(each, name, None) for each in configs)), None))
 
     def _is_plain(self, kwargs: dict[str, Any]) -> bool:
         """Whether the call asks for greedy or sampled decoding, of a model whose calls nobody watches."""
         model = self.model
         is_watched = vars(model).get("forward") is not self._forward or private.forward_hooks(model)
-        is_patched = not all(
-            is_unpatched(getattr(model, name)) for name in _LOOP_METHODS if hasattr(model, name)
-        )
-        configs = (kwargs.get("generation_config"), model.generation_config)
-
-        def setting(name: str) -> Any:
-            return kwargs.get(name, next(filter(None, (getattr(each, name, None) for each in configs)), None))
-
+        methods = (getattr(model, name) for name in _private.LOOP_METHODS if hasattr(model, name))
         if (
             is_watched
-            or is_patched
+            or not all(map(is_unpatched, methods))
             or kwargs.get("synced_gpus")
             or any(kwargs.get(name) is not None for name in _OTHER_LOOPS)
         ):
             return False
-        return (setting("num_beams") or 1) == 1 and not any(map(setting, _OTHER_MODES))
+        has_other_mode = any(self._setting(kwargs, name) for name in _OTHER_MODES)
+        return (self._setting(kwargs, "num_beams") or 1) == 1 and not has_other_mode
+
+    def _take_stop_strings(self, kwargs: dict[str, Any]) -> None:
+        """As a criterion, since transformers would drop the tokenizer on the way to a loop of ours."""
+        stops, tokenizer = self._setting(kwargs, "stop_strings"), kwargs.get("tokenizer")
+        if stops is None or tokenizer is None:
+            return
+        _add_criterion(kwargs, import_for_models("transformers").StopStringCriteria(tokenizer, stops))
+        if getattr(kwargs.get("generation_config"), "stop_strings", None) is not None:
+            kwargs["generation_config"] = copy.copy(kwargs["generation_config"])
+            kwargs["generation_config"].stop_strings = None
+        if "stop_strings" in kwargs or self.model.generation_config.stop_strings is not None:
+            kwargs["stop_strings"] = None
 
     def _decode(self, streamer: Any, model: Any, input_ids: Any, **prepared: Any) -> Any:
         given = dict(prepared)
         config, processors, criteria = map(
             given.pop, ("generation_config", "logits_processor", "stopping_criteria")
         )
-        given |= {name: True for name in _calls.EXTRA_OUTPUTS if getattr(config, name, None)}
-        cache, step, past = _calls.cache_in(given), None, 0
+        given |= {name: True for name in calls.EXTRA_OUTPUTS if getattr(config, name, None)}
+        cache, step, batch = calls.cache_in(given), None, None
         if config.use_cache and cache is not None and given.get("inputs_embeds") is None:
-            given |= _uncached(input_ids, past := _kv_cache.length_of(cache), given, config)
-            step = self._forward.step_for(given)
-        if step is None or _outgrows(step.short_context, past or input_ids.shape[1], config.max_length):
+            given |= _uncached(input_ids, kv_cache.length_of(cache), given, config)
+            step = self._forward.step_for(given, more := max(1, config.max_length - input_ids.shape[1]))
+            batch = step and calls.batch_of(step, cache, given, 1)
+        if not (step and batch and _suits_our_loop(step, batch, more)):
             log.debug("decoding in transformers' loop")
-            return model._sample(input_ids, streamer=streamer, **prepared)
+            with self._forward.checked_once() as current:
+                if isinstance(current, Step):
+                    criteria.append(_ContextEnd(current.graph.context))
+            return _private.sample(model, input_ids, streamer=streamer, **prepared)
         log.debug("decoding in qbench's loop")
-        buffer, tokens = _calls.prepare(step, cache, given)
-        is_dict = config.return_dict_in_generate
-        decoding = Decoding(
-            Sampler(processors, samples=config.do_sample, keeps_scores=is_dict and config.output_scores),
-            criteria,
-            None if config._pad_token_tensor is None else int(config._pad_token_tensor),
-            streamer,
-            [] if is_dict and config.output_scores else None,
-            [] if is_dict and config.output_logits else None,
-            cache if getattr(cache, "_is_user_defined", False) else None,
-        )
-        try:
-            sequences = decoding.run(step, buffer, as_numpy(input_ids), tokens)
-        finally:
-            buffer.publish(cache)
+        is_seen = config.return_dict_in_generate or _private.is_from_caller(cache)
+        decoding = Decoding(step, config, processors, criteria, streamer, cache if is_seen else None)
+        sequences = decoding.run(as_numpy(input_ids), batch)
         if streamer is not None:
             streamer.end()
-        if not is_dict:
+        if not config.return_dict_in_generate:
             return sequences
         kind = import_for_models("transformers.generation").GenerateDecoderOnlyOutput
         scores, logits = (each and tuple(each) for each in (decoding.scores, decoding.logits))
-        return kind(sequences=sequences, scores=scores, logits=logits, **{_calls.cache_field(kind): cache})
+        return kind(sequences=sequences, scores=scores, logits=logits, **{calls.cache_field(kind): cache})
 
 
-def _outgrows(short_context: int | None, cached: int, longest: int) -> bool:
-    """Whether keys with LongRoPE's short factors may meet long ones. Phi-3 then reads its text again."""
-    return short_context is not None and cached <= short_context < longest
+@dataclass
+class _ContextEnd:
+    """For transformers' loops: an answer stops at the end of the context, and is kept."""
+
+    context: int
+
+    def __call__(self, ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
+        return torch.full((len(ids),), ids.shape[1] >= self.context, device=ids.device)
+
+
+def _add_criterion(kwargs: dict[str, Any], criterion: Any) -> None:
+    criteria = [*(kwargs.get("stopping_criteria") or ()), criterion]
+    kwargs["stopping_criteria"] = import_for_models("transformers").StoppingCriteriaList(criteria)
+
+
+def _suits_our_loop(step: Step, batch: calls.Batch, more: int) -> bool:
+    """It needs a token in each row, and cannot read a caller's cache again for LongRoPE."""
+    for feed in batch.feeds.values():
+        assert feed.positions is not None
+        lengths = (feed.positions[-1] + 1, feed.positions[-1] + more)
+        if feed.context.length and set(map(step.takes_long_rope, lengths)) != {feed.context.has_long_rope}:
+            return False
+    return len(batch.feeds) == len(batch.is_real)
 
 
 def _uncached(ids: Any, past: int, given: dict[str, Any], config: Any) -> dict[str, Any]:
     """The ids that the cache lacks, and their positions."""
     mask, positions = given.get("attention_mask"), given.get("position_ids")
-    # Ids as long as their mask are the whole text. Otherwise they are only what the cache lacks.
-    if (getattr(config, "_mask_length", -1) if mask is None else mask.shape[1]) == ids.shape[1]:
+    if (_private.dropped_mask_length(config) if mask is None else mask.shape[1]) == ids.shape[1]:
         ids = ids[:, past:]
     return {"input_ids": ids, "position_ids": None if positions is None else positions[..., -ids.shape[1] :]}

@@ -15,7 +15,7 @@ from torch import nn
 from qbench._arrays import as_numpy
 from qbench._errors import blaming
 from qbench.formats import _resolve
-from qbench.nn import _state
+from qbench.nn import _private, _state
 from qbench.nn._modules import kinds
 from qbench.nn._modules.model_layers import ClampedExperts, FloatExperts, GatedExperts
 from qbench.nn._modules.stand_ins import experts_like, layer_like, replace
@@ -84,7 +84,7 @@ class Loading:
         if not self._layers:
             raise ValueError(f"its quantization_config names no layer that {type(model).__name__} has")
         self._tie(model)
-        model._keys_to_ignore_on_load_unexpected = {*model._keys_to_ignore_on_load_unexpected, *_UNREAD}
+        _private.ignore_unexpected_keys(model, _UNREAD)
 
     def _make_room(self, model: Any, path: str, entry: dict[str, Any]) -> None:
         layer, format = model.get_submodule(path), entry["format"]
@@ -158,7 +158,7 @@ def _is_packed(format: str) -> bool:
 def _weight(carrier: nn.Parameter, format: str, shape: tuple[int, ...]) -> Any:
     if format == _PARAMETER:
         return carrier
-    if not getattr(carrier, "_is_hf_initialized", False):
+    if not _private.was_loaded(carrier):
         raise ValueError("its weight is missing from the checkpoint, or misshapen")
     if _is_packed(format):
         return QTensor.from_bytes(as_numpy(carrier), format, shape).to(carrier.device)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from qbench.nn import _private
 from qbench.nn._modules import kinds
 from qbench.nn._modules.stand_ins import replace, unpacked
 from qbench.nn._pickles import stored
@@ -44,17 +45,15 @@ def attach(model: Any) -> None:
         if kinds.is_frozen(each)
     }
     names = {name for name, _ in model.named_parameters(remove_duplicate=False)} - ours
-    _set_ties(model, {tied: to for tied, to in model.all_tied_weights_keys.items() if {tied, to} <= names})
+    _private.set_ties(
+        model, {tied: to for tied, to in model.all_tied_weights_keys.items() if {tied, to} <= names}
+    )
 
 
 def attach_counts(model: nn.Module) -> None:
     """diffusers' models have these too."""
     for method in (num_parameters, get_memory_footprint):
         vars(model)[method.__name__] = functools.partial(method, model)
-
-
-def _set_ties(model: Any, ties: dict[str, str]) -> None:
-    model._tied_weights_keys, model.all_tied_weights_keys = ties, dict(ties)
 
 
 def frozen_weights(model: nn.Module, *, with_embeddings: bool = True) -> list[Any]:
@@ -105,7 +104,7 @@ def resize_token_embeddings(
         for name in (first, *others):
             floats[layers[name]].weight = floats[layers[first]].weight
             replace(model, name, floats[layers[name]])
-        _set_ties(
+        _private.set_ties(
             model, model.all_tied_weights_keys | {f"{name}.weight": f"{first}.weight" for name in others}
         )
     return type(model).resize_token_embeddings(model, new_num_tokens, pad_to_multiple_of, *args, **kwargs)

@@ -12,6 +12,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from qbench._checks import check_precision
+from qbench.nn import _private
 from qbench.nn._modules import kinds
 from qbench.nn._native import generate
 from qbench.nn._native.forward import NativeForward
@@ -149,7 +150,7 @@ class QbenchQuantizer(HfQuantizer):
                 model_methods.attach(module)
                 module.hf_quantizer = self
                 # Some models would take another path than after `quantize_module`, and round otherwise.
-                vars(module.config).pop("_is_quantized", None)
+                _private.forget_quantization(module.config)
         if kinds.is_known_language_model(model) and self.quantization_config.fuse:
             generate.attach(model, self.quantization_config.precision)
         return model
@@ -161,5 +162,5 @@ class QbenchQuantizer(HfQuantizer):
         forward = vars(model).get("forward")
         config.fuse = isinstance(forward, NativeForward)  # the step rounds in its own way
         config.precision = forward._precision if isinstance(forward, NativeForward) else config.precision
-        model._weight_conversions = []
+        _private.save_under_own_names(model)
         return state, {}

@@ -1,4 +1,4 @@
-"""A file's tensors as a model takes them: each once, in the shape that it expects, fused ones split."""
+"""A file's tensors as a model takes them: in the shape that it expects, fused ones split."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 
 from qbench._errors import listed_tensors
 from qbench._families.parts import Part, fusions
 from qbench.gguf._mapped import release
 from qbench.tensor import QTensor
+from qbench_kernels.codegen import memory
 
-_FLOAT_TYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+_FLOAT_TYPES = ("float32", "float16", "bfloat16")
 _COPY_BYTES = 4 << 20
 
 
@@ -22,33 +22,36 @@ class FileTensors:
     def __init__(
         self, tensors: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]], parts: list[Part]
     ) -> None:
-        self._tensors, self.unused = tensors, dict(shapes)
+        self._tensors, self.shapes = tensors, dict(shapes)
         self._within: dict[str, tuple[str, Any]] = {}  # the fused tensor that holds each, and its index there
-        for name, members in list(fusions(parts, self.unused)):
+        for name, members in list(fusions(parts, self.shapes)):
             self._split(name, members)
+        self.unused = dict.fromkeys(self.shapes)
+        # Biases and scales. One whose name is a part's own, as Gemma 4's scale for each expert, is neither.
+        self.extras = self.shapes.keys() - {part.name for part in parts}
 
     def _split(self, name: str, members: list[Part]) -> None:
         first = members[0].shape
         indices: list[Any]
         if name.endswith(".scale"):  # all share it
-            shape, indices = self.unused.pop(name), [Ellipsis] * len(members)
-            self.unused |= {part.name: shape for part in members}
+            shape, indices = self.shapes.pop(name), [Ellipsis] * len(members)
+            self.shapes |= {part.name: shape for part in members}
         else:
             axis, start, indices = len(first) - 1 - name.endswith(".weight"), 0, []
             for part in members:
                 indices.append((slice(None),) * axis + (slice(start, start := start + part.shape[axis]),))
             self.check(name, (*first[:axis], start, *first[axis + 1 :]))
-            del self.unused[name]
-            self.unused |= {part.name: part.shape for part in members}
+            del self.shapes[name]
+            self.shapes |= {part.name: part.shape for part in members}
         self._within |= {part.name: (name, index) for part, index in zip(members, indices, strict=True)}
         if twice := [part.name for part in members if part.name in self._tensors]:
             raise ValueError(f"it has both {name!r} and {twice[0]!r}")
 
     def check(self, name: str, shape: tuple[int, ...]) -> None:
-        if name not in self.unused:
+        if name not in self.shapes:
             raise ValueError(f"it lacks the tensor {name!r}")
         # To ggml, a vector is a matrix of one row.
-        if (found := self.unused[name]) != shape and sorted((found, shape), key=len) != [
+        if (found := self.shapes[name]) != shape and sorted((found, shape), key=len) != [
             shape[-1:],
             (1, shape[-1]),
         ]:
@@ -59,7 +62,7 @@ class FileTensors:
     def claim(self, name: str, shape: tuple[int, ...]) -> tuple[str, Any]:
         """Take it unread: the name of the tensor that holds it, and its index there if that is fused."""
         self.check(name, shape)
-        del self.unused[name]
+        self.unused.pop(name, None)
         return self._within.get(name, (name, None))
 
     def take(self, name: str, shape: tuple[int, ...]) -> QTensor | np.ndarray:
@@ -80,14 +83,16 @@ class FileTensors:
 
 def floats(tensor: QTensor | np.ndarray) -> np.ndarray:
     """A small tensor, in float32."""
-    return tensor.dequantize() if isinstance(tensor, QTensor) else copied(tensor).float().numpy()
+    return (
+        tensor.dequantize() if isinstance(tensor, QTensor) else copied(tensor).astype(np.float32, copy=False)
+    )
 
 
-def copied(array: np.ndarray) -> torch.Tensor:
-    """Out of the mapped file, whose pages go back as they are read."""
-    copy = torch.empty(array.shape, dtype=_FLOAT_TYPES[array.dtype.name], device="cpu")
-    source, target = array.reshape(-1).view(np.uint8), copy.view(-1).view(torch.uint8).numpy()
+def copied(array: np.ndarray, target: np.ndarray | None = None) -> np.ndarray:
+    """Out of the mapped file, whose pages go back as they are read. `target` has as many bytes."""
+    source = array.reshape(-1).view(np.uint8)
+    target = memory.zeros(array.nbytes) if target is None else target
     for start in range(0, len(source), _COPY_BYTES):
         target[start : start + _COPY_BYTES] = part = source[start : start + _COPY_BYTES]
         release(part)
-    return copy
+    return target.view(array.dtype).reshape(array.shape)

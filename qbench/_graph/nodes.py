@@ -1,25 +1,31 @@
-"""The graph: nodes that each fill a contiguous float32 buffer, and strided views of those buffers."""
+"""The graph: nodes that each stand for a contiguous buffer of one dtype, and strided views of those buffers.
+
+It is plain data. A node says what it computes and names its weights, and `lowering` says how.
+"""
 
 from __future__ import annotations
 
 import contextvars
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
+import numpy as np
 
-from qbench.runtime import _guards
-from qbench.runtime._guards import BATCH_SOURCE, UnsupportedError
-from qbench_kernels.cpu.panels import Panels
+from qbench._graph import guards
+from qbench._graph.guards import BATCH_SOURCE, UnsupportedError
+from qbench_kernels.attention.convolution import Convolution
+from qbench_kernels.attention.delta_rule import DeltaRule
+from qbench_kernels.attention.pages import Attention
 from qbench_kernels.graph import sizes
 from qbench_kernels.graph.dense import Matmul
 from qbench_kernels.graph.sizes import Polynomial, Size, Sizes
 
 _serial_numbers = itertools.count()
-# The number and name of the torch call that is being lowered.
+# The number and name of the torch call that is being captured.
 origin: contextvars.ContextVar[tuple[int, str]] = contextvars.ContextVar("origin", default=(-1, "copy"))
 
 
@@ -27,10 +33,14 @@ origin: contextvars.ContextVar[tuple[int, str]] = contextvars.ContextVar("origin
 class Node:
     shape: Sizes
     operands: tuple[View, ...]
+    # Kernels compute in float32, and so write nothing else. An input or a weight can have another type.
+    dtype: str = field(default="float32", kw_only=True)
     # Operands are older than their users, so this orders a graph.
     serial: float = field(init=False, default_factory=_serial_numbers.__next__)
     origin: tuple[int, str] = field(init=False, default_factory=origin.get)
-    is_late: bool = field(init=False, default=False)  # computed only for the tokens that are kept
+    kept_tokens_only: bool = field(
+        init=False, default=False
+    )  # its batch is the tokens whose output is wanted
 
     @functools.cached_property
     def numel(self) -> Size:
@@ -41,21 +51,28 @@ class Node:
 
 
 @dataclass(eq=False, repr=False)
-class Given(Node):
-    """A tensor that comes from torch in each call: an input, or a result of its operand, an `InTorch`."""
+class Input(Node):
+    """A buffer that each call supplies."""
 
-    dtype: torch.dtype
     index: int
 
 
 @dataclass(eq=False, repr=False)
+class Weight(Node):
+    """A tensor of the model, which a program looks up by name. The dtype of a packed one is its format."""
+
+    name: str
+
+
+@dataclass(eq=False, repr=False)
 class Constant(Node):
-    tensor: torch.Tensor
+    values: np.ndarray
 
     @functools.cached_property
-    def floats(self) -> torch.Tensor:
+    def floats(self) -> np.ndarray:
         """What tables point into. It is made while the graph is compiled, before another thread can ask."""
-        return self.tensor.float().contiguous()
+        with np.errstate(over="ignore"):
+            return np.asarray(self.values, np.float32, order="C")
 
 
 @dataclass(eq=False, repr=False)
@@ -71,6 +88,11 @@ class Scalar(Node):
     example: Any = None
     sources: frozenset[int] = frozenset()  # the inputs that it depends on, and perhaps BATCH_SOURCE
     index: int | None = None  # the input that it is, if it is one
+
+
+@dataclass(eq=False, repr=False)
+class Foreign(Node):
+    """An operator that the caller runs, between two tables."""
 
 
 @dataclass(eq=False, repr=False)
@@ -98,30 +120,88 @@ class Product(Node):
 
 
 @dataclass(eq=False, repr=False)
-class PackedProduct(Node):
-    """Its operands are contiguous: (tokens, columns), and perhaps a bias, or for experts their ids."""
+class Operator(Node):
+    """One with kernels of its own. Its operands are contiguous."""
 
-    panels: Panels  # which tables point into
-    format: str
+
+@dataclass(eq=False, repr=False)
+class PackedProduct(Operator):
+    """Its operands are (tokens, columns), and perhaps a bias, or for experts their ids."""
+
+    weight: Weight
     precision: str
     by_experts: bool = False
 
 
 @dataclass(eq=False, repr=False)
-class Operator(Node):
-    """One with kernels of its own. Its operands are contiguous."""
-
-    def pieces(self, binding: Any, rows: int, *addresses: Any) -> Iterator[Any]:
-        """Its tasks for a batch of `rows`, given the addresses of its result and its operands."""
-        raise NotImplementedError
+class RowMajorProduct(Operator):
+    """Its operands are (tokens, columns), and float weights of (rows, columns)."""
 
 
 @dataclass(eq=False, repr=False)
-class InTorch(Node):
-    """An operator that torch runs. `run` takes (operands, inputs, batch) and gives a list of tensors."""
+class RowMajorExperts(Operator):
+    """Its operands are (tokens, columns), float weights of (experts, rows, columns), and the experts' ids."""
 
-    dtypes: tuple[torch.dtype, ...]  # of the operands
-    run: Callable[[Sequence[torch.Tensor], Sequence[Any], int], list[torch.Tensor]]
+
+@dataclass(eq=False, repr=False)
+class PackedRows(Operator):
+    """The rows that its operand names."""
+
+    weight: Weight
+
+
+@dataclass(eq=False, repr=False)
+class Rows(Operator):
+    """Of its first operand, a matrix, the rows that the second names."""
+
+
+@dataclass(eq=False, repr=False)
+class Gather(Operator):
+    """Of each row of its first operand, the elements that the same row of the second names."""
+
+
+@dataclass(eq=False, repr=False)
+class TopK(Operator):
+    """Each row has the largest values of its operand's, and then their indices."""
+
+
+class Cached(NamedTuple):
+    """What one operator keeps from step to step, and where."""
+
+    layer: int
+    shape: Attention | Convolution | DeltaRule
+    offset: int  # in bytes, in each page or in a sequence's recurrent states
+    table: int = 0  # of pages, which the attention layers of one window share
+
+    @property
+    def nbytes(self) -> int:
+        return (
+            self.shape.page_bytes
+            if isinstance(self.shape, Attention)
+            else 4 * math.prod(self.shape.state_shape)
+        )
+
+
+@dataclass(eq=False, repr=False)
+class Mixer(Operator):
+    """Where the tokens of a sequence meet. Its first operand describes the ragged step."""
+
+    cached: Cached
+
+
+@dataclass(eq=False, repr=False)
+class Append(Mixer):
+    """It writes keys and values to the cache. Its own buffer stays empty, and only orders its readers."""
+
+
+@dataclass(eq=False, repr=False)
+class Attend(Mixer):
+    """Its further operands are the `Append`, the queries, and perhaps the sinks."""
+
+
+@dataclass(eq=False, repr=False)
+class Recur(Mixer):
+    """A convolution or the delta rule. Its further operands are its kernel's."""
 
 
 def _arithmetic(function: str, *, reflected: bool = False) -> Callable[[View, Any], View]:
@@ -151,7 +231,7 @@ class View:
         """A scalar argument that serves as an axis or a size has to keep its value."""
         if not isinstance(self.node, Scalar):
             raise UnsupportedError("a tensor in place of an integer")
-        _guards.pin(self.node.sources)
+        guards.pin(self.node.sources)
         return int(self.node.example)
 
     @property
@@ -185,8 +265,17 @@ class View:
 
     @functools.cached_property
     def contiguous(self) -> View:
-        in_memory = not isinstance(self.node, Literal | Scalar)
-        return self if self.is_contiguous and in_memory else apply("copy", self)
+        """In float32."""
+        return self if self.node.dtype == "float32" and self._is_dense else apply("copy", self)
+
+    @property
+    def dense(self) -> View:
+        """Contiguous, and in its own dtype if that needs no copy."""
+        return self if self._is_dense else self.contiguous
+
+    @property
+    def _is_dense(self) -> bool:
+        return self.is_contiguous and not isinstance(self.node, Literal | Scalar)
 
 
 def as_view(operand: Any) -> View:
@@ -196,8 +285,8 @@ def as_view(operand: Any) -> View:
         return Scalar(
             (), (), lambda inputs, batch: sizes.at(operand, batch), None, frozenset([BATCH_SOURCE])
         ).view()
-    if isinstance(operand, torch.Tensor):
-        return Constant(tuple(operand.shape), (), operand).view()
+    if isinstance(operand, np.ndarray):
+        return Constant(operand.shape, (), operand).view()
     if isinstance(operand, int | float):
         return Literal((), (), float(operand)).view()
     raise UnsupportedError(f"an operand of type {type(operand).__name__}")
@@ -205,14 +294,14 @@ def as_view(operand: Any) -> View:
 
 def stored(view: View) -> View:
     """The same values, as the whole of a buffer that a kernel writes: a new tensor can be that buffer."""
-    is_computed = isinstance(view.node, Map | Reduce | Concatenate | Product | PackedProduct | Operator)
+    is_computed = isinstance(view.node, Map | Reduce | Concatenate | Product | Operator)
     return view if is_computed and view.is_whole else apply("copy", view)
 
 
 def same_size(a: Size, b: Size) -> Size:
     """The size of two axes that torch has found equal in the example."""
     if a != b:
-        _guards.fix_batch(f"{origin.get()[1]} needs {a} == {b}")
+        guards.fix_batch(f"{origin.get()[1]} needs {a} == {b}")
     return a
 
 

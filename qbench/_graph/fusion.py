@@ -1,4 +1,4 @@
-"""From a graph to its steps. An elementwise node that serves one loop alone is computed inside that loop."""
+"""From a graph to operations. An elementwise node that serves one loop alone is computed inside that loop."""
 
 from __future__ import annotations
 
@@ -9,14 +9,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from qbench.runtime._graph import (
+from qbench._graph.nodes import (
     Concatenate,
-    InTorch,
+    Foreign,
     Literal,
     Map,
     Node,
     Operator,
-    PackedProduct,
     Product,
     Reduce,
     View,
@@ -31,7 +30,7 @@ Axes = tuple[int | None, ...]
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class Operation:
     node: Node  # the one that it writes
     operands: Sequence[tuple[Node, Size]]  # each with its offset; the first is the one written
     kernel: Loop | Matmul | None
@@ -53,7 +52,7 @@ class _Group:
         return tuple(None if size == 1 else axis for axis, size in enumerate(self.source.shape))
 
 
-def schedule(nodes: Sequence[Node], exported: Collection[Node], *, fuse: bool) -> list[Step]:
+def fuse_nodes(nodes: Sequence[Node], exported: Collection[Node], *, fuse: bool) -> list[Operation]:
     """Without `fuse`, only the parts of one torch call share a loop."""
     # Each use of a node: by whom, in which loop if any, and how the node would lie in that loop.
     uses: dict[Node, list[tuple[Node, _Group | None, Axes | None]]] = defaultdict(list)
@@ -79,15 +78,17 @@ def schedule(nodes: Sequence[Node], exported: Collection[Node], *, fuse: bool) -
             for operand in node.operands:
                 uses[operand.node].append((node, None, None))
 
-    steps = []
+    operations = []
     for node in nodes:
-        steps += [_loop_step(group) for group in groups.get(node, ())]
-        if isinstance(node, Product | PackedProduct | Operator | InTorch):
+        operations += [_loop_operation(group) for group in groups.get(node, ())]
+        if isinstance(node, Product | Operator | Foreign):
             operands = [(view.node, view.offset) for view in (node.view(), *node.operands)]
-            steps.append(
-                Step(node, operands, node.kernel if isinstance(node, Product) else None, [node.origin[1]])
+            operations.append(
+                Operation(
+                    node, operands, node.kernel if isinstance(node, Product) else None, [node.origin[1]]
+                )
             )
-    return steps
+    return operations
 
 
 def _targets(node: Reduce | Concatenate) -> Iterator[View]:
@@ -114,7 +115,7 @@ def _placement(view: View, axes: Axes) -> Axes | None:
     return tuple(None if pair[0] == 1 else along[pair] for pair in own)
 
 
-def _loop_step(group: _Group) -> Step:
+def _loop_operation(group: _Group) -> Operation:
     target, shape = group.target, group.source.shape
     operands: dict[tuple[Node, Size, Sizes], int] = {}
     program: dict[Instruction, int] = {}  # by content, so that equal instructions are one
@@ -148,10 +149,11 @@ def _loop_step(group: _Group) -> Step:
         tuple(a + b for a, b in zip(kept_strides, reduced_strides, strict=True)),
         (*program, ("copy", (last,))),
         target.node.function if isinstance(target.node, Reduce) else "",
+        tuple(key[0].dtype for key in operands),
     )
     origins = sorted({node.origin for node in (*group.members, target.node)}, key=lambda o: (o[0] < 0, o))
     addresses = [(target.node, target.offset), *(key[:2] for key in operands)]
-    return Step(
+    return Operation(
         target.node,
         addresses,
         _interned(loop),

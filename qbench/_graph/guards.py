@@ -52,12 +52,12 @@ class Guards:
         )
 
 
-current: contextvars.ContextVar[Guards] = contextvars.ContextVar("guards")
+current_guards: contextvars.ContextVar[Guards] = contextvars.ContextVar("guards")
 
 
 def holds(left: Size, relation: str, right: Size) -> bool:
     """Compare sizes as in the example, and from now on accept only batches that compare alike."""
-    guards = current.get()
+    guards = current_guards.get()
     outcome = bool(RELATIONS[relation](sizes.at(left - right, guards.batch), 0))
     if not isinstance(left - right, int):
         relation = relation if outcome else _OPPOSITES[relation]
@@ -69,12 +69,12 @@ def holds(left: Size, relation: str, right: Size) -> bool:
 
 def pin(sources: frozenset[int]) -> None:
     """Accept only the example's values for these scalar arguments."""
-    current.get().pinned |= sources - {BATCH_SOURCE}
+    current_guards.get().pinned |= sources - {BATCH_SOURCE}
     if BATCH_SOURCE in sources:
         fix_batch("the module needs the batch size as a Python number")
 
 
 def fix_batch(reason: str) -> NoReturn:
     # The note outlives the exception, which the module or torch's argument parser may swallow.
-    current.get().fixed_by = current.get().fixed_by or reason
+    current_guards.get().fixed_by = current_guards.get().fixed_by or reason
     raise RetraceError(reason)

@@ -18,10 +18,16 @@ import torch
 from torch import nn
 
 from qbench._errors import import_for_models
+from qbench._graph.step import MOST_COPIED
 from qbench._torch import private
-from qbench.nn._native import rotary as _rotary
+from qbench.nn import _private
+from qbench.nn._modules import kinds
+from qbench.nn._modules.model_layers import FloatExperts, HalfEmbedding, HalfLinear, ScaledQLinear
+from qbench.nn._modules.stand_ins import layer_like
+from qbench.nn._native import rotary
 from qbench.runtime import _mixers
-from qbench.runtime._decoder import Tokens
+from qbench.runtime._decoder import Naming, Tokens
+from qbench.tensor import QTensor
 
 _ATTENTION = "qbench_step"  # in transformers' registries
 # Code from elsewhere may count, print or record as it runs, which a graph would not.
@@ -30,35 +36,76 @@ _IDLE_OPTIONS = {"position_ids", "use_cache", "cache_position", "output_router_l
 _L2_EPSILON = 1e-6  # of the delta rule's queries and keys
 
 
-class Twin:
-    """Called, it gives the logits."""
+class TraceableModel:
+    """Called, it gives the logits. It computes in float32, whatever the model's dtype is."""
 
     output_class: Any
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, naming: Naming) -> None:
         transformers = import_for_models("transformers")
         transformers.AttentionInterface.register(_ATTENTION, _attention)
         transformers.AttentionMaskInterface.register(_ATTENTION, _mask)
+        self._naming, self._names = naming, {module: name for name, module in model.named_modules()}
         self._original_config, self._config = model.config, copy.copy(model.config)
-        self._config._attn_implementation = _ATTENTION
+        _private.set_attention(self._config, _ATTENTION)
         self._model = self._clone(model)
 
     def __call__(self, tokens: Tokens) -> torch.Tensor:
         self._furthest = tokens.furthest
         # With a mask, transformers does not look for sequences that are packed into one row.
-        inputs = {"input_ids": tokens.ids, "position_ids": tokens.positions, "attention_mask": tokens.mask}
+        inputs = {
+            "input_ids": tokens.ids,
+            "position_ids": tokens.positions,
+            "attention_mask": tokens.ids >= 0,
+        }
         output = self._model.forward(**inputs, use_cache=False, return_dict=True)
         self.output_class = type(output)
         return output.logits
 
     def _clone(self, module: nn.Module) -> nn.Module:
-        twin = private.bare_copy(module, self._clone)
-        vars(twin).pop("forward", None)
-        if vars(twin).get("config") is self._original_config:
-            vars(twin)["config"] = self._config
-        if forward := _rotary.traceable_forward(module, lambda: self._furthest) or _with_operators(twin):
-            vars(twin)["forward"] = forward
-        return twin
+        clone = private.bare_copy(_with_float32_output(module), self._clone)
+        vars(clone).pop("forward", None)
+        if vars(clone).get("config") is self._original_config:
+            vars(clone)["config"] = self._config
+        self._name_weights(clone, f"{self._names[module]}.")
+        if forward := rotary.traceable_forward(module, lambda: self._furthest) or _with_operators(clone):
+            vars(clone)["forward"] = forward
+        return clone
+
+    def _name_weights(self, clone: Any, prefix: str) -> None:
+        """All that a file can hold goes through `naming`. Other buffers follow from the config."""
+        own, unsaved = vars(clone), private.unsaved_buffers(clone)
+
+        def named(name: str, tensor: Any) -> Any:
+            if tensor is not None and name == "scale_bits":
+                return self._naming(prefix + name, tensor.view(torch.float32), torch.float32)
+            if tensor is None or not tensor.is_floating_point():
+                return tensor
+            if name in unsaved and tensor.numel() <= MOST_COPIED:
+                return tensor.float()
+            # These layers widen their matrix as they go, so that it never exists in float32.
+            stays = name == "weight" and isinstance(clone, HalfLinear | HalfEmbedding | FloatExperts)
+            return self._naming(prefix + name, tensor, tensor.dtype if stays else torch.float32)
+
+        private.replace_tensors(clone, named)
+        if isinstance(weight := own.get("weight"), QTensor):
+            self._naming(f"{prefix}weight", weight, torch.float32)
+            own["_like"] = torch.empty(0)
+        if isinstance(clone, ScaledQLinear):
+            own["scale"] = self._naming(f"{prefix}scale", torch.tensor([clone.scale]), torch.float32)
+
+
+def _with_float32_output(module: Any) -> nn.Module:
+    """A layer of 16-bit parameters as one that takes and gives float32."""
+    weight = private.own_parameters(module).get("weight")
+    if (
+        weight is None
+        or weight.dtype is torch.float32
+        or not kinds.is_layer(module)
+        or kinds.obstacle(module)
+    ):
+        return module
+    return module if kinds.is_conv1d(module) else layer_like(module, weight.detach(), torch.float32, "float")
 
 
 def is_unpatched(function: Any) -> bool:
@@ -95,7 +142,7 @@ class _Causal:
     window: int
 
     def __getitem__(self, index: tuple[slice, ...]) -> _Causal:
-        """A model may take the rows of the tokens whose logits it keeps, and the twin keeps all."""
+        """A model may take the rows of the tokens whose logits it keeps, and the copy keeps all."""
         if not all(part in (slice(None), slice(0, None)) for part in index):
             raise ValueError("it takes a part of its mask")
         return self
@@ -140,9 +187,8 @@ def _attention(
     return _mixers.attention(query, key, value, s_aux, **settings), None
 
 
-def _recurrent_mask(module: Any, *, attention_mask: Any, **_: Any) -> Any:
-    """transformers' own leaves the mask out for a single token, and here every token is a single one."""
-    return attention_mask
+def _no_mask(module: Any, **_: Any) -> None:
+    """A step has no padding."""
 
 
 def _convolution(
@@ -154,7 +200,7 @@ def _convolution(
     if conv1d.bias is not None:
         y = y + conv1d.bias
     if activation is not None:
-        y = import_for_models("transformers.activations").ACT2FN[activation](y)
+        y = _private.activation(activation)(y)
     return y.transpose(1, 2)
 
 
@@ -176,7 +222,7 @@ def _delta_rule(
 
 # By transformers' names. Each takes the module that calls it, and then the original's arguments.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "create_recurrent_attention_mask": _recurrent_mask,
-    "causal_conv1d_forward": _convolution,
-    "torch_chunk_gated_delta_rule": _delta_rule,
+    _private.RECURRENT_MASK: _no_mask,
+    _private.CONVOLUTION: _convolution,
+    _private.DELTA_RULE: _delta_rule,
 }

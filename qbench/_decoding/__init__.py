@@ -1,0 +1,1 @@
+"""Running a step's graph on many sequences: the cache, the loop and the sampler. Nothing here needs torch."""

@@ -1,0 +1,1 @@
+"""The typed graph, its passes, and its lowering to CPU tasks. Nothing here needs torch."""

@@ -1,0 +1,28 @@
+"""The graph of a GGUF file's model, for an engine that meets it for the first time."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+
+from qbench._families.weights import FileWeights
+from qbench._graph.step import StepGraph
+from qbench.nn._gguf.load import Builder
+from qbench.nn._native.step import capture
+
+
+def capture_file(weights: FileWeights, precision: str) -> StepGraph:
+    """Later processes find the weights by the graph's names alone, so those are checked against the model."""
+    with torch.inference_mode(False), torch.random.fork_rng(devices=()):
+        graph, own, _ = capture(
+            Builder(weights, precision, torch.device("cpu"), torch.float32).build(), precision
+        )
+    for name, dtype in graph.weights.items():
+        found, wanted = weights.named(name, dtype), own[name]
+        if found is not wanted and not (isinstance(wanted, np.ndarray) and _has_bits_of(found, wanted)):
+            raise ValueError(f"its {name} is not what the file gives by that name")
+    return graph
+
+
+def _has_bits_of(found: np.ndarray, wanted: np.ndarray) -> bool:
+    return np.array_equal(found.reshape(-1).view(np.uint8), wanted.reshape(-1).view(np.uint8))

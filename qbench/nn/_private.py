@@ -1,0 +1,142 @@
+"""Every private name of transformers that qbench relies on. A new release that breaks one shows up here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from qbench._errors import import_for_models
+
+# Loading and saving
+
+
+def fill_buffers(model: Any, module: Any) -> None:
+    """With what follows from the config, such as RoPE's frequencies."""
+    model._init_weights(module)
+
+
+def is_built_from_config(module: Any) -> bool:
+    return hasattr(module, "_from_config")
+
+
+def was_loaded(parameter: Any) -> bool:
+    return getattr(parameter, "_is_hf_initialized", False)
+
+
+def ignore_unexpected_keys(model: Any, patterns: Iterable[str]) -> None:
+    model._keys_to_ignore_on_load_unexpected = {*model._keys_to_ignore_on_load_unexpected, *patterns}
+
+
+def set_ties(model: Any, ties: dict[str, str]) -> None:
+    model._tied_weights_keys, model.all_tied_weights_keys = ties, dict(ties)
+
+
+def forget_quantization(config: Any) -> None:
+    vars(config).pop("_is_quantized", None)
+
+
+def save_under_own_names(model: Any) -> None:
+    model._weight_conversions = []
+
+
+def own_gate(experts: Any) -> Any:
+    """What these experts apply to their two projections, or None for the usual gate."""
+    return None if experts._apply_gate.__name__ == "_default_apply_gate" else experts._apply_gate
+
+
+# Tokenizers
+
+
+def set_backend(tokenizer: Any, backend: Any) -> None:
+    """As transformers' own classes do: one that is passed to the constructor gets copied."""
+    tokenizer._tokenizer = backend
+
+
+def set_framing(tokenizer: Any, *, bos: bool, eos: bool) -> None:
+    """Without the new post-processor that the public attributes would make."""
+    tokenizer._add_bos_token, tokenizer._add_eos_token = bos, eos
+
+
+# Generation
+
+# What qbench's loop stands for. If one is patched, transformers' loop has to run.
+LOOP_METHODS = ("_sample", "_prefill", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+
+
+def sample(model: Any, input_ids: Any, **prepared: Any) -> Any:
+    """transformers' own loop of greedy and sampled decoding."""
+    return model._sample(input_ids, **prepared)
+
+
+def dropped_mask_length(generation_config: Any) -> int:
+    """`generate` drops a mask of ones, and notes its length."""
+    return getattr(generation_config, "_mask_length", -1)
+
+
+def pad_token(generation_config: Any) -> int | None:
+    return None if (pad := generation_config._pad_token_tensor) is None else int(pad)
+
+
+def is_from_caller(cache: Any) -> bool:
+    return getattr(cache, "_is_user_defined", False)
+
+
+# A model's forward
+
+# Functions that a layer looks up by name in its module.
+RECURRENT_MASK = "create_recurrent_attention_mask"
+CONVOLUTION = "causal_conv1d_forward"
+DELTA_RULE = "torch_chunk_gated_delta_rule"
+
+
+def chosen_attention(model: Any) -> str | None:
+    """The implementation that its user has asked for, if that is not its default."""
+    default = "eager" if model._supports_attention_backend and not model._supports_sdpa else "sdpa"
+    return None if (attention := model.config._attn_implementation) == default else attention
+
+
+def set_attention(config: Any, implementation: str) -> None:
+    config._attn_implementation = implementation
+
+
+def is_idle_hook(hook: Any) -> bool:
+    """Once it has given hidden states, transformers leaves its own hooks in place."""
+    return getattr(hook, "__module__", "") == "transformers.utils.output_capturing"
+
+
+def activation(name: str) -> Any:
+    return import_for_models("transformers.activations").ACT2FN[name]
+
+
+# The layers of a DynamicCache
+
+
+def set_keys(layer: Any, keys: Any, values: Any, length: int) -> None:
+    """`length` counts the positions that have slid out of a window too."""
+    if not layer.is_initialized:
+        layer.lazy_initialization(keys, values)
+    layer.keys, layer.values = keys, values
+    if layer.is_sliding:
+        layer.cumulative_length = length
+
+
+def recurrent_state(layer: Any, name: str) -> Any:
+    """`name` is conv_states or recurrent_states."""
+    return getattr(layer, name)[0] if layer.has_previous_state[0] else None
+
+
+def set_recurrent_state(layer: Any, name: str, state: Any, length: int) -> None:
+    if not getattr(layer, f"is_{name}_initialized")[0]:
+        layer.lazy_initialization(**{name: state[:0]})
+    getattr(layer, name)[0], layer.has_previous_state[0] = state, True
+    layer.cumulative_length_linear.numpy()[...] = length
+
+
+def is_recording(layer: Any) -> bool:
+    """Whether it keeps its past, so that it can be cropped."""
+    return getattr(layer, RECORDS, False)
+
+
+RECORDS = "record_past"
+# The attributes of a layer that do not depend on what it holds.
+LAYER_SETTINGS = (RECORDS, "sliding_window", "number_of_states")
