@@ -20,6 +20,7 @@ from qbench._families.tokens.special import PREFIX, SpecialTokens
 from qbench._families.weights import FileWeights
 from qbench._graph import stored
 from qbench._graph.step import StepGraph
+from qbench._heap import without_collections
 from qbench._hub import gguf_path
 from qbench.gguf import GGUFFile, open_gguf
 
@@ -42,7 +43,7 @@ class Engine:
         check_precision(precision)
         context = None if context is None else options.count("context", context, 1)
         path = gguf_path(model)
-        with _without_collections(), open_gguf(path) as file, blaming(f"cannot load {os.fsdecode(model)}"):
+        with without_collections(), open_gguf(path) as file, blaming(f"cannot load {os.fsdecode(model)}"):
             weights = FileWeights.of(file)
             if weights.family.is_embedder:
                 raise ValueError("it is an embedding model, which predicts no tokens")
@@ -183,18 +184,6 @@ class _Request(NamedTuple):
     ids: list[int]
     room: int  # for the answer
     seed: int | None
-
-
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """Loading makes many objects and little garbage. Searching them for some takes a seventh of its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _graph_of(file: GGUFFile, weights: FileWeights, precision: str) -> StepGraph:

@@ -18,6 +18,7 @@ from qbench._families.file_tensors import copied
 from qbench._families.parts import Part
 from qbench._families.settings import Config
 from qbench._families.weights import FileWeights, stays_regrouped
+from qbench._heap import without_collections
 from qbench._hub import gguf_path
 from qbench.gguf import open_gguf
 from qbench.nn import _private
@@ -41,13 +42,13 @@ def load_gguf(
 ) -> Any:
     """A transformers causal language model or embedder, in eval mode, whose quantized weights stay packed.
 
-    `dtype` is that of the activations. With `fuse`, inference in float32 on the CPU is captured at its
+    `dtype` is that of the activations. With `fuse`, inference on the CPU is captured at its
     first call, and then runs natively. A tensor that is missing, misshapen or of no use is an error.
     """
     check_precision(precision)
     check_dtype(dtype)
     device = torch.device(checked_device(f"cuda:{device}" if type(device) is int else device))
-    with open_gguf(gguf_path(path)) as file:
+    with open_gguf(gguf_path(path)) as file, without_collections():
         try:
             builder = Builder(FileWeights.of(file), precision, device, dtype)
             origin = Origin.of(file, builder.config)

@@ -14,6 +14,7 @@ from qbench._errors import import_for_models
 from qbench._graph.nodes import Cached
 from qbench._graph.program import Weights
 from qbench._graph.step import MOST_POSITIONS, StepGraph
+from qbench._heap import without_collections
 from qbench._torch import private
 from qbench.nn import _private
 from qbench.nn._native import rotary
@@ -29,6 +30,7 @@ class Captured(NamedTuple):
     output_class: Any
 
 
+@without_collections()
 def capture(model: Any, precision: str) -> Captured:
     """Raises ValueError, with the reason, for a model that has to run as transformers wrote it."""
     _check_modules(model)
