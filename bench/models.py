@@ -3,6 +3,7 @@
 python bench/models.py logits MODEL.gguf     against a float model that transformers builds from the file
 python bench/models.py int8 MODEL.gguf       the KL divergence of int8 precision from float, on prose and code
 python bench/models.py memory MODEL.gguf     the peak, to load and generate (Linux)
+python bench/models.py bind MODEL.gguf       the time to plan a prompt of a new length
 """
 
 from __future__ import annotations
@@ -10,11 +11,13 @@ from __future__ import annotations
 import argparse
 import inspect
 import re
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
@@ -106,8 +109,19 @@ def memory(arguments: argparse.Namespace) -> None:
     )
 
 
+def bind(arguments: argparse.Namespace) -> None:
+    program, seconds = qbench.Engine(arguments.model)._runner.program, []
+    for length in range(1, 513):
+        start = time.perf_counter()
+        program.bind(length, 1)
+        seconds.append(time.perf_counter() - start)
+    shares = (50, 90, 99, 100)
+    row = [f"{1e3 * each:.2f}" for each in np.percentile(seconds, shares)]
+    print_table([f"{share}% of lengths, ms" for share in shares], [row])
+
+
 def main() -> None:
-    modes = {mode.__name__: mode for mode in (logits, int8, memory)}
+    modes = {mode.__name__: mode for mode in (logits, int8, memory, bind)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("mode", choices=modes)
     parser.add_argument("model", type=Path)
