@@ -1,4 +1,4 @@
-"""Python's garbage collector, while a model loads."""
+"""Pausing Python's garbage collector, which disturbs a timing, and takes a seventh of a model's loading."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def without_collections() -> Iterator[None]:
-    """Loading makes many objects and little garbage. Searching them for some takes a seventh of its time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

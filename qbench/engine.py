@@ -1,13 +1,13 @@
-"""`Engine`, which generates from a GGUF file. It imports torch only to capture a model that is new to it."""
+"""`Engine`, which generates from a GGUF file. It never imports torch."""
 
 from __future__ import annotations
 
 import contextlib
-import gc
 import os
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from qbench._capturing import graph_of
 from qbench._checks import check_precision
 from qbench._decoding import options
 from qbench._decoding.answer import Answer, Completion, Rules
@@ -15,19 +15,18 @@ from qbench._decoding.loop import decode
 from qbench._decoding.prefixes import Prefixes
 from qbench._decoding.runner import Feed, Runner
 from qbench._errors import blaming
-from qbench._families.tokens.codec import Codec, TextStream
+from qbench._families.tokens.codec import Codec
 from qbench._families.tokens.special import PREFIX, SpecialTokens
 from qbench._families.weights import FileWeights
-from qbench._graph import stored
-from qbench._graph.step import StepGraph
 from qbench._heap import without_collections
 from qbench._hub import gguf_path
-from qbench.gguf import GGUFFile, open_gguf
+from qbench.gguf import open_gguf
 
 __all__ = ["Completion", "Engine"]
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 _MOST_RUNNING = 64  # answers in one step; more are no faster
+_OPENING_TOKENS = 32  # at most, with which a chat template opens an answer
 
 
 class Engine:
@@ -48,8 +47,8 @@ class Engine:
             if weights.family.is_embedder:
                 raise ValueError("it is an embedding model, which predicts no tokens")
             special = SpecialTokens(file.metadata, weights.config["vocab_size"])
-            self._codec = Codec(file.metadata) if f"{PREFIX}tokens" in file.metadata else None
-            graph = _graph_of(file, weights, precision)
+            graph = graph_of(path, weights, precision)
+            self._codec, self._no_text = _codec_of(file.metadata)
             if context and context > graph.context:
                 raise ValueError(f"a context of {context:,} is past the model's own, {graph.context:,}")
             self._runner = Runner(
@@ -78,8 +77,8 @@ class Engine:
     ) -> list[Completion]:
         """An answer for each prompt: a text, a list of token ids, or a list of chat messages.
 
-        `max_tokens` and `seed` are one value, or one for each prompt. An answer is the same, bit for bit,
-        whatever other prompts are beside it.
+        `max_tokens` and `seed` are one value, or one for each prompt. With the default precision, an answer
+        is the same, bit for bit, whatever other prompts are beside it.
         """
         rules = self._rules((temperature, top_k, top_p, min_p), stop, ignore_eos, logprobs)
         answers = list[Answer]()
@@ -104,8 +103,7 @@ class Engine:
         logprobs: bool = False,
     ) -> Generator[str, None, Completion]:
         """One prompt's answer in pieces, as they become certain. The generator returns its `Completion`."""
-        if self._codec is None:
-            raise ValueError("this file has no vocabulary, so there is no text to stream; use generate")
+        self._codec_for("there is no text to stream")
         rules = self._rules((temperature, top_k, top_p, min_p), stop, ignore_eos, logprobs)
         requests, answers = self._requests([prompt], max_tokens, seed), list[Answer]()
 
@@ -115,13 +113,18 @@ class Engine:
 
         return pieces()
 
+    def _codec_for(self, consequence: str) -> Codec:
+        if self._codec is None:
+            raise ValueError(f"{self._no_text}, so {consequence}")
+        return self._codec
+
     def _rules(self, sampling: tuple[Any, ...], stop: Any, ignore_eos: bool, logprobs: bool) -> Rules:
-        if (stops := options.stops(stop)) and self._codec is None:
-            raise ValueError(
-                "this file has no vocabulary, so there is no text in which to find a stop string"
-            )
+        ends = set() if options.flag("ignore_eos", ignore_eos) else set(self._ends)
+        if stops := options.stops(stop):  # a special token is not part of any text
+            controls = self._codec_for("no stop string can be found").controls
+            ends |= {token for token, text in controls.items() if text in stops}
         return Rules(
-            options.sampler(*sampling), stops, () if ignore_eos else self._ends, self._banned, logprobs
+            options.sampler(*sampling), stops, ends, self._banned, options.flag("logprobs", logprobs)
         )
 
     def _requests(self, prompts: list[Any], max_tokens: Any, seed: Any) -> list[_Request]:
@@ -137,9 +140,8 @@ class Engine:
     def _encode(self, prompt: Any) -> list[int]:
         ids = prompt
         if isinstance(prompt, str) or (prompt and isinstance(prompt[0], Mapping)):
-            if self._codec is None:
-                raise ValueError("this file has no vocabulary, so a prompt must be a list of token ids")
-            ids = self._codec.encode(prompt) if isinstance(prompt, str) else self._codec.encode_chat(prompt)
+            codec = self._codec_for("a prompt must be a list of token ids")
+            ids = codec.encode(prompt) if isinstance(prompt, str) else codec.encode_chat(prompt)
         if not ids:
             raise ValueError("the prompt is empty")
         if len(ids) > self._context:
@@ -168,16 +170,29 @@ class Engine:
                     answer.context = self._runner.cache.empty
                 if text:
                     yield text
+        self._runner.shrink()
 
     def _start(self, request: _Request, rules: Rules) -> Answer:
         (ids, room, seed), runner = request, self._runner
         context = self._prefixes.longest(ids[:-1] if room else (), runner.takes_long_rope(len(ids)))
-        stream, cached = TextStream(self._codec.decode, ids) if self._codec else None, context.length
-        if runner.cache.recurrent and room and cached < len(ids) - 1:
-            # A state cannot go back, so it is kept where the same prompt, or a longer one, can go on.
-            (context,), _ = runner.run([Feed(context, ids[cached:-1], 0, furthest=len(ids) - 1)])
-            self._prefixes.store(context)
-        return Answer(ids, context, cached, room, seed, rules, stream)
+        cached, codec = context.length, self._codec
+        for length in self._checkpoints(ids) if runner.cache.recurrent and room else ():
+            if length > context.length:
+                (context,), _ = runner.run(
+                    [Feed(context, ids[context.length : length], 0, furthest=len(ids) - 1)]
+                )
+                self._prefixes.store(context)
+        return Answer(ids, context, cached, room, seed, rules, codec.stream(ids) if codec else None)
+
+    def _checkpoints(self, ids: list[int]) -> list[int]:
+        """A recurrent state cannot go back, so it is kept where later prompts are likely to go on.
+
+        That is before the last token, for the same prompt again. And it is before the last special token,
+        since a chat template may open an answer otherwise once that is a past turn.
+        """
+        controls = self._codec.controls if self._codec else {}
+        openings = [at for at in range(len(ids))[-_OPENING_TOKENS:] if ids[at] in controls]
+        return [*openings[-1:], len(ids) - 1]
 
 
 class _Request(NamedTuple):
@@ -186,13 +201,11 @@ class _Request(NamedTuple):
     seed: int | None
 
 
-def _graph_of(file: GGUFFile, weights: FileWeights, precision: str) -> StepGraph:
-    def capture() -> StepGraph:
-        from qbench.nn._gguf.capture import capture_file
-
-        graph = capture_file(weights, precision)
-        gc.collect()  # the captured model refers to itself, and has its own copy of float weights
-        return graph
-
-    tensors = sorted((name, info.type_id, info.shape) for name, info in file.tensors.infos.items())
-    return stored.graph_for((weights.config, tensors, precision), capture)
+def _codec_of(metadata: Mapping[str, Any]) -> tuple[Codec | None, str]:
+    """Or the reason why there is none. Prompts of ids need none."""
+    if f"{PREFIX}tokens" not in metadata:
+        return None, "this file has no vocabulary"
+    try:
+        return Codec(metadata), ""
+    except ValueError as error:
+        return None, str(error)

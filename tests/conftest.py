@@ -1,4 +1,5 @@
 import os
+import pickle
 import signal
 import tempfile
 from pathlib import Path
@@ -44,3 +45,15 @@ def steps(monkeypatch):
 
     monkeypatch.setattr(Runner, "step", noted)
     return seen
+
+
+@pytest.fixture(autouse=True)
+def capture_in_this_process(monkeypatch):
+    """A process for each capture would import torch each time. Tests that are about that undo this."""
+
+    def capture(path, precision):
+        from qbench.nn._gguf import capture
+
+        return pickle.loads(pickle.dumps(capture.capture_file(path, precision)))
+
+    monkeypatch.setattr("qbench._capturing._capture_apart", capture)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -24,9 +24,16 @@ def count(name: str, value: Any, least: int = 0) -> int:
     return int(value)
 
 
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, not {value!r:.40}")
+    return bool(value)
+
+
 def for_each(name: str, value: Any, prompts: int) -> list[int | None]:
     """An option that is one count or None, or one of those for each prompt."""
-    is_list = isinstance(value, list | tuple | range | np.ndarray)
+    value = value.tolist() if isinstance(value, np.ndarray) else value
+    is_list = isinstance(value, list | tuple | range)
     if is_list and len(value) != prompts:
         raise ValueError(
             f"{name} must be one value, or one for each of the {prompts} prompts, not {len(value)}"
@@ -66,7 +73,7 @@ def prompts(given: Any) -> list[Any]:
 def prompt(given: Any) -> str | list[int] | list[Mapping[str, Any]]:
     if isinstance(given, str):
         return given
-    if _is_collection(given):
+    if _is_collection(given) and not isinstance(given, Set) and getattr(given, "ndim", 1) == 1:
         items = given.tolist() if hasattr(given, "tolist") else list(given)
         if all(map(is_integer, {type(each): each for each in items}.values())):
             return list(map(int, items))
@@ -76,4 +83,4 @@ def prompt(given: Any) -> str | list[int] | list[Mapping[str, Any]]:
 
 
 def _is_collection(value: Any) -> bool:
-    return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
+    return isinstance(value, Iterable) and not isinstance(value, str | bytes | bytearray | Mapping)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import weakref
 
@@ -10,7 +11,7 @@ import numpy as np
 from qbench_kernels.codegen import memory
 
 _SLAB_BYTES = 8 << 20  # enough for huge pages. The system supplies none until it is touched
-_MOST_IN_SLAB = 256
+_MOST_IN_SLAB, _SPARE_SLABS = 256, 2
 
 
 class Page:
@@ -26,9 +27,9 @@ class _Stock:
     """Its pages keep it alive, so all memory goes back to the system with the last of them."""
 
     def __init__(self) -> None:
-        self.pieces: list[np.ndarray] = []
-        self.loans: dict[int, weakref.ref[Page]] = {}  # by the number of the piece
-        self.free: dict[int, object] = {}
+        self.slabs: dict[int, np.ndarray] = {}  # each is (pieces, bytes)
+        self.loans: dict[tuple[int, int], weakref.ref[Page]] = {}  # by slab and piece
+        self.free: dict[tuple[int, int], object] = {}
 
 
 class Pool:
@@ -42,17 +43,31 @@ class Pool:
         if (stock := self._stock()) is None:
             self._stock = weakref.ref(stock := _Stock())
         if not stock.free:
-            count, first = min(_MOST_IN_SLAB, -(-_SLAB_BYTES // self.page_bytes)), len(stock.pieces)
-            slab = memory.zeros(
-                (nbytes := count * self.page_bytes) + -nbytes % memory.HUGE_PAGE * (count < _MOST_IN_SLAB)
+            number, count = (
+                max(stock.slabs, default=0) + 1,
+                min(_MOST_IN_SLAB, -(-_SLAB_BYTES // self.page_bytes)),
             )
-            stock.pieces += list(slab[:nbytes].reshape(count, -1))
-            stock.free |= dict.fromkeys(reversed(range(first, first + count)))
-        number = stock.free.popitem()[0]
-        page = Page(stock.pieces[number], stock)
+            nbytes = count * self.page_bytes
+            whole = nbytes + -nbytes % memory.HUGE_PAGE if nbytes >= _SLAB_BYTES else nbytes
+            stock.slabs[number] = memory.zeros(whole)[:nbytes].reshape(count, -1)
+            stock.free |= dict.fromkeys([(number, piece) for piece in reversed(range(count))])
+        number, piece = place = stock.free.popitem()[0]
+        page = Page(stock.slabs[number][piece], stock)
         # The callback is no Python function, since Ctrl-C within one would be swallowed.
-        stock.loans[number] = weakref.ref(page, functools.partial(stock.free.__setitem__, number))
+        stock.loans[place] = weakref.ref(page, functools.partial(stock.free.__setitem__, place))
         return page
+
+    def shrink(self) -> None:
+        """Give the slabs that nothing uses back to the system, but for a few that the next call will want."""
+        if (stock := self._stock()) is None:
+            return
+        counts = collections.Counter(number for number, _ in list(stock.free))
+        idle = [number for number, count in counts.items() if count == len(stock.slabs[number])]
+        for number in idle[_SPARE_SLABS:]:
+            for piece in range(counts[number]):
+                del stock.free[number, piece]
+                stock.loans.pop((number, piece), None)
+            del stock.slabs[number]
 
     @property
     def in_use(self) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 from qbench._decoding.cache import Cache, Context, nbytes_of
 
 _MOST_CONTEXTS, _MOST_BYTES = 32, 1 << 30
-_ALWAYS_KEPT = 2  # a conversation's last prompt and its answer, however long they are
+_ALWAYS_KEPT = 4  # all that a conversation's last turn stores, however long it is
 
 
 class Prefixes:
@@ -32,7 +32,10 @@ class Prefixes:
 
     def store(self, context: Context) -> None:
         stored = [context, *(each for each in self._stored if not self._replaces(context, each))]
-        del stored[_MOST_CONTEXTS:]
+        while (
+            len(stored) > _MOST_CONTEXTS
+        ):  # a short text is cheap to read again, and an old one unlikely to come
+            del stored[min(range(_ALWAYS_KEPT, len(stored)), key=lambda age: stored[age].length / age)]
         while len(stored) > _ALWAYS_KEPT and nbytes_of(stored) > _MOST_BYTES:
             stored.pop()
         self._stored = stored

@@ -96,6 +96,11 @@ class Runner:
             raise ValueError(OVERFLOW)
         return contexts
 
+    def shrink(self) -> None:
+        with lock_of(self):
+            for pool in (*self.cache.pools, self.cache.states):
+                pool.shrink()
+
     def takes_long_rope(self, length: int) -> bool:
         return self.graph.short_context is not None and length > self.graph.short_context
 

@@ -61,7 +61,7 @@ class TransformersWriter:
             attention_mask=torch.ones_like(inputs),
             max_new_tokens=max_tokens,
             do_sample=bool(sampling),
-            streamer=_Streamer(TextStream(decode, ids), put),
+            streamer=_Streamer(TextStream(decode, self._tokenizer.convert_ids_to_tokens, ids), put),
             logits_processor=[lambda _, logits: check_finite(logits)],
             **sampling,
         )

@@ -19,6 +19,8 @@ from qbench.tensor import QTensor
 class FileWeights:
     """`spare` has the tensors that the model does without."""
 
+    identity: str  # all of a file that its graph depends on: the config, and its tensors' types and shapes
+
     def __init__(
         self, metadata: Mapping[str, Any], tensors: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]
     ) -> None:
@@ -35,9 +37,12 @@ class FileWeights:
 
     @classmethod
     def of(cls, file: GGUFFile) -> FileWeights:
-        return cls(
-            file.metadata, file.tensors, {name: info.shape for name, info in file.tensors.infos.items()}
+        infos = file.tensors.infos
+        self = cls(file.metadata, file.tensors, {name: info.shape for name, info in infos.items()})
+        self.identity = repr(
+            (self.config, sorted((name, info.type_id, info.shape) for name, info in infos.items()))
         )
+        return self
 
     def is_tied(self, part: Part) -> bool:
         return part.stem == OUTPUT and self.config["tie_word_embeddings"]
@@ -75,7 +80,7 @@ class FileWeights:
         module, _, attribute = name.rpartition(".")
         if name not in self._by_name and attribute in ("scale", "scale_bits"):
             return self.scales(self._by_name[f"{module}.weight"])
-        part = self._by_name[name]
+        part = self.parts[0] if self.is_tied(part := self._by_name[name]) and attribute == "weight" else part
         if dtype == "float32" and not part.column_groups:
             return np.ascontiguousarray(self.floats(part))
         return matrix._storage if isinstance(matrix := self.matrix(part), QTensor) else copied(matrix)
@@ -85,7 +90,7 @@ class FileWeights:
         biases = {
             f"{part.module}{'_' if len(part.shape) == 3 else '.'}bias": part.bias for part in self.parts
         }
-        return biases | {part.target: self.parts[0] if self.is_tied(part) else part for part in self.parts}
+        return biases | {part.target: part for part in self.parts}
 
 
 def stays_regrouped(weight: Any, part: Part) -> bool:

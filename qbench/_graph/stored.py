@@ -14,8 +14,15 @@ from qbench_kernels.cpu.trust import trusted_isa
 _VERSION = 1
 _ROOT = Path(__file__).parents[2]
 # The code that shapes a graph, or defines what its pickle holds.
-_SOURCES = ("qbench/_graph", "qbench/_families", "qbench/_torch", "qbench/runtime", "qbench/nn")
-_KERNEL_SOURCES = ("qbench_kernels/attention", "qbench_kernels/graph")
+_SOURCES = (
+    "qbench/_graph",
+    "qbench/_families",
+    "qbench/_torch",
+    "qbench/gguf",
+    "qbench/runtime",
+    "qbench/nn",
+)
+_KERNEL_SOURCES = ("qbench_kernels/attention", "qbench_kernels/codegen", "qbench_kernels/graph")
 
 
 def graph_for(identity: object, capture: Callable[[], StepGraph]) -> StepGraph:

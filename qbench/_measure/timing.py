@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import itertools
 import math
 import os
 import statistics
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from qbench._heap import without_collections
 
 Clock = Callable[[], float]
 DropRule = Callable[[Mapping[str, "Timing"]], Iterable[str]]
@@ -84,7 +85,7 @@ def measure(
 
     samplers = {name: sampler(run, clock=clock).seconds for name, run in candidates.items()}
     timings = {}
-    with no_garbage_collection():
+    with without_collections():
         for name, take in samplers.items():
             if settle:
                 settle()
@@ -206,14 +207,3 @@ def _calibrate(take: Callable[[int], float], sample_seconds: float, clock: Clock
             break
         calls *= 4
     return min(_MAX_CALLS, max(1, round(calls * sample_seconds / elapsed))) if elapsed > 0 else calls
-
-
-@contextlib.contextmanager
-def no_garbage_collection() -> Iterator[None]:
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -52,8 +52,8 @@ def generate(
         raise ValueError(f"--top-p must be above 0 and at most 1; got {top_p}")
     precision = options.parse_choices(precision, "--precision", ("int8", "float"))[0]
     is_sharded = "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
-    if is_sharded and prompt is None:
-        raise ValueError("under torchrun there is no conversation; give --prompt")
+    if prompt is None and (is_sharded or sys.stdin is None):
+        raise ValueError("a conversation needs standard input, and no torchrun; give --prompt")
     from qbench._evaluate.writers import open_writer
 
     start = time.perf_counter()

@@ -111,6 +111,19 @@ def test_a_conversation_reads_only_its_new_turn(engine, monkeypatch, steps):
     assert engine.generate([turns])[0].cached_tokens == 8 and steps[-1] == (6,)
 
 
+def test_a_special_token_can_be_a_stop_string(engine, monkeypatch):
+    (answer,) = forcing(engine, monkeypatch, [97, 259]).generate(["x"], stop="<|im_start|>", ignore_eos=True)
+    assert (answer.text, answer.tokens, answer.finish_reason) == ("a", [97, 259], "stop")
+
+
+def test_short_texts_do_not_push_a_long_one_out_and_their_memory_goes_back(file, monkeypatch):
+    monkeypatch.setattr("qbench._decoding.pool._MOST_IN_SLAB", 1)
+    (engine := qbench.Engine(file[0])).generate([[7] * 60], max_tokens=1)
+    engine.generate([[n] for n in range(100, 164)], max_tokens=1)
+    assert engine.generate([[7] * 60], max_tokens=1)[0].cached_tokens == 59
+    assert len(engine._runner.cache.pools[0]._stock().slabs) <= 34
+
+
 def test_the_context_ends_an_answer_and_refuses_a_longer_prompt(file):
     engine = qbench.Engine(file[0], context=10)
     found = engine.generate([PROMPT, [1] * 10], ignore_eos=True)
@@ -126,7 +139,8 @@ def test_the_context_ends_an_answer_and_refuses_a_longer_prompt(file):
     [
         *[(bare, {}, TypeError, r"generate\(\[prompt\]\)") for bare in ("hi", PROMPT, CHAT, CHAT[0], None)],
         ([[1.5]], {}, TypeError, "a prompt is a text"),
-        ([b"hi"], {}, TypeError, "a prompt is a text"),
+        *[([odd], {}, TypeError, "a prompt is a text") for odd in (b"hi", bytearray(2), {1}, IDS)],
+        (["a"], {"logprobs": 5}, TypeError, "logprobs"),
         ([""], {}, ValueError, "empty"),
         ([[]], {}, ValueError, "empty"),
         (["\ud800"], {}, ValueError, "UTF-8"),
@@ -158,6 +172,13 @@ def test_a_file_without_a_vocabulary_takes_ids(file, engine, tmp_path):
     ):
         with pytest.raises(ValueError, match="no vocabulary"):
             call()
+
+
+def test_so_does_one_whose_tokenizer_is_unknown(file, tmp_path):
+    engine = qbench.Engine(rewritten(file[0], tmp_path / "m.gguf", {"tokenizer.ggml.model": "rwkv"}))
+    assert len(engine.generate([PROMPT], **SAMPLED)[0].tokens) == 20
+    with pytest.raises(ValueError, match="rwkv"):
+        engine.generate(["a"])
 
 
 def test_tokens_that_the_file_bans_are_never_chosen(file, tmp_path):

@@ -12,6 +12,7 @@ from gguf_samples import run
 from tiny_models import IDS, float_model, rewritten, write
 
 import qbench
+from qbench._capturing import _capture_apart
 from qbench._graph import stored
 from qbench.nn._gguf import capture
 from qbench_kernels import cache
@@ -91,3 +92,23 @@ def test_a_model_that_this_machine_has_met_starts_without_torch(tmp_path):
     (wanted,) = qbench.Engine(path).generate([[{"role": "user", "content": "hi"}]], max_tokens=3)
     done = subprocess.run([sys.executable, "-c", CHILD, path], capture_output=True, text=True, check=True)
     assert json.loads(done.stdout.splitlines()[-1]) == [wanted.tokens, []]
+
+
+def test_nothing_of_the_process_that_asks_gets_into_a_graph(captures, tmp_path, monkeypatch):
+    path = write(tmp_path / "m.gguf", exact := float_model("llama"))
+    wanted = exact.generate(IDS, max_new_tokens=4)[0, -4:].tolist()
+    monkeypatch.setattr("qbench._capturing._capture_apart", _capture_apart)
+    monkeypatch.setattr(f"{type(exact).__module__}.apply_rotary_pos_emb", lambda q, k, *_: (q, k))
+    assert exact.generate(IDS, max_new_tokens=4)[0, -4:].tolist() != wanted
+    with torch.device("meta"):
+        assert answer(path, precision="float").tokens == wanted and not captures
+
+
+def test_a_tied_head_with_a_scale_of_its_own(tmp_path):
+    plain = write(tmp_path / "m.gguf", exact := float_model("llama", tie_word_embeddings=True))
+    found = answer(
+        rewritten(plain, tmp_path / "scaled.gguf", {"output.scale": np.float32([0.5])}), precision="float"
+    )
+    assert found.logprobs[0] == pytest.approx(
+        float((exact(IDS).logits[0, -1] / 2).log_softmax(0).max()), abs=1e-4
+    )

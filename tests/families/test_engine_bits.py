@@ -9,6 +9,7 @@ import torch
 from family_models import DECODERS, IDS, MODELS, random_model, save_checkpoint
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tiny_models import rewritten
 
 import qbench
 from qbench import _families
@@ -86,3 +87,15 @@ def assert_answers_repeat(engine):
         assert engine.generate([prompt], **OPTIONS) == [
             dataclasses.replace(answer, cached_tokens=len(prompt) - 1)
         ]
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma3"])
+def test_a_conversation_goes_on_although_its_template_rewrites_past_answers(family, name, tmp_path):
+    """As Qwen's drops the start of a thought."""
+    turns = "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+    template = {"tokenizer.chat_template": turns + "<s>assistant: (thinking)"}
+    engine = qbench.Engine(rewritten(family(name, "q8_0")[1], tmp_path / "m.gguf", template))
+    chat = [{"role": "user", "content": "x" * 80}]
+    engine.generate([chat], max_tokens=70, ignore_eos=True)
+    chat += [{"role": "assistant", "content": "y"}, {"role": "user", "content": "z"}]
+    assert engine.generate([chat], max_tokens=1)[0].cached_tokens >= 88

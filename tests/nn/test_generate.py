@@ -93,6 +93,46 @@ def test_a_users_cache_serves_a_second_turn(models, steps):
     assert [length for (length,) in steps] == [8, 1, 1, 9, 1]
 
 
+def test_a_cache_of_another_padded_batch(models):
+    model, cache = models[0], transformers.DynamicCache()
+    model.generate(**BATCH, cache=cache, max_new_tokens=1)
+    text = torch.cat([BATCH["input_ids"], BATCH["input_ids"]], 1)
+    with pytest.raises(ValueError, match="temprature"):
+        model.generate(text, cache=cache, temprature=1)
+    assert cache.get_seq_length() == 8
+    found, wanted = (
+        m.generate(text, max_new_tokens=2, **WHOLE, **o)
+        for m, o in zip(models, ({"cache": cache}, {}), strict=True)
+    )
+    assert nmse(torch.stack(found.logits), torch.stack(wanted.logits)) < 1e-10
+
+
+@torch.no_grad()
+def test_a_cache_that_was_filled_anew_from_embeddings_is_believed(models):
+    def logits(model):
+        (cache := model(IDS).cache).reset()
+        model(inputs_embeds=model.get_input_embeddings()(IDS.flip(1)), cache=cache)
+        return model.generate(torch.cat([IDS * 0, IDS], 1), cache=cache, max_new_tokens=1, **WHOLE).logits[0]
+
+    assert nmse(*map(logits, models)) < 1e-10
+
+
+@pytest.mark.parametrize("options", [{"num_beams": 2}, {"use_cache": False}], ids=str)
+def test_padding_in_transformers_loops(models, options):
+    """On the right it is read as in transformers, and on the left it takes none of the context."""
+    right = BATCH | {"attention_mask": BATCH["attention_mask"].flip(1)}
+    left = {name: torch.nn.functional.pad(each, (504, 0)) for name, each in BATCH.items()}
+    for batch in (right, left):
+        found, wanted = (m.generate(**batch, max_new_tokens=3, eos_token_id=None, **options) for m in models)
+        assert torch.equal(found, wanted)
+
+
+def test_stop_strings_in_a_beam_search_stay_on_the_native_step(models, tmp_path, steps):
+    tokenizer = load_tokenizer(write(tmp_path / "m.gguf", float_model("llama")))
+    options = {"num_beams": 2, "stop_strings": ["the"], "tokenizer": tokenizer, "max_new_tokens": 3}
+    assert torch.equal(*(model.generate(IDS, **options) for model in models)) and len(steps) == 3
+
+
 def test_a_streamer_gets_what_transformers_would_give_it(models, loops):
     class Streamer(list):
         def put(self, ids):

@@ -114,12 +114,25 @@ def test_a_cache_is_copied_only_when_somebody_looks_into_it(file, copies):
     cache = model(TEXT[:, :5]).cache
     model(TEXT[:, 5:9], cache=cache)
     cache.crop(-2)
+    cache.batch_repeat_interleave(2)
+    cache.batch_select_indices(torch.tensor([0, 3]))
     cache.reorder_cache(torch.tensor([1, 0]))
     found = model(TEXT.flip(0)[:, 7:12], cache=cache).logits
     assert cache.get_seq_length() == 12 and nmse(found, exact(TEXT.flip(0)).logits[:, 7:12]) < 1e-10
-    assert type(cache) is transformers.DynamicCache and not copies
+    assert type(cache) is transformers.DynamicCache and cache.is_initialized and not copies
     assert nmse(cache.layers[1].keys, exact(TEXT.flip(0)[:, :12]).cache.layers[1].keys) < 1e-10
     assert type(cache.layers[1]) is transformers.DynamicLayer and copies == ["out"]
+
+
+def test_a_cache_outlives_its_model_and_loads_without_code(file, tmp_path):
+    cache = (model := load_gguf(file[0]))(IDS).cache
+    step = weakref.ref(model.forward.captured[1])
+    del model
+    gc.collect()
+    assert step() is None
+    torch.save(cache, tmp_path / "cache.pt")
+    with torch.serialization.safe_globals([transformers.DynamicCache, transformers.DynamicLayer]):
+        assert torch.equal(torch.load(tmp_path / "cache.pt").layers[1].keys, cache.layers[1].keys)
 
 
 def test_padding_between_tokens_and_after_them(file, steps):

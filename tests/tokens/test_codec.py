@@ -93,12 +93,27 @@ def test_a_stream_adds_up_to_the_whole_text(kind, prompt):
     codec = Codec(metadata_of(KINDS[kind]))
     start = codec.encode(prompt)
     for text in TEXTS:
-        ids, stream = codec.encode(text), TextStream(codec.decode, start)
+        ids, stream = codec.encode(text), codec.stream(start)
         pieces = [*map(stream.add, ids), stream.finish()]
         assert codec.decode(start) + "".join(pieces) == codec.decode(start + ids) and not stream.finish()
 
 
 def test_a_stream_holds_back_only_half_a_character():
     tokens = [b"a\xc3", b"\x9fb\xe2", b"\x82", b"\xac", b"\xe2"]
-    stream = TextStream(lambda ids: b"".join(tokens[at] for at in ids).decode(errors="replace"), [0])
+    stream = TextStream(lambda ids: b"".join(tokens[at] for at in ids).decode(errors="replace"), str, [0])
     assert [*map(stream.add, range(1, 5)), stream.finish()] == ["ßb", "", "€", "", "\ufffd"]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "wanted"),
+    [
+        (b"", b"\xf0\x9f" + "\n🦙\n".encode(), "\ufffd\n🦙\n the"),
+        (b"", "🦙🦙".encode()[:5], "🦙\ufffd the"),
+        ("\n\n\n🦙".encode()[:-2], "🦙".encode()[-2:], "🦙 the"),
+    ],
+)
+def test_a_bad_byte_token_spoils_no_other(before, after, wanted):
+    codec = Codec(metadata_of(KINDS["SentencePiece"]))
+    word = codec.encode("the")[1:]
+    stream = codec.stream([*codec.encode("the"), *(3 + byte for byte in before)])
+    assert "".join(map(stream.add, [*(3 + byte for byte in after), *word])) + stream.finish() == wanted

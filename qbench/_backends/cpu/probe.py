@@ -13,6 +13,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 import psutil
 
+from qbench._heap import without_collections
 from qbench._measure import machine, timing
 from qbench_kernels.codegen import memory
 from qbench_kernels.codegen.isa.base import Isa
@@ -60,7 +61,7 @@ def run(isa: Isa) -> Outcome:
         return Outcome({}, "there was too little memory")
     try:
         # Emitting code makes many objects, and a full collection can take a tenth of the time that there is.
-        with timing.no_garbage_collection(), ThreadPoolExecutor(2) as threads:
+        with without_collections(), ThreadPoolExecutor(2) as threads:
             weights = threads.submit(_ColdWeights, pool_bytes)  # while the first kernels compile
             return threads.submit(_race_all, isa, pool_bytes, weights).result()
     except (OSError, MemoryError, RuntimeError) as error:  # the last is for a thread that cannot start

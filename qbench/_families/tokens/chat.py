@@ -122,6 +122,7 @@ class _Worker:
             stderr=subprocess.DEVNULL,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
             text=True,
+            start_new_session=True,  # or Ctrl-C in a terminal would end it too
         )
         if not self._process.stdout.readline():
             self.stop()

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import codecs
+import itertools
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from qbench._errors import import_for_models
 from qbench._families.tokens import chat
+from qbench._families.tokens.special import TokenType
 from qbench._families.tokens.vocabulary import Vocabulary
 
 _BROKEN = "\ufffd"  # what a decoder writes for bytes that are not a whole character
+_BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 
 
 class Codec:
@@ -30,6 +35,7 @@ class Codec:
         self._template = templates.get("default") if isinstance(templates, dict) else templates
         self._named = {name: self._tokenizer.id_to_token(at) for name, at in vocabulary.named_roles().items()}
         self._bos = vocabulary.first
+        self.controls = {at: vocabulary.tokens[at] for at in vocabulary.of_types(TokenType.CONTROL)}
 
     def encode(self, text: str) -> list[int]:
         """With a BOS and an EOS where the file asks for them."""
@@ -58,6 +64,9 @@ class Codec:
         """Without the special tokens."""
         return self._tokenizer.decode(list(ids), skip_special_tokens=True)
 
+    def stream(self, prompt: Sequence[int]) -> TextStream:
+        return TextStream(self.decode, self._tokenizer.id_to_token, prompt)
+
     def _ids(self, text: str, *, framed: bool) -> list[int]:
         try:
             text.encode()
@@ -69,15 +78,26 @@ class Codec:
 class TextStream:
     """The text that follows a prompt, as its tokens come."""
 
-    def __init__(self, decode: Callable[[list[int]], str], prompt: Sequence[int]) -> None:
-        self._decode = decode
+    def __init__(
+        self, decode: Callable[[list[int]], str], spell: Callable[[int], str | None], prompt: Sequence[int]
+    ) -> None:
+        """`spell` gives a token as its vocabulary has it."""
+        self._decode, self._spell = decode, spell
         # Tokens are decoded after the last finished ones: alone, one may lose its leading space.
         self._finished = self._tail(prompt)
         self._pending: list[int] = []
         self._given = 0  # characters of the pending tokens' text
+        # SentencePiece's byte tokens go past `decode`, which gives up on a whole run for one bad byte.
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        last = itertools.takewhile(bool, map(self._byte, reversed(prompt[-3:])))
+        self._utf8.decode(b"".join(reversed(list(last))))
 
     def add(self, token: int) -> str:
         """The new text that is now certain."""
+        if byte := self._byte(token):
+            before = self._held_back()
+            self._finished, self._pending, self._given = [token], [], 0
+            return before + self._utf8.decode(byte)
         self._pending.append(token)
         text = self._pending_text()
         certain = text.rstrip(_BROKEN)  # a character's other bytes may still come
@@ -85,11 +105,18 @@ class TextStream:
         self._given += len(new)
         if text and text == certain:
             self._finished, self._pending, self._given = self._pending, [], 0
-        return new
+        return self._utf8.decode(b"", final=bool(text)) + new
 
     def finish(self) -> str:
         """What `add` has held back."""
-        rest = self._pending_text()[self._given :]
+        return self._utf8.decode(b"", final=True) + self._held_back()
+
+    def _byte(self, token: int) -> bytes:
+        found = _BYTE_TOKEN.fullmatch(spelling := self._spell(token) or "")
+        return bytes.fromhex(found[1]) if found and self._decode([token]) != spelling else b""
+
+    def _held_back(self) -> str:
+        rest = self._pending_text()[self._given :] if self._pending else ""
         self._given += len(rest)
         return rest
 

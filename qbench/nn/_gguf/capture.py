@@ -7,13 +7,15 @@ import torch
 
 from qbench._families.weights import FileWeights
 from qbench._graph.step import StepGraph
+from qbench.gguf import open_gguf
 from qbench.nn._gguf.load import Builder
 from qbench.nn._native.step import capture
 
 
-def capture_file(weights: FileWeights, precision: str) -> StepGraph:
-    """Later processes find the weights by the graph's names alone, so those are checked against the model."""
-    with torch.inference_mode(False), torch.random.fork_rng(devices=()):
+def capture_file(path: str, precision: str) -> tuple[str, StepGraph]:
+    """With the file's `identity`. An engine finds weights by name alone, so the names are checked."""
+    with open_gguf(path) as file:
+        weights = FileWeights.of(file)
         graph, own, _ = capture(
             Builder(weights, precision, torch.device("cpu"), torch.float32).build(), precision
         )
@@ -21,7 +23,7 @@ def capture_file(weights: FileWeights, precision: str) -> StepGraph:
         found, wanted = weights.named(name, dtype), own[name]
         if found is not wanted and not (isinstance(wanted, np.ndarray) and _has_bits_of(found, wanted)):
             raise ValueError(f"its {name} is not what the file gives by that name")
-    return graph
+    return weights.identity, graph
 
 
 def _has_bits_of(found: np.ndarray, wanted: np.ndarray) -> bool:

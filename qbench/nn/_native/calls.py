@@ -19,6 +19,7 @@ EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_log
 _CACHE_NAMES = ("cache", "past_key_values")  # transformers has renamed it
 _INPUTS = ("input_ids", "attention_mask", "position_ids")
 _KNOWN = {*_INPUTS, *_CACHE_NAMES, "cache_position", "use_cache", "logits_to_keep", "return_dict", "labels"}
+_KNOWN.add("tokenizer")  # which transformers' loops pass on, and no model reads
 _INTEGERS = (torch.int64, torch.int32)
 _IGNORED_LABEL = -100
 
@@ -66,6 +67,9 @@ def obstacle_for(step: Step, given: dict[str, Any], more: int) -> str:
         return reason
     if given.get("attention_mask") is None or (is_real := _mask(given)).all():
         return ""
+    new = is_real[:, -given["input_ids"].shape[1] :]
+    if given.get("logits_to_keep") == 1 and not more and (new.any(1) & ~new[:, -1]).any():
+        return "the logits that it asks for are those of padding"
     if (labels := given.get("labels")) is not None:
         predicts = as_numpy(labels, "labels")[..., 1:] != _IGNORED_LABEL
         padding = ~is_real[:, is_real.shape[1] - 1 - predicts.shape[-1] : -1]
@@ -113,24 +117,24 @@ def _mask(given: dict[str, Any]) -> np.ndarray:
 
 
 def _obstacle_in_inputs(ids: Any, mask: Any, positions: Any, *, cache: Any) -> str:
-    if not (_is_matrix(ids) and ids.dtype in _INTEGERS and ids.numel()):
+    if not (is_matrix(ids) and ids.dtype in _INTEGERS and ids.numel()):
         return "input_ids are not a matrix of integers on the CPU"
     if cache is not None and not is_dynamic(cache):
         return "the cache is not a plain DynamicCache"
     total = ids.shape[1] + kv_cache.length_of(cache)
-    if mask is not None and not (_is_matrix(mask) and mask.shape == (len(ids), total)):
+    if mask is not None and not (is_matrix(mask) and mask.shape == (len(ids), total)):
         return "the attention mask is not a matrix of one value for each position"
     if positions is None:
         return ""
     shapes = ((1, ids.shape[1]), ids.shape)
-    if not (_is_matrix(positions) and positions.dtype in _INTEGERS and positions.shape in shapes):
+    if not (is_matrix(positions) and positions.dtype in _INTEGERS and positions.shape in shapes):
         return "position_ids do not have the shape of input_ids"
     if mask is None and cache is None and (np.diff(as_numpy(positions, "position_ids")) != 1).any():
         return "position_ids may mark sequences that are packed into one row"
     return ""
 
 
-def _is_matrix(value: Any) -> bool:
+def is_matrix(value: Any) -> bool:
     return type(value) is torch.Tensor and value.ndim == 2 and value.is_cpu and private.has_own_storage(value)
 
 

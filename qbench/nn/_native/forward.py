@@ -112,6 +112,11 @@ class NativeForward(Method):
             self.captured = None  # it would keep old weights alive
         return None if isinstance(found, str) else found
 
+    @property
+    def ran_natively(self) -> bool:
+        """In its last call."""
+        return self._last_reason == ""
+
     def _current_step(self) -> Step | str:
         if (checked := _checked.get()) and checked[0] is self:
             return checked[1]
@@ -150,5 +155,5 @@ class NativeForward(Method):
             lending.advance(step, cache, rows, list(new.values()), is_real)
         kind, labels = step.output_class, given.get("labels")
         loss = None if labels is None else model.loss_function(logits, labels, vocabulary)
-        result = kind(loss=loss, logits=logits.to(step.dtype), **{calls.cache_field(kind): cache})
+        result = kind(loss=loss, logits=logits.to(step.layout.dtype), **{calls.cache_field(kind): cache})
         return result if self._setting(given, "return_dict") else result.to_tuple()

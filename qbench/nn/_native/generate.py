@@ -6,6 +6,7 @@ import copy
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from qbench._arrays import as_numpy
@@ -72,18 +73,19 @@ class NativeGenerate(Method):
 
         with self._forward.checked_once() as step:
             ids: Any = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
-            mask, cache = kwargs.get("attention_mask"), calls.cache_in(kwargs)
-            has_ids = isinstance(ids, torch.Tensor) and ids.ndim == 2 and ids.numel() and ids.is_cpu
-            # Ids as long as their mask are the whole text. Otherwise they are only what the cache lacks.
-            is_whole = has_ids and (mask is None or mask.shape == ids.shape)
-            if is_whole and calls.is_dynamic(cache) and kwargs.get("inputs_embeds") is None:
-                lending.forget_other_text(cache, as_numpy(ids, "input_ids"))
-            if isinstance(step, Step) and len(args) < 2:
-                if self._is_plain(kwargs):
-                    kwargs["custom_generate"] = decode
-                    self._take_stop_strings(kwargs)
-                elif is_whole and kwargs.get("custom_generate") is None:
-                    _add_criterion(kwargs, _ContextEnd(step.graph.context))
+            mask = kwargs.get("attention_mask")
+            takes_our_loop = isinstance(step, Step) and len(args) < 2 and self._is_plain(kwargs)
+            if _is_matrix(ids) and (mask is None or _is_matrix(mask)) and kwargs.get("inputs_embeds") is None:
+                if isinstance(step, Step) and len(args) < 4 and kwargs.get("custom_generate") is None:
+                    longest = ids.shape[1] if mask is None else int((as_numpy(mask) != 0).sum(1).max())
+                    _add_criterion(
+                        kwargs, _ContextEnd(self._forward, ids.shape[1] + step.graph.context - longest)
+                    )
+                if not takes_our_loop:  # which does this once transformers has accepted the call
+                    _forget_other_text(calls.cache_in(kwargs), ids, mask)
+            if takes_our_loop:
+                kwargs["custom_generate"] = decode
+                self._take_stop_strings(kwargs)
             return self.__wrapped__(*args, **kwargs)
 
     def _setting(self, kwargs: dict[str, Any], name: str) -> Any:
@@ -125,17 +127,20 @@ class NativeGenerate(Method):
         given |= {name: True for name in calls.EXTRA_OUTPUTS if getattr(config, name, None)}
         cache, step, batch = calls.cache_in(given), None, None
         if config.use_cache and cache is not None and given.get("inputs_embeds") is None:
+            if (
+                given.get("attention_mask") is not None
+                or _private.dropped_mask_length(config) == input_ids.shape[1]
+            ):
+                _forget_other_text(cache, input_ids, given.get("attention_mask"))
             given |= _uncached(input_ids, kv_cache.length_of(cache), given, config)
             step = self._forward.step_for(given, more := max(1, config.max_length - input_ids.shape[1]))
             batch = step and calls.batch_of(step, cache, given, 1)
         if not (step and batch and _suits_our_loop(step, batch, more)):
             log.debug("decoding in transformers' loop")
-            with self._forward.checked_once() as current:
-                if isinstance(current, Step):
-                    criteria.append(_ContextEnd(current.graph.context))
             return _private.sample(model, input_ids, streamer=streamer, **prepared)
         log.debug("decoding in qbench's loop")
         is_seen = config.return_dict_in_generate or _private.is_from_caller(cache)
+        criteria = [each for each in criteria if not isinstance(each, _ContextEnd)]  # it knows each row's end
         decoding = Decoding(step, config, processors, criteria, streamer, cache if is_seen else None)
         sequences = decoding.run(as_numpy(input_ids), batch)
         if streamer is not None:
@@ -149,12 +154,25 @@ class NativeGenerate(Method):
 
 @dataclass
 class _ContextEnd:
-    """For transformers' loops: an answer stops at the end of the context, and is kept."""
+    """For transformers' loops on the native step: all stop when one reaches the context's end."""
 
-    context: int
+    forward: NativeForward
+    columns: int
 
     def __call__(self, ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
-        return torch.full((len(ids),), ids.shape[1] >= self.context, device=ids.device)
+        is_full = ids.shape[1] >= self.columns and self.forward.ran_natively
+        return torch.full((len(ids),), is_full, device=ids.device)
+
+
+def _is_matrix(value: Any) -> bool:
+    return calls.is_matrix(value) and value.numel() > 0
+
+
+def _forget_other_text(cache: Any, ids: Any, mask: Any) -> None:
+    """Ids as long as their mask are the whole text. Otherwise they are only what the cache lacks."""
+    if calls.is_dynamic(cache) and _is_matrix(ids) and (mask is None or mask.shape == ids.shape):
+        is_real = np.ones(ids.shape, bool) if mask is None else as_numpy(mask, "attention_mask") != 0
+        lending.forget_other_text(cache, as_numpy(ids, "input_ids"), is_real)
 
 
 def _add_criterion(kwargs: dict[str, Any], criterion: Any) -> None:

@@ -21,11 +21,12 @@ from qbench._decoding.runner import OVERFLOW
 from qbench._errors import import_for_models
 from qbench._graph.nodes import Cached
 from qbench.nn import _private
-from qbench.nn._native.step import Step
+from qbench.nn._native.step import CacheLayout, Step
 from qbench_kernels.attention.convolution import Convolution
 from qbench_kernels.attention.pages import Attention
 from qbench_kernels.locks import lock_of
 
+UNKNOWN, PADDING = -1, -2
 _MISFIT = "the cache does not fit this model and batch"
 
 
@@ -48,8 +49,8 @@ class Rows:
         return self.is_real.shape[1]
 
     def ids(self) -> np.ndarray:
-        """With -1 for padding, and for a token that is not known."""
-        ids = np.full(self.is_real.shape, -1, np.int32)
+        """With PADDING, and UNKNOWN for a token that came from elsewhere."""
+        ids = np.full(self.is_real.shape, PADDING, np.int32)
         ids[self.is_real] = np.concatenate([context.ids for context in self.contexts])
         return ids
 
@@ -57,10 +58,10 @@ class Rows:
         hidden = {layer: (first, both[:, numbers]) for layer, (first, both) in self.hidden.items()}
         return Rows(tuple(self.contexts[n] for n in numbers), self.is_real[numbers], self.anchor, hidden)
 
-    def cropped(self, step: Step, columns: int) -> Rows | None:
+    def cropped(self, layout: CacheLayout, columns: int) -> Rows | None:
         """None if a context cannot go back so far."""
         is_real = self.is_real[:, :columns]
-        contexts: Any = tuple(map(step.cache.trimmed, self.contexts, is_real.sum(1).tolist()))
+        contexts: Any = tuple(map(layout.cache.trimmed, self.contexts, is_real.sum(1).tolist()))
         hidden = {n: (at, both[..., : max(0, columns - at), :]) for n, (at, both) in self.hidden.items()}
         return None if None in contexts else Rows(contexts, is_real, columns, hidden)
 
@@ -94,12 +95,12 @@ def obstacle(step: Step, cache: Any) -> str:
     return ""
 
 
-def fill_layer(step: Step, rows: Rows, index: int, layer: Any) -> None:
+def fill_layer(layout: CacheLayout, rows: Rows, index: int, layer: Any) -> None:
     """Give a layer the tensors that transformers would have left in it."""
-    for cached in step.layers[index]:
+    for cached in layout.layers[index]:
         if isinstance(shape := cached.shape, Attention):
             first = max(0, rows.anchor - shape.window + 1) if slides(layer) else 0
-            dtype = shape.dtype if step.dtype is torch.float32 else _name(step.dtype)
+            dtype = shape.dtype if layout.dtype is torch.float32 else _name(layout.dtype)
             keys, values = (_as_tensor(each, dtype) for each in _keys_and_values(rows, cached, first))
             _private.set_keys(layer, keys, values, rows.columns)
             continue
@@ -108,7 +109,7 @@ def fill_layer(step: Step, rows: Rows, index: int, layer: Any) -> None:
             if context.length:
                 stored = shape.to_stored(state)
                 stored[...] = paged.state(context, cached).reshape(stored.shape)
-        dtype = _name(step.dtype) if isinstance(shape, Convolution) else "float32"
+        dtype = _name(layout.dtype) if isinstance(shape, Convolution) else "float32"
         _private.set_recurrent_state(layer, _attribute(cached), _as_tensor(states, dtype), rows.columns)
 
 
@@ -132,7 +133,7 @@ def _keys_and_values(rows: Rows, cached: Cached, first: int) -> list[np.ndarray]
 def rows_of(step: Step, cache: Any, is_real: np.ndarray, ids: np.ndarray) -> Rows:
     """A copy of what the layers hold. `is_real` and `ids` have a value for each of their positions."""
     for index, layer in enumerate(cache.layers):
-        if index not in step.layers and getattr(layer, "keys", None) is not None:
+        if index not in step.layout.layers and getattr(layer, "keys", None) is not None:
             raise ValueError(f"{_MISFIT}: the model has no keys in layer {index}")
     past, counts = is_real.shape[1], dict[int, int]()  # by table
     for cached in step.cache.attention:
@@ -153,7 +154,10 @@ def rows_of(step: Step, cache: Any, is_real: np.ndarray, ids: np.ndarray) -> Row
             if context.length:
                 paged.write(context, cached, both[:, row][:, :, _columns(real)].view(f"u{both.itemsize}"))
         if both.transpose(1, 3, 0, 2, 4)[~is_real[:, first:]].any():
-            hidden[cached.layer] = first, both
+            hidden[cached.layer] = (
+                first,
+                both[..., : np.flatnonzero(~is_real[:, first:].all(0))[-1] + 1, :].copy(),
+            )
     for cached in step.cache.recurrent:
         _take_states(rows, cached, cache.layers[cached.layer])
     return dataclasses.replace(rows, hidden=hidden)

@@ -16,21 +16,23 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
+from qbench._arrays import as_numpy
 from qbench._decoding.cache import Context
 from qbench.nn import _private
 from qbench.nn._native import kv_cache
-from qbench.nn._native.kv_cache import Rows
-from qbench.nn._native.step import Step
+from qbench.nn._native.kv_cache import PADDING, UNKNOWN, Rows
+from qbench.nn._native.step import CacheLayout, Step
 
 _LOAN = "_qbench_loan"  # in a lent layer: the loan, and the layer's number
-_IDS = "_qbench_ids"  # in the first layer, once it is back: the tokens that it had seen, as far as is known
+_IDS = "_qbench_ids"  # in the first attention layer, once it is back: its keys, and the tokens that gave them
 _WHOLE = ("__dict__", "__reduce_ex__", "__reduce__", "__getstate__", "device")
 
 
 class Loan:
-    def __init__(self, step: Step, rows: Rows) -> None:
-        self.step, self.rows = step, rows
+    def __init__(self, layout: CacheLayout, rows: Rows) -> None:
+        self.layout, self.rows = layout, rows
         self.lent: list[Any] | None = None  # weak references to a cache's layers, while it has them all
         self._derived: tuple[Hashable, Rows, Loan] | None = None
 
@@ -43,7 +45,7 @@ class Loan:
         if not (last := self._derived) or last[0] != change or last[1] is not self.rows:
             if (rows := make(self.rows)) is None:
                 return None
-            last = self._derived = change, self.rows, Loan(self.step, rows)
+            last = self._derived = change, self.rows, Loan(self.layout, rows)
         return last[2]
 
 
@@ -51,11 +53,11 @@ def rows_in(step: Step, cache: Any, is_real: np.ndarray) -> Rows:
     """`is_real` is the call's mask for the positions that the cache has seen."""
     if not is_real.shape[1]:
         return Rows.empty(step, len(is_real))
-    if (loan := _loan_of(step, cache)) and np.array_equal((rows := loan.rows).is_real, is_real):
+    if (loan := _loan_of(step.layout, cache)) and np.array_equal((rows := loan.rows).is_real, is_real):
         return rows
-    known, ids = _known_ids(cache), np.full(is_real.shape, -1)
+    known, ids = _known_ids(cache), np.full(is_real.shape, UNKNOWN)
     if len(known) == len(ids):
-        ids[:, : known.shape[1]] = known
+        ids[:, : known.shape[1]] = np.maximum(known, UNKNOWN)
     return kv_cache.rows_of(step, cache, is_real, ids)
 
 
@@ -74,22 +76,23 @@ def advance(step: Step, cache: Any, rows: Rows, contexts: Sequence[Context], is_
     is_real = np.concatenate([rows.is_real, is_real], 1)
     is_recording = any(map(_private.is_recording, _windowed(step, cache)))
     new = Rows(tuple(contexts), is_real, rows.anchor if is_recording else is_real.shape[1], rows.hidden)
-    (_loan_of(step, cache) or _lend(cache, Loan(step, rows))).rows = new
+    (_loan_of(step.layout, cache) or _lend(cache, Loan(step.layout, rows))).rows = new
     return new
 
 
-def forget_other_text(cache: Any, ids: np.ndarray) -> None:
+def forget_other_text(cache: Any, ids: np.ndarray, is_real: np.ndarray) -> None:
     """Drop what the cache has read that is not a start of this text, and leave a token to read."""
     known, past = _known_ids(cache), kv_cache.length_of(cache)
     if not past or not known.size or len(known) % len(ids):
         return
-    ids, size = ids.repeat(len(known) // len(ids), 0), min(known.shape[1], ids.shape[1])
-    differs = ((known[:, :size] != ids[:, :size]) & (known[:, :size] >= 0)).any(0)
+    size, beams = min(known.shape[1], ids.shape[1]), len(known) // len(ids)
+    known, new, is_real = known[:, :size], *(each[:, :size].repeat(beams, 0) for each in (ids, is_real))
+    differs = np.where(known == PADDING, is_real, (known != new) & (known != UNKNOWN)).any(0)
     keep = min(int(differs.argmax()) if differs.any() else past, ids.shape[1] - 1)
     if keep >= past:
         return
     loan = _loan_in(cache.layers[0])
-    if loan and _loan_of(loan.step, cache) and (rows := loan.rows.cropped(loan.step, keep)):
+    if loan and _loan_of(loan.layout, cache) and (rows := loan.rows.cropped(loan.layout, keep)):
         loan.rows = rows
     elif keep and all(getattr(layer, "is_sliding", None) is False for layer in cache.layers):
         cache.crop(keep - past)
@@ -106,11 +109,20 @@ def _windowed(step: Step, cache: Any) -> list[Any]:
 
 
 def _known_ids(cache: Any) -> np.ndarray:
-    """After the caller's own changes they may be wrong, which at worst has a text read again."""
-    if cache.layers and (loan := _loan_in(cache.layers[0])):
-        return loan.rows.ids()
-    ids = _own(cache.layers[0]).get(_IDS) if cache.layers else None
-    return np.empty((0, 0), int) if ids is None else ids[:, : kv_cache.length_of(cache)]
+    """They hold for as long as a layer has the keys that it got with them, or a start of those."""
+    for layer in cache.layers:
+        if loan := _loan_in(layer):
+            return loan.rows.ids()
+        given, ids = _own(layer).get(_IDS, (None, None))
+        if given is not None and (keys := layer.keys) is not None and _place(keys) == _place(given):
+            return as_numpy(ids)[:, : kv_cache.length_of(cache)]
+        if "keys" in _own(layer):
+            break
+    return np.empty((0, 0), int)
+
+
+def _place(tensor: Any) -> tuple[Any, ...]:
+    return tensor.data_ptr(), tensor.stride(), len(tensor)
 
 
 def _own(layer: Any) -> dict[str, Any]:
@@ -121,28 +133,32 @@ def _loan_in(layer: Any) -> Loan | None:
     return _own(layer)[_LOAN][0] if type(layer) in _LENT else None
 
 
-def _loan_of(step: Step, cache: Any) -> Loan | None:
-    """If all layers that the step fills are lent to it, and are in their places."""
+def _loan_of(layout: CacheLayout, cache: Any) -> Loan | None:
+    """If all layers of the layout are lent to its step, and are in their places."""
     layers = cache.layers
-    first, last = step.graph.cached[0].layer, step.last_layer
-    if len(layers) <= last or not (loan := _loan_in(layers[first])):
+    if (
+        len(layers) <= layout.last
+        or not (loan := _loan_in(layers[layout.first]))
+        or loan.layout is not layout
+    ):
         return None
-    if loan.step is step and loan.lent != (references := list(map(weakref.ref, layers))):
-        if not all(type(layers[n]) in _LENT and _own(layers[n]).get(_LOAN) == (loan, n) for n in step.layers):
+    if loan.lent != (references := list(map(weakref.ref, layers))):
+        if not all(_loan_in(layers[n]) and _own(layers[n])[_LOAN] == (loan, n) for n in layout.layers):
             return None
         loan.lent = references
-    return loan if loan.step is step else None
+    return loan
 
 
 def _lend(cache: Any, loan: Loan) -> Loan:
-    while len(cache.layers) <= loan.step.last_layer:
+    while len(cache.layers) <= loan.layout.last:
         cache.layers.append(cache.layer_class_to_replicate())
-    for index in loan.step.layers:
+    for index in loan.layout.layers:
         own = _own(layer := cache.layers[index])
         _move_to(layer, loan, index)
         _set_class(layer, _lent_class(layer.__class__))
         if "keys" in own:
             own.update(keys=None, values=None)
+            own.pop(_IDS, None)
     return loan
 
 
@@ -158,10 +174,12 @@ def _give_back(layer: Any) -> None:
     rows, plain = loan.rows, object.__new__(kind)
     vars(plain).update(own)
     if rows.columns:
-        kv_cache.fill_layer(loan.step, rows, index, plain)
+        kv_cache.fill_layer(loan.layout, rows, index, plain)
     elif "keys" in own:
         plain.reset()
-    own.update(vars(plain), **{_IDS: rows.ids()} if index == 0 else {})
+    if "keys" in own and rows.columns and index == loan.layout.cache.attention[0].layer:
+        vars(plain)[_IDS] = plain.keys, torch.from_numpy(rows.ids())
+    own.update(vars(plain))
     _set_class(layer, kind)
     own.pop(_LOAN, None)
 
@@ -173,9 +191,14 @@ _LENT: set[type] = set()
 @functools.cache
 def _lent_class(kind: Any) -> type:
     class Lent(kind):
+        def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+            return kind(*args, **kwargs)
+
         def __getattribute__(self, name: str) -> Any:
             if name == "__class__":
                 return kind
+            if name == "is_initialized" and name in _own(self):
+                return self.get_seq_length() > 0
             if name in _WHOLE or (name in _own(self) and name not in _private.LAYER_SETTINGS):
                 _give_back(self)
             return object.__getattribute__(self, name)
@@ -189,23 +212,36 @@ def _lent_class(kind: Any) -> type:
             return _own(self)[_LOAN][0].rows.columns
 
         def reorder_cache(self, beam_idx: Any) -> None:
-            numbers = beam_idx.tolist()
-            if not _move(self, tuple(numbers), lambda rows: rows.selected(numbers) if rows.columns else None):
+            if not _select(self, lambda count: beam_idx):
                 kind.reorder_cache(self, beam_idx)
 
+        def batch_select_indices(self, indices: Any) -> None:
+            if not _select(self, lambda count: torch.arange(count)[indices]):
+                kind.batch_select_indices(self, indices)
+
+        def batch_repeat_interleave(self, repeats: int) -> None:
+            if not _select(self, lambda count: torch.arange(count).repeat_interleave(repeats)):
+                kind.batch_repeat_interleave(self, repeats)
+
         def crop(self, tokens_to_remove: int) -> None:
-            step, left = (
-                _own(self)[_LOAN][0].step,
-                max(0, (length := self.get_seq_length()) + int(tokens_to_remove)),
-            )
+            layout, length = _own(self)[_LOAN][0].layout, self.get_seq_length()
+            left = max(0, length + int(tokens_to_remove))
             is_cut_off = getattr(self, "sliding_window", np.inf) <= length and not _private.is_recording(self)
-            is_plain = tokens_to_remove <= 0 and not (is_cut_off or step.cache.recurrent)
-            if not (is_plain and _move(self, left, lambda rows: rows.cropped(step, left))):
+            is_plain = tokens_to_remove <= 0 and not (is_cut_off or layout.cache.recurrent)
+            if not (is_plain and _move(self, left, lambda rows: rows.cropped(layout, left))):
                 kind.crop(self, tokens_to_remove)
 
     Lent.__name__ = Lent.__qualname__ = kind.__name__
     _LENT.add(Lent)
     return Lent
+
+
+def _select(layer: Any, choose: Callable[[int], Any]) -> bool:
+    """`choose` gives the numbers of the new rows, from the count of the old ones."""
+    numbers = choose(len(_own(layer)[_LOAN][0].rows.contexts)).reshape(-1).tolist()
+    return _move(
+        layer, tuple(numbers), lambda rows: rows.selected(numbers) if rows.columns and numbers else None
+    )
 
 
 def _move(layer: Any, change: Hashable, make: Callable[[Rows], Rows | None]) -> bool:

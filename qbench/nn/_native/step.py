@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from qbench._decoding.cache import Cache
 from qbench._decoding.runner import Runner
 from qbench._errors import import_for_models
 from qbench._graph.nodes import Cached
@@ -56,17 +57,24 @@ def capture(model: Any, precision: str) -> Captured:
     return Captured(graph, weights, copies[0].output_class)
 
 
+class CacheLayout:
+    """How a step's cache appears in a `DynamicCache`. It has no weights, so a cache keeps none alive."""
+
+    def __init__(self, cache: Cache, dtype: torch.dtype) -> None:
+        self.cache, self.dtype = cache, dtype
+        self.layers: dict[int, list[Cached]] = defaultdict(list)  # what each holds
+        for cached in (*cache.attention, *cache.recurrent):
+            self.layers[cached.layer].append(cached)
+        self.first, self.last = min(self.layers), max(self.layers)
+
+
 class Step(Runner):
     """The runner of one model, with what its callers need to speak transformers' language."""
 
     def __init__(self, model: Any, precision: str) -> None:
         graph, weights, self.output_class = capture(model, precision)
-        self.dtype: torch.dtype = model.dtype
-        self.layers: dict[int, list[Cached]] = defaultdict(list)  # of a DynamicCache, and what each holds
-        for cached in graph.cached:
-            self.layers[cached.layer].append(cached)
-        self.last_layer = max(self.layers)
         super().__init__(graph, weights)
+        self.layout = CacheLayout(self.cache, model.dtype)
 
 
 def new_cache(model: Any) -> Any:
