@@ -164,7 +164,8 @@ class Engine:
             for answer, row in zip(running, logits, strict=True):
                 answer.advance(row)
                 text = answer.new_text() if is_streamed or rules.stops or answer.is_done else ""
-                if answer.is_done or len(answer.tokens) == 1:  # a window cannot go back to its prompt
+                # A window cannot go back to its prompt. A recurrent state has its checkpoint there already.
+                if answer.is_done or (len(answer.tokens) == 1 and not self._runner.cache.recurrent):
                     self._prefixes.store(answer.context)
                 if answer.is_done:
                     answer.context = self._runner.cache.empty

@@ -3,7 +3,8 @@
     S ← decay · S,   S ← S + k (beta · (v - Sᵀk))ᵀ,   y = Sᵀq
 
 No column of S depends on another, so a strip of columns takes a whole prompt while it stays in the
-first-level cache. A sequence's state is stored strip by strip, as (heads, strips, key size, columns).
+first-level cache. A sequence's state is stored strip by strip, as (heads, strips, key size, columns), from
+the start of a cache line.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -82,7 +83,10 @@ class _Strip:
         """The first token carries the strip to the new state, where the others then find it."""
         run = self.sequence
         old, new = run.old_states + self.offset, run.new_states + self.offset
-        self._step(run.first, old, new)
+        with self.f.when(run.count.equals(1)):  # a whole step passes before the new state is read
+            self._step(run.first, old, new, Value.stream)
+        with self.f.when(run.count > 1):
+            self._step(run.first, old, new, Value.store)
         with self.f.range(run.first + run.count, start=run.first + 1) as token:
             queries, keys, head = self._places(token + _PREFETCH_TOKENS)
             for line in range(0, 4 * self.shape.key_size, CACHE_LINE):
@@ -90,7 +94,7 @@ class _Strip:
                 (keys + line).prefetch()
             for line in range(0, self.row_bytes, CACHE_LINE):
                 (self.given.values + head * (4 * self.shape.value_size) + self.column + line).prefetch()
-            self._step(token, new, new)
+            self._step(token, new, new, Value.store)
 
     def _places(self, token: Value) -> tuple[Value, Value, Value]:
         """The token's query and key, and the number of its head among those of all tokens."""
@@ -104,7 +108,7 @@ class _Strip:
     def _zeros(self) -> list[Variable]:
         return [Variable(self.f.constant(self.vector, 0)) for _ in self.offsets]
 
-    def _step(self, token: Value, old: Value, new: Value) -> None:
+    def _step(self, token: Value, old: Value, new: Value, store: Callable[[Value, Value], None]) -> None:
         isa, given, (queries, keys, head) = self.isa, self.given, self._places(token)
         decay, beta = (self._broadcast(each + head * 4) for each in (given.decays, given.betas))
         own, sums = head * (4 * self.shape.value_size) + self.column, self._zeros()
@@ -116,11 +120,10 @@ class _Strip:
             query, key = self._broadcast(queries + row * 4), self._broadcast(keys + row * 4)
             for at, delta, total in zip(self.offsets, deltas, sums, strict=True):
                 place = row * self.row_bytes + at
-                (new + place).store(updated := isa.fma(key, delta, (old + place).load(self.vector) * decay))
+                store(new + place, updated := isa.fma(key, delta, (old + place).load(self.vector) * decay))
                 total.set(isa.fma(updated, query, total.get()))
                 if old is not new and at % CACHE_LINE == 0:  # fetching the states is what takes the time
                     (old + place + self.nbytes).prefetch(level=2)
-                    (new + place + self.nbytes).prefetch(level=2)
         for at, total in zip(self.offsets, sums, strict=True):
             (given.y + own + at).store(total.get())
 

@@ -171,6 +171,11 @@ class Value:
     def store(self, value: Value) -> None:
         self.f.builder.store(value.raw, self._pointer(value.type), align=1)
 
+    def stream(self, value: Value) -> None:
+        """Store a whole aligned vector past the caches, so that its line need not be read first."""
+        store = self.f.builder.store(value.raw, self._pointer(value.type), align=value.type.nbytes)
+        store.set_metadata("nontemporal", self.f.module.add_metadata([I32.llvm(1)]))
+
     def fetch_and_add(self, amount: Value | int) -> Value:
         """Atomically, on a 64-bit integer. It publishes this thread's writes, and sees those published."""
         return Value(

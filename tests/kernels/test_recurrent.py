@@ -10,7 +10,7 @@ from oracle import gaussian
 from qbench_kernels.attention import ragged
 from qbench_kernels.attention.convolution import Convolution
 from qbench_kernels.attention.delta_rule import DeltaRule
-from qbench_kernels.codegen import parallel, tables
+from qbench_kernels.codegen import memory, parallel, tables
 
 GUARD = 64
 TURNS = (((1, 1), 2), ((19, 3), 5), ((1, 2), 1), ((1, 1), 3))  # the tokens of two sequences, and threads
@@ -20,7 +20,9 @@ def run(target, shape, states, counts, like, inputs, threads):
     """The result, which has the shape of `like`, and each sequence's new state."""
     y = np.pad(np.full(like.size, np.nan, np.float32), GUARD, constant_values=-7)
     old = np.pad([shape.to_stored(each).ravel() for each in states], ((0, 0), (GUARD, GUARD)))
-    before, new = old.copy(), np.full_like(old, -7)
+    before, new = old.copy(), [memory.zeros(each.nbytes).view(np.float32) for each in old]  # aligned
+    for each in new:
+        each.fill(-7)
     step = ragged.describe([(n, 0, old[s].ctypes.data, new[s].ctypes.data) for s, n in enumerate(counts)])
     operands = tables.absolute(
         y[GUARD:].ctypes.data, step.buffer_info()[0], 4 * GUARD, *(each.ctypes.data for each in inputs)
