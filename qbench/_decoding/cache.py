@@ -14,6 +14,7 @@ import numpy as np
 
 from qbench._decoding.pool import Page, Pool
 from qbench._graph.nodes import Cached
+from qbench._memory import available_memory
 from qbench_kernels.attention.pages import KEY_BLOCK, PAGE, Attention
 from qbench_kernels.codegen import memory
 from qbench_kernels.codegen.tables import in_lines
@@ -102,9 +103,7 @@ class Cache:
             nbytes += sum(-(-min(count, window or count) // PAGE) for count in counts) * pool.page_bytes
         if nbytes < _ASKING_BYTES:
             return
-        from qbench._measure import machine  # which is slow to import
-
-        if nbytes > (free := machine.available_memory()):
+        if nbytes > (free := available_memory()):
             raise MemoryError(
                 f"the KV cache for {len(counts)} x {max(counts):,} tokens takes {nbytes / 1e9:,.1f} GB, "
                 f"and {free / 1e9:,.1f} GB are free"

@@ -19,7 +19,7 @@ from qbench._errors import blaming
 from qbench._evaluate import scoring
 from qbench._evaluate.models import context_length, open_model
 from qbench._hub import gguf_behind, gguf_path
-from qbench._measure import machine
+from qbench._memory import available_memory
 from qbench.gguf import open_gguf
 
 _USUAL_CONTEXT = 512
@@ -127,7 +127,7 @@ class ModelComparison:
             return 1
         if self.base is None:
             return len(chunks)
-        room = min(_MOST_LOGITS_BYTES, int(_LOGITS_SHARE * machine.available_memory()))
+        room = min(_MOST_LOGITS_BYTES, int(_LOGITS_SHARE * available_memory()))
         return max(1, room // (4 * self.base.vocabulary * len(scoring.targets_in(chunks[0]))))
 
     def _make_room(self) -> None:
@@ -145,7 +145,7 @@ def _file_bytes(source: str) -> int | None:
 
 def _free_memory(device: str) -> int:
     target = torch.device(checked_device(device))
-    return torch.cuda.mem_get_info(target)[0] if target.type == "cuda" else machine.available_memory()
+    return torch.cuda.mem_get_info(target)[0] if target.type == "cuda" else available_memory()
 
 
 def _are_alike(ours: Sequence[str], theirs: Sequence[str], used: Sequence[int]) -> bool:

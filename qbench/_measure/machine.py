@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import psutil
 import threadpoolctl
 
+from qbench._memory import available_memory
 from qbench_kernels import host
 from qbench_kernels.codegen.threads import get_num_threads, set_num_threads
 from qbench_kernels.cpu.trust import trusted_isa
@@ -72,22 +73,6 @@ def cold_bytes() -> int:
     """How much data a loop must walk through for hardly any of it to stay in cache."""
     cache = last_level_cache_bytes()
     return max(128 << 20, 2 * cache, min(8 * cache, 1 << 30))
-
-
-def available_memory() -> int:
-    """Bytes that this process can still allocate: the machine's, or less in a container."""
-    limits = [psutil.virtual_memory().available]
-    group = Path("/sys/fs/cgroup")
-    with contextlib.suppress(OSError, ValueError, KeyError):  # "max" means no limit
-        usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-        limits.append(int((group / "memory.max").read_text()) - int(usage["anon"]))
-    with contextlib.suppress(OSError, ValueError):
-        limits.append(int((group / "memory" / "memory.limit_in_bytes").read_text()))
-    with contextlib.suppress(AttributeError):  # ulimit -v, where psutil knows it
-        process = psutil.Process()
-        if (address_space := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
-            limits.append(address_space - process.memory_info().vms)
-    return min(limits)
 
 
 def check_memory(needed: int) -> None:

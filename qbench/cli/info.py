@@ -12,6 +12,7 @@ def info() -> None:
     import qbench
     from qbench._backends.cpu.preferences import preferences
     from qbench._measure import machine
+    from qbench._memory import available_memory
     from qbench_kernels.cache import cache_dir
     from qbench_kernels.codegen import isa
     from qbench_kernels.cpu import configs
@@ -39,7 +40,7 @@ def info() -> None:
             for work in configs.Work
         },
         "Caches": ", ".join(caches) or "unknown",
-        "Memory": f"{found['memory_bytes'] / 1e9:.1f} GB, {machine.available_memory() / 1e9:.1f} GB free",
+        "Memory": f"{found['memory_bytes'] / 1e9:.1f} GB, {available_memory() / 1e9:.1f} GB free",
         "GPU": ", ".join(machine.gpus()) or "none",
         "System": found["system"],
         "BLAS": ", ".join(found["blas"]) or "unknown",

@@ -20,10 +20,11 @@ def roofline(
     """Measure the read bandwidth, and the int8 and float32 peaks."""
     import qbench
     from qbench._measure import machine
+    from qbench._memory import available_memory
     from qbench.bench.roofline import PeakMeter, Survey
 
     counts = options.parse_counts(threads, "--threads") if threads else [qbench.get_num_threads()]
-    if machine.cold_bytes() > machine.available_memory():
+    if machine.cold_bytes() > available_memory():
         raise ValueError(f"the bandwidth probe needs {machine.cold_bytes() / 1e9:.1f} GB of free memory")
     heading, rows, doubts = output.machine_line(counts), [], []
     with output.progress() as show:

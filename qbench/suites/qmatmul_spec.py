@@ -12,6 +12,7 @@ from typing import Any, Literal
 import numpy as np
 
 from qbench._measure import machine
+from qbench._memory import available_memory
 from qbench.bench.lineup import Kept
 from qbench.peers.interface import Layout, Weights
 from qbench.suites import workload
@@ -69,7 +70,7 @@ class MatmulSpec:
             raise ValueError(f"there is no ik_llama.cpp library at {self.ik_library}")
         for shape, name in self.matrices:
             check_columns(shape[1], name)
-            needed, free = self._memory(shape, name), machine.available_memory()
+            needed, free = self._memory(shape, name), available_memory()
             if needed > free:
                 raise ValueError(
                     f"{shape[0]}x{shape[1]} at batch {max(self.batches)} won't fit in memory: it needs "

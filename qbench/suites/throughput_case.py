@@ -13,6 +13,7 @@ import numpy as np
 
 from qbench._measure import comparison, machine
 from qbench._measure.comparison import Mismatch
+from qbench._memory import available_memory
 from qbench.bench.definition import Skip
 from qbench.bench.lineup import Kept, Variant
 from qbench.peers import worker
@@ -125,7 +126,7 @@ class Case:
 
 
 def _check_room(what: str, nbytes: float) -> None:
-    if nbytes > (free := machine.available_memory()):
+    if nbytes > (free := available_memory()):
         raise Unavailable(f"{what} takes {nbytes / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free")
 
 

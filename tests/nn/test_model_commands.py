@@ -4,7 +4,6 @@ import io
 import json
 import re
 import shutil
-import types
 import weakref
 
 import numpy as np
@@ -145,7 +144,7 @@ def test_the_base_runs_once_whether_or_not_all_fit(run, tmp_path, monkeypatch, f
         counts.append(len(alive))
         return model, tokenizer
 
-    monkeypatch.setattr(comparison, "machine", types.SimpleNamespace(available_memory=lambda: free))
+    monkeypatch.setattr(comparison, "available_memory", lambda: free)
     monkeypatch.setattr(comparison, "open_model", opened)
     monkeypatch.setattr(scoring, "predict", lambda *given: passes.append(1) or predict(*given))
     assert table_of(run, tmp_path, SEVERAL)[0] == expected

@@ -251,7 +251,7 @@ def test_mistakes_are_named(file, monkeypatch):
         model(IDS + 1)
     with pytest.raises(ValueError, match="the cache does not fit this model and batch"):
         model(IDS, cache=model(TEXT).cache)
-    monkeypatch.setattr("qbench._measure.machine.available_memory", lambda: 10**8)
+    monkeypatch.setattr("qbench._decoding.cache.available_memory", lambda: 10**8)
     with pytest.raises(
         MemoryError, match=r"the KV cache for 9000 x 8 tokens takes 0.3 GB, and 0.1 GB are free"
     ):

@@ -204,7 +204,7 @@ def test_little_memory_or_a_failure_leaves_the_defaults(monkeypatch):
 
     monkeypatch.setattr(probe.psutil, "cpu_times", refuse)
     assert RUN(trusted_isa()) == probe.Outcome({}, "it failed: no statistics")
-    monkeypatch.setattr(probe.machine, "available_memory", lambda: 200 << 20)
+    monkeypatch.setattr(probe, "available_memory", lambda: 200 << 20)
     assert RUN(trusted_isa()) == probe.Outcome({}, "there was too little memory")
 
 

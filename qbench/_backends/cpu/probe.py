@@ -15,6 +15,7 @@ import psutil
 
 from qbench._heap import without_collections
 from qbench._measure import machine, timing
+from qbench._memory import available_memory
 from qbench_kernels.codegen import memory
 from qbench_kernels.codegen.isa.base import Isa
 from qbench_kernels.codegen.threads import get_num_threads
@@ -57,7 +58,7 @@ class Outcome:
 def run(isa: Isa) -> Outcome:
     """In a thread of its own, whose OpenMP pool ends with it. One that stayed would hang a forked torch."""
     pool_bytes = min(_POOL_CACHES * machine.last_level_cache_bytes(), _MOST_BYTES)
-    if machine.available_memory() < pool_bytes + _SPARE_BYTES + _STACK_BYTES * get_num_threads():
+    if available_memory() < pool_bytes + _SPARE_BYTES + _STACK_BYTES * get_num_threads():
         return Outcome({}, "there was too little memory")
     try:
         # Emitting code makes many objects, and a full collection can take a tenth of the time that there is.

@@ -8,6 +8,7 @@ import itertools
 import numpy as np
 
 from qbench._measure import machine
+from qbench._memory import available_memory
 from qbench_kernels.codegen import memory
 from qbench_kernels.cpu.panels import Panels
 from qbench_kernels.cpu.plan import Config, Plan, Problem
@@ -32,7 +33,7 @@ class Trial:
     def __init__(self, problem: Problem, default: Config) -> None:
         self._default = default
         self._plans: dict[Config | None, Product] = {}
-        budget = min(machine.cold_bytes(), _MOST_BYTES, machine.available_memory() // 4)
+        budget = min(machine.cold_bytes(), _MOST_BYTES, available_memory() // 4)
         self.problem = problem = _bounded(problem, budget)
         random, scheme, lanes = np.random.default_rng(0), problem.layout.scheme, problem.isa.lanes
 
