@@ -61,17 +61,19 @@ def _arm_features() -> dict[str, bool]:
         getauxval.argtypes, getauxval.restype = [ctypes.c_ulong], ctypes.c_ulong
         return {name: bool(getauxval(each.entry) >> each.bit & 1) for name, each in _ARM_FEATURES.items()}
     if sys.platform == "darwin":
-        return {name: _sysctl(f"hw.optional.arm.{each.arm_name}") for name, each in _ARM_FEATURES.items()}
+        return {
+            name: bool(sysctl(f"hw.optional.arm.{each.arm_name}")) for name, each in _ARM_FEATURES.items()
+        }
     return {}
 
 
-def _sysctl(name: str) -> bool:
-    """False for a name that the system does not know."""
+def sysctl(name: str) -> int:
+    """One of macOS's numbers; zero for a name that the system does not know."""
     value, size = ctypes.c_int(0), ctypes.c_size_t(ctypes.sizeof(ctypes.c_int))
     ctypes.CDLL(None).sysctlbyname(
         name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0)
     )
-    return bool(value.value)
+    return value.value
 
 
 @functools.cache

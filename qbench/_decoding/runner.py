@@ -129,8 +129,8 @@ class Runner:
         with memory.ReservedArena(binding.arena_bytes) as arena:
             for table, _ in binding.segments:
                 program.driver(_pack_slots(table.address_for(throttle.threads), arena, *addresses))
-        if binding.extent.tokens == binding.extent.sequences:  # a prompt's steps can bear a shared core
-            throttle.record(time.perf_counter() - start, time.process_time() - cpu_start)
+        if binding.is_parallel:
+            throttle.record(id(binding), time.perf_counter() - start, time.process_time() - cpu_start)
 
 
 def _steps(feeds: Sequence[Feed], total: int) -> Iterator[list[tuple[int, Feed]]]:

@@ -9,12 +9,11 @@ import numpy as np
 
 from qbench._backends import cpu
 from qbench._backends.storage import Storage
-from qbench._graph import lowering
+from qbench._graph import lowering, throttle
 from qbench._graph.fusion import Operation
 from qbench._graph.lowering import Extent, Kind
 from qbench._graph.nodes import Constant, Foreign, Node, Scalar, Weight
 from qbench._graph.template import Lowering, Placed, Template
-from qbench._graph.throttle import Throttle
 from qbench_kernels.codegen import memory, parallel, tables, threads
 from qbench_kernels.codegen.tables import Address, TablePart
 from qbench_kernels.cpu.panels import Panels
@@ -32,7 +31,7 @@ class Binding:
     """Native code runs each table of `segments`, and then the caller any operator beside it."""
 
     def __init__(self, template: Template, lowered: Lowering, owner: object) -> None:
-        self.template, self.extent, self.throttle = template, lowered.extent, Throttle(lowered.threads)
+        self.template, self.extent, self.throttle = template, lowered.extent, throttle.shared(lowered.threads)
         body, work, scratch, self.offsets, self.nbytes = template.fill(lowered)
         self.arena_bytes = lowered.threads * scratch + self.offsets[-1]
         self.segments: list[tuple[TablePart, Foreign | None]] = []
@@ -43,6 +42,7 @@ class Binding:
                 table = TablePart(body, range(start, stop), count, scratch, (lowered.calls, owner))
                 self.segments.append((table, operator if stop == end else None))
             first = end
+        self.is_parallel = any(table.threads > 1 for table, _ in self.segments)
 
 
 def _cuts(work: np.ndarray, first: int, end: int, most: int) -> Iterator[int]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.metadata
-import os
 import platform
 import shutil
 import subprocess
@@ -18,7 +17,7 @@ import threadpoolctl
 
 from qbench._memory import available_memory
 from qbench_kernels import host
-from qbench_kernels.codegen.threads import get_num_threads, set_num_threads
+from qbench_kernels.codegen.threads import get_num_threads, set_num_threads, usable_cpus
 from qbench_kernels.cpu.trust import trusted_isa
 
 _PACKAGES = (
@@ -41,10 +40,6 @@ class Cache(NamedTuple):
     level: int
     size: int
     cpus: frozenset[int]  # that share it
-
-
-def usable_cpus() -> set[int]:
-    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
 
 @functools.cache

@@ -114,7 +114,7 @@ def run_table(f: Function, isa: Isa, *, slots: Value) -> None:
 
 def _launch(emit: Callable[[Function, Value], None], state: Value, header: Any, handles: Value) -> None:
     f, work, team = state.f, state.f.inner(emit, "state"), header.team.fields(threads.Team)
-    # OpenMP always gets the full count: a smaller team would end threads that the next one starts again.
+    # However few the items, OpenMP gets the table's count: a smaller team would end threads.
     with f.when(team.openmp.differs(0)):
         team.openmp.call(work, state, header.threads, 0)
     with f.when(team.openmp.equals(0)):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import importlib.util
-import math
 import operator
 import os
 import sys
@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from qbench_kernels import cores
 from qbench_kernels.codegen import windows_threads
 from qbench_kernels.locks import once
 
@@ -22,6 +23,7 @@ MAX_THREADS = 1024
 # Weights in a chunk: enough to hide Python's cost per call, and few enough to stay in cache.
 _CHUNK_WEIGHTS = 1 << 20
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
+_BIND_TO_PRIMARY = 2  # omp_proc_bind_primary: all threads share the first one's place
 
 _count = 0
 
@@ -29,7 +31,7 @@ _count = 0
 def get_num_threads() -> int:
     """The number of threads that qbench's CPU kernels use."""
     global _count
-    _count = _count or min(_default_count(), _limit())
+    _count = _count or min(_openmp_setting("OMP_NUM_THREADS") or cores.worth_using(usable_cpus()), _limit())
     return _count
 
 
@@ -58,19 +60,30 @@ def _openmp_setting(name: str) -> int:
     return 0
 
 
-def _default_count() -> int:
-    """OMP_NUM_THREADS, or else the physical cores that this process may use, as in torch."""
-    if asked := _openmp_setting("OMP_NUM_THREADS"):
-        return asked
-    import psutil
+def usable_cpus() -> set[int]:
+    """The logical CPUs on which this process's kernels may run."""
+    if not hasattr(os, "sched_getaffinity"):
+        return set(range(os.cpu_count() or 1))
+    return _cpus_of_places() or os.sched_getaffinity(0)
 
-    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
-    if hasattr(os, "sched_getaffinity"):
-        limits.append(len(os.sched_getaffinity(0)))
-    with contextlib.suppress(OSError, ValueError):  # a container's CPU quota; "max" means none
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        limits.append(math.ceil(int(quota) / int(period)))
-    return min(limits)
+
+def _cpus_of_places() -> set[int]:
+    """Under OMP_PROC_BIND or OMP_PLACES, OpenMP pins the thread that loads it, and alone knows the rest."""
+    if sys.platform != "linux" or not (openmp := _openmp()):
+        return set()
+    places, cpus = range(openmp.omp_get_num_places()), set[int]()
+    for place in places[:1] if openmp.omp_get_proc_bind() == _BIND_TO_PRIMARY else places:
+        ids = (ctypes.c_int * openmp.omp_get_place_num_procs(place))()
+        openmp.omp_get_place_proc_ids(place, ids)
+        cpus.update(ids)
+    return cpus
+
+
+def _unpin() -> None:
+    """A thread that OpenMP did not start inherits the pin of the one that did start it."""
+    if cpus := _cpus_of_places():
+        with contextlib.suppress(OSError):  # the process has lost those CPUs since
+            os.sched_setaffinity(0, cpus)
 
 
 def for_each_chunk(work: Callable[[slice], None], rows: int, cols: int, *, multiple: int = 1) -> None:
@@ -83,7 +96,7 @@ def for_each_chunk(work: Callable[[slice], None], rows: int, cols: int, *, multi
             work(chunk)
         return
     # A pool that lives for one call leaves nothing behind for a fork to break.
-    pool = ThreadPoolExecutor(workers)
+    pool = ThreadPoolExecutor(workers, initializer=_unpin)
     try:
         list(pool.map(work, chunks))
     finally:
@@ -109,8 +122,16 @@ def team() -> Team | windows_threads.Team:
     with contextlib.suppress(AttributeError):
         found.create, found.join = _address(process.pthread_create), _address(process.pthread_join)
         found.sleep = _address(process.usleep)
-    found.openmp = _find_openmp()
-    os.register_at_fork(after_in_child=lambda: setattr(found, "openmp", None))
+
+    def leave_openmp() -> None:
+        found.openmp = None
+        _unpin()
+
+    if _is_forked():
+        leave_openmp()
+    elif openmp := _openmp():
+        found.openmp = _address(openmp.GOMP_parallel)
+    os.register_at_fork(after_in_child=leave_openmp)
     return found
 
 
@@ -126,16 +147,16 @@ def _torch_libraries() -> list[Path]:
     return [package / "lib", package.with_name("torch.libs")]
 
 
-def _find_openmp() -> int | None:
-    """GOMP_parallel in the runtime that torch ships, or the system's."""
-    if _is_forked():
-        return None
+@functools.cache
+def _openmp() -> ctypes.CDLL | None:
+    """The runtime that torch ships, or the system's."""
     candidates: list[Path | str] = []
     for folder in _torch_libraries():
         candidates += sorted([*folder.glob("libgomp*"), *folder.glob("libomp*")])
     for candidate in [*candidates, "libgomp.so.1"]:
-        with contextlib.suppress(OSError, AttributeError):
-            return _address(ctypes.CDLL(str(candidate)).GOMP_parallel)
+        with contextlib.suppress(OSError):
+            if hasattr(library := ctypes.CDLL(str(candidate)), "GOMP_parallel"):
+                return library
     return None
 
 

@@ -94,10 +94,14 @@ def test_a_throttled_step_gives_the_same_bits(file, monkeypatch):
     model, used = load_gguf(file[0]), []
     wanted, binding = in_turns(model, [20, 1]), model.forward.captured[1].program.bind(2, 2, 2, 1)
     monkeypatch.setattr(binding.throttle, "record", lambda *_: used.append(binding.throttle.threads))
-    for binding.throttle.threads in (2, 1):
+    for count in (2, 1):
+        monkeypatch.setattr(binding.throttle, "threads", count)
         assert torch.equal(in_turns(model, [20, 1]), wanted)
     table = binding.segments[0][0]
-    assert used == [2, 1] and [Header.from_address(table.address_for(n)).threads for n in (2, 9)] == [2, 3]
+    assert used == [2, 2, 1, 1] and [Header.from_address(table.address_for(n)).threads for n in (2, 9)] == [
+        2,
+        3,
+    ]
 
 
 def test_labels_and_tuples(file, steps):

@@ -1,5 +1,7 @@
 """The throttle, on made-up times."""
 
+import itertools
+
 import pytest
 
 from qbench._graph.throttle import Throttle
@@ -10,7 +12,7 @@ def counts(throttle, seconds, cores, steps=2000):
     found = []
     for _ in range(steps):
         found.append(threads := throttle.threads)
-        throttle.record(seconds[threads], seconds[threads] * min(threads, cores))
+        throttle.record("step", seconds[threads], seconds[threads] * min(threads, cores))
     return found
 
 
@@ -27,3 +29,21 @@ def test_a_busy_machine_gets_fewer_threads_until_it_is_idle_again(threads, cores
 
 def test_fewer_threads_that_are_slower_are_only_tried():
     assert 0 < counts(Throttle(2), {2: 0.004, 1: 0.006}, 1.5).count(1) < 130
+
+
+def test_steps_of_many_kinds_are_each_held_against_their_own_time():
+    throttle, found = Throttle(8), []
+    for step in range(3000):
+        found.append(threads := throttle.threads)
+        seconds = (size := 1 + step % 7) * (0.002 if threads == 8 else 0.0015)
+        throttle.record(size, seconds, 5 * seconds)
+    assert found.count(5) > 2800
+    assert sum(a != b for a, b in itertools.pairwise(found)) < 30
+
+
+def test_fewer_threads_are_given_up_if_no_step_can_be_compared():
+    throttle, found = Throttle(4), []
+    for step in range(2000):
+        found.append(throttle.threads)
+        throttle.record(step, 0.01, 0.02)
+    assert found.count(4) > 1800

@@ -181,7 +181,7 @@ def test_a_rival_needs_a_steady_lead(rival, wins):
 def test_the_race_itself_runs_every_class_and_sees_busy_neighbours(monkeypatch):
     monkeypatch.setattr(probe, "_SECONDS", 600)
     monkeypatch.setattr(probe, "_MOST_BYTES", 4 << 20)
-    monkeypatch.setattr(probe, "_BUSY_SHARE", 0.02 / len(probe.machine.usable_cpus()))
+    monkeypatch.setattr(probe, "_BUSY_SHARE", 0.02 / len(probe.usable_cpus()))
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
         try:
             outcome = RUN(trusted_isa())

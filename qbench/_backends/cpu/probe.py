@@ -18,7 +18,7 @@ from qbench._measure import machine, timing
 from qbench._memory import available_memory
 from qbench_kernels.codegen import memory
 from qbench_kernels.codegen.isa.base import Isa
-from qbench_kernels.codegen.threads import get_num_threads
+from qbench_kernels.codegen.threads import get_num_threads, usable_cpus
 from qbench_kernels.cpu import configs
 from qbench_kernels.cpu.configs import Choice, Work
 from qbench_kernels.cpu.panels import layout_for
@@ -146,7 +146,7 @@ class _Neighbours:
     """Watches how much of this process's cores goes to others."""
 
     def __init__(self) -> None:
-        self._cpus = machine.usable_cpus()
+        self._cpus = usable_cpus()
         self._start, self._taken = time.perf_counter(), self._seconds_taken()
 
     def share(self) -> float:
