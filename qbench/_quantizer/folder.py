@@ -16,6 +16,7 @@ _SMALL_FILES = [
     "generation_config.json",
     "[0-9]*_*/config.json",
     "tokenizer*",
+    "sentence_bert_config.json",
     "vocab.json",
     "vocab.txt",
     "merges.txt",

@@ -9,12 +9,14 @@ from qbench._errors import import_for_models
 from qbench._families.tokens.pre_tokenizers import SPACE
 from qbench._families.tokens.vocabulary import fitting_name
 from qbench._quantizer.folder import ModelFolder
+from qbench._quantizer.source_tokenizer import source_tokenizer
 
 
 def tokenizer_metadata(folder: ModelFolder, size: int, pre_tokenizer: str | None) -> dict[str, Any]:
     """For a model with `size` rows of embeddings. It has the model's name too, which affects the tokens."""
     import_for_models("tokenizers")
     from qbench._families.tokens.conversion import metadata_from
+    from qbench._families.tokens.fidelity import with_pipeline
 
     config = folder.read_json("config.json")
     configs = [config, config.get("text_config") or {}, folder.read_json("generation_config.json")]
@@ -30,7 +32,10 @@ def tokenizer_metadata(folder: ModelFolder, size: int, pre_tokenizer: str | None
             folder.name, {each["content"]: each["rstrip"] for each in tokenizer["added_tokens"]}
         )
         found = metadata_from(tokenizer, settings, size, configs=configs, pre_tokenizer=pre_tokenizer)
-        return {"general.name": name} | found
+        metadata = {"general.name": name} | found
+        if (source := source_tokenizer(folder)) is None:
+            return metadata
+        return with_pipeline(metadata, source.backend_tokenizer, source.model_max_length)
     except ValueError as error:
         raise ValueError(f"the tokenizer in {folder.path}: {error}") from None
     except (LookupError, TypeError, AttributeError) as error:

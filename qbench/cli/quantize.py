@@ -81,6 +81,7 @@ def quantize(
     """Quantize a model into a GGUF file, and print each tensor's error."""
     import qbench
     from qbench._families.mixes import find_mix
+    from qbench._families.tokens.differences import llama_cpp_differences
     from qbench._hub import expanded, fetch_if_gguf
     from qbench._quantizer import pipeline, resuming
     from qbench._quantizer.budget import Budget, parse_size
@@ -118,7 +119,7 @@ def quantize(
     )
     metadata = pipeline.output_metadata(model, mix, imatrix)
     budget = None if most is None else Budget(most, steps, metadata, overrides, allow_requantize)
-    notes: list[str] = []
+    notes = list(map(printable, llama_cpp_differences(metadata)))
     with _unwinding_on_signals(), output.progress() as progress, contextlib.ExitStack() as stack:
 
         def show(line: str) -> None:

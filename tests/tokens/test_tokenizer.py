@@ -104,7 +104,6 @@ def test_a_chat_prompt_has_its_bos_once(load, start, adds, count):
 @pytest.mark.parametrize(
     ("vocabulary", "message"),
     [
-        (bpe("made-up"), "'made-up', which qbench lacks"),
         (bpe(None), "pre-tokenizer .* is missing"),
         (sentencepiece(scores=None), "scores are all the same"),
     ],
@@ -118,6 +117,7 @@ def test_what_may_give_other_ids_is_warned_of(load, vocabulary, message):
     ("changes", "message"),
     [
         ({"model": "rwkv"}, "'rwkv', and qbench knows"),
+        ({"pre": "made-up"}, "'made-up', which qbench lacks"),
         ({"merges": None}, "merges is missing"),
         ({"tokens": np.arange(3)}, "tokens must be a list of texts"),
         ({"tokens": ["a", "b", "a"]}, "'a' appears more than once"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 import re
 import warnings
 from collections.abc import Iterable
@@ -11,12 +12,12 @@ from typing import Any
 import numpy as np
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
+from qbench._families.tokens.pipeline import LONGEST_WORD, PIPELINE
 from qbench._families.tokens.pre_tokenizers import SPACE, PreTokenizer
 from qbench._families.tokens.special import TokenType
 from qbench._families.tokens.vocabulary import Vocabulary
 
-_MATCHED = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)  # in the text, before all else
-_LONGEST_WORD = 1000  # for WordPiece, whose time grows with the cube of a word's length
+MATCHED = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)  # in the text, before all else
 _WORDS_ALONE = (
     r"[\p{P}$+<=>^`|~\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff"
     r"\x{20000}-\x{2a6df}\x{2a700}-\x{2b81f}\x{2b920}-\x{2ceaf}\x{2f800}-\x{2fa1f}]"
@@ -25,15 +26,51 @@ _LITERAL = "\ufdd0\ufdef\ufdd0"  # of characters that Unicode sets aside for a p
 
 
 def build(vocabulary: Vocabulary) -> Any:
+    """As llama.cpp reads the file, apart from what its pipeline says."""
     kinds = {"llama": _sentencepiece, "gpt2": _bpe, "gemma4": _bpe, "bert": _wordpiece, "t5": _unigram}
-    tokenizer = kinds[vocabulary.model](vocabulary)
-    added = []
-    for at in vocabulary.of_types(*_MATCHED):
-        text, is_hidden = tokenizer.id_to_token(at), bool(vocabulary.types[at] != TokenType.USER_DEFINED)
-        added.append(AddedToken(text, normalized=False, special=is_hidden, **vocabulary.strips(text)))
-    tokenizer.add_tokens(added)
+    tokens, pipeline = spelled(vocabulary), vocabulary.pipeline
+    tokenizer = kinds[vocabulary.model](vocabulary, tokens)
     tokenizer.post_processor = _framing(vocabulary, tokenizer)
+    stages = dict(pipeline.stages)
+    if pipeline.frame != (vocabulary.first, vocabulary.last):
+        stages.pop("post_processor", None)
+    parsed = stages_from(stages)
+    for name in stages:
+        setattr(tokenizer, name, getattr(parsed, name))
+    tokenizer.add_tokens([AddedToken(tokens[at], **flags) for at, flags in _added(vocabulary).items()])
+    if "post_processor" in stages and max(tokenizer.encode("", "").ids, default=0) >= len(tokens):
+        raise ValueError(f"{PIPELINE} puts a token around each text that is not among the file's")
     return tokenizer
+
+
+def stages_from(stages: dict[str, Any]) -> Any:
+    """A tokenizer without tokens, which has these parts of a tokenizer.json."""
+    return Tokenizer.from_str(json.dumps(stages | {"model": {"type": "BPE", "vocab": {}, "merges": []}}))
+
+
+def spelled(vocabulary: Vocabulary) -> list[str]:
+    """The tokens as the library has them."""
+    tokens = list(vocabulary.tokens)
+    if vocabulary.model == "bert":  # GGUF marks the pieces that start a word, and the library the others
+        matched = set(vocabulary.of_types(*MATCHED))
+        tokens = [
+            text if at in matched else text[1:] if text[0] == SPACE and text[1:] else f"##{text}"
+            for at, text in enumerate(tokens)
+        ]
+    for at, text in vocabulary.pipeline.spellings.items():
+        tokens[at] = text
+    return tokens
+
+
+def _added(vocabulary: Vocabulary) -> dict[int, dict[str, bool]]:
+    """The flags of the tokens that are matched in a text, before all else."""
+    added = {
+        at: {"normalized": False, "special": bool(vocabulary.types[at] != TokenType.USER_DEFINED)}
+        | vocabulary.strips(vocabulary.tokens[at])
+        for at in vocabulary.of_types(*MATCHED)
+        if at not in vocabulary.pipeline.added
+    }
+    return {at: flags for at, flags in sorted((added | vocabulary.pipeline.added).items()) if flags}
 
 
 def normalizer_of(way: PreTokenizer) -> Any:
@@ -50,15 +87,17 @@ def cuts_of(way: PreTokenizer) -> list[Any]:
 
 
 def _numbered(tokens: list[str]) -> dict[str, int]:
-    return dict(zip(tokens, range(len(tokens)), strict=True))
+    if len(ids := dict(zip(tokens, range(len(tokens)), strict=True))) < len(tokens):
+        raise ValueError("two of its tokens are spelled alike")
+    return ids
 
 
-def _unknown(vocabulary: Vocabulary) -> str | None:
-    return vocabulary.tokens[vocabulary.roles["unk"]] if "unk" in vocabulary.roles else None
+def _unknown(vocabulary: Vocabulary, tokens: list[str]) -> str | None:
+    return tokens[vocabulary.roles["unk"]] if "unk" in vocabulary.roles else None
 
 
-def _bpe(vocabulary: Vocabulary) -> Any:
-    way, tokens, ids, merges = vocabulary.pre, vocabulary.tokens, _numbered(vocabulary.tokens), []
+def listed_merges(vocabulary: Vocabulary, tokens: list[str], ids: dict[str, int]) -> list[tuple[str, str]]:
+    merges = []
     for merge in dict.fromkeys(vocabulary.merges()):  # of a merge that repeats, the first counts
         cut = merge.find(" ", 1)
         try:  # the vocabulary's own strings, since copies would double the memory that merges take
@@ -67,12 +106,31 @@ def _bpe(vocabulary: Vocabulary) -> Any:
             continue
         if cut > 0 and left + right in ids:
             merges.append((left, right))
-    model = models.BPE(
-        ids,
-        merges,
+    return merges
+
+
+def _bpe_model(vocabulary: Vocabulary, tokens: list[str], **options: Any) -> Any:
+    ids, pipeline = _numbered(tokens), vocabulary.pipeline
+    if pipeline.merges is not None:
+        merges = list(
+            zip(*(map(tokens.__getitem__, side) for side in pipeline.merges.T.tolist()), strict=True)
+        )
+    elif vocabulary.model == "llama":
+        merges = _merges_by_score(tokens, vocabulary.numbers("scores", 0.0), ids)
+    else:
+        merges = listed_merges(vocabulary, tokens, ids)
+    given = {name: value for name, value in (options | pipeline.options).items() if value is not None}
+    return models.BPE(ids, merges, **given)
+
+
+def _bpe(vocabulary: Vocabulary, tokens: list[str]) -> Any:
+    way = vocabulary.pre
+    model = _bpe_model(
+        vocabulary,
+        tokens,
         ignore_merges=way.ignore_merges,
         byte_fallback=way.alphabet == "pieces",
-        unk_token=_unknown(vocabulary) if way.alphabet == "letters" else None,
+        unk_token=_unknown(vocabulary, tokens) if way.alphabet == "letters" else None,
     )
     tokenizer, scheme = Tokenizer(model), vocabulary.text("metaspace.prepend_scheme") or "never"
     if scheme not in ("never", "first"):
@@ -86,14 +144,13 @@ def _bpe(vocabulary: Vocabulary) -> Any:
     if way.alphabet == "pieces":
         tokenizer.decoder = _piece_decoder(vocabulary, adds_space)
     else:
-        tokenizer.decoder = _byte_decoder(vocabulary) if way.alphabet == "bytes" else decoders.Fuse()
+        tokenizer.decoder = _byte_decoder(vocabulary, tokens) if way.alphabet == "bytes" else decoders.Fuse()
     return tokenizer
 
 
-def _sentencepiece(vocabulary: Vocabulary) -> Any:
-    ids, adds_space = _numbered(vocabulary.tokens), vocabulary.flag("add_space_prefix", True)
-    merges = _merges_by_score(vocabulary.tokens, vocabulary.numbers("scores", 0.0), ids)
-    tokenizer = Tokenizer(models.BPE(ids, merges, byte_fallback=True, unk_token=_unknown(vocabulary)))
+def _sentencepiece(vocabulary: Vocabulary, tokens: list[str]) -> Any:
+    adds_space, unknown = vocabulary.flag("add_space_prefix", True), _unknown(vocabulary, tokens)
+    tokenizer = Tokenizer(_bpe_model(vocabulary, tokens, byte_fallback=True, unk_token=unknown))
     # A normalizer sees each stretch between special tokens, and so each gets its space.
     prefix = [normalizers.Prepend(SPACE)] * adds_space
     tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE)])
@@ -120,22 +177,16 @@ def _merges_by_score(tokens: list[str], scores: np.ndarray, ids: dict[str, int])
         warnings.warn(
             "the tokenizer's scores are all the same. qbench joins pieces in the order of their ids, as "
             "SentencePiece ranks them, and llama.cpp from left to right, so their tokens can differ",
-            stacklevel=5,
+            stacklevel=6,
         )
     return merges
 
 
-def _wordpiece(vocabulary: Vocabulary) -> Any:
-    # GGUF marks the pieces that start a word, and the library those that go on with one.
-    matched = set(vocabulary.of_types(*_MATCHED))
-    tokens = [
-        text if at in matched else text[1:] if text[0] == SPACE and text[1:] else f"##{text}"
-        for at, text in enumerate(vocabulary.tokens)
-    ]
-    if len(ids := _numbered(tokens)) < len(tokens) or "unk" not in vocabulary.roles:
-        raise ValueError("a WordPiece vocabulary needs an unknown token, and no two pieces alike")
-    unknown = tokens[vocabulary.roles["unk"]]
-    tokenizer = Tokenizer(models.WordPiece(ids, unk_token=unknown, max_input_chars_per_word=_LONGEST_WORD))
+def _wordpiece(vocabulary: Vocabulary, tokens: list[str]) -> Any:
+    if (unknown := _unknown(vocabulary, tokens)) is None:
+        raise ValueError("a WordPiece vocabulary needs an unknown token")
+    options = {"unk_token": unknown, "max_input_chars_per_word": LONGEST_WORD} | vocabulary.pipeline.options
+    tokenizer = Tokenizer(models.WordPiece(_numbered(tokens), **options))
     steps: list[Any] = [normalizers.Replace(Regex(r"[\p{Cc}\p{Cf}\p{Co}\ufffd&&\S]"), "")]
     lowercase = vocabulary.flag("normalizer.lowercase", True)
     if vocabulary.flag("normalizer.strip_accents", lowercase):
@@ -148,13 +199,14 @@ def _wordpiece(vocabulary: Vocabulary) -> Any:
     tokenizer.normalizer = normalizers.Sequence(steps)
     alone = pre_tokenizers.Split(Regex(_WORDS_ALONE), "isolated")
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), alone])
-    tokenizer.decoder = decoders.WordPiece()
+    tokenizer.decoder = decoders.WordPiece(tokenizer.model.continuing_subword_prefix)
     return tokenizer
 
 
-def _unigram(vocabulary: Vocabulary) -> Any:
-    pieces = list(zip(vocabulary.tokens, vocabulary.numbers("scores", 0.0).tolist(), strict=True))
-    tokenizer = Tokenizer(models.Unigram(pieces, vocabulary.roles.get("unk")))
+def _unigram(vocabulary: Vocabulary, tokens: list[str]) -> Any:
+    pieces = list(zip(tokens, vocabulary.numbers("scores", 0.0).tolist(), strict=True))
+    options = {"unk_id": vocabulary.roles.get("unk")} | vocabulary.pipeline.options
+    tokenizer = Tokenizer(models.Unigram(pieces, **options))
     steps: list[Any] = [normalizers.NFC()] * vocabulary.flag("normalizer.nfc", False)
     if table := vocabulary.data("precompiled_charsmap"):
         steps.append(normalizers.Precompiled(table))
@@ -182,10 +234,10 @@ def _piece_decoder(vocabulary: Vocabulary, adds_space: bool) -> Any:
     return decoders.Sequence([*steps, decoders.Fuse(), *[decoders.Replace(Regex(r"\A "), "")] * adds_space])
 
 
-def _byte_decoder(vocabulary: Vocabulary) -> Any:
+def _byte_decoder(vocabulary: Vocabulary, tokens: list[str]) -> Any:
     """An added token such as "café" is plain text, which ByteLevel sees only if a character is no byte's."""
     letters = set(pre_tokenizers.ByteLevel.alphabet())
-    added = (vocabulary.tokens[at] for at in vocabulary.of_types(*_MATCHED))
+    added = map(tokens.__getitem__, _added(vocabulary))
     steps: list[Any] = [decoders.ByteLevel()]
     if mistaken := [text for text in added if not text.isascii() and letters.issuperset(text)]:
         mark = decoders.Replace(Regex(_at_start_of(mistaken)), _LITERAL)

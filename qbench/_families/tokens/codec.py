@@ -10,7 +10,6 @@ from typing import Any
 
 from qbench._errors import import_for_models
 from qbench._families.tokens import chat
-from qbench._families.tokens.special import TokenType
 from qbench._families.tokens.vocabulary import Vocabulary
 
 _BROKEN = "\ufffd"  # what a decoder writes for bytes that are not a whole character
@@ -34,8 +33,9 @@ class Codec:
         templates = vocabulary.chat_template
         self._template = templates.get("default") if isinstance(templates, dict) else templates
         self._named = {name: self._tokenizer.id_to_token(at) for name, at in vocabulary.named_roles().items()}
-        self._bos = vocabulary.first
-        self.controls = {at: vocabulary.tokens[at] for at in vocabulary.of_types(TokenType.CONTROL)}
+        self._bos = vocabulary.first if self.encode("")[:1] == [vocabulary.first] else None
+        added = self._tokenizer.get_added_tokens_decoder()
+        self.controls = {at: each.content for at, each in added.items() if each.special}
 
     def encode(self, text: str) -> list[int]:
         """With a BOS and an EOS where the file asks for them."""

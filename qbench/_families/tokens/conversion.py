@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from qbench._families.tokens.pipeline import steps_of
 from qbench._families.tokens.pre_tokenizers import SPACE
 from qbench._families.tokens.recognition import pre_tokenizer_name
 from qbench._families.tokens.special import ALL_ENDS, END_TEXTS, PREFIX, ROLES, TokenType
@@ -74,7 +75,7 @@ def padding_token(index: int) -> tuple[str, TokenType]:
 def frame(post_processor: dict[str, Any] | None) -> dict[str, int]:
     """By role, the tokens that go before and after a text."""
     found: dict[str, int] = {}
-    for step in _steps(post_processor):
+    for step in steps_of(post_processor):
         if "cls" in step:  # BERT's and RoBERTa's
             found |= {"bos": step["cls"][1], "eos": step["sep"][1]}
         for role, part in zip(
@@ -83,14 +84,6 @@ def frame(post_processor: dict[str, Any] | None) -> dict[str, int]:
             if "SpecialToken" in part:
                 found[role] = step["special_tokens"][part["SpecialToken"]["id"]]["ids"][0]
     return found
-
-
-def _steps(stage: dict[str, Any] | None) -> list[dict[str, Any]]:
-    """The parts of a normalizer, a pre-tokenizer or a post-processor."""
-    if stage and stage["type"] == "Sequence":
-        inner = stage.get("pretokenizers") or stage.get("normalizers") or stage.get("processors") or []
-        return [step for part in inner for step in _steps(part)]
-    return [stage] if stage else []
 
 
 def _kind(tokenizer: dict[str, Any], configs: list[Mapping[str, Any]]) -> str:
@@ -194,12 +187,12 @@ def _adds_space(tokenizer: dict[str, Any], settings: Mapping[str, Any]) -> bool:
         step.get("prepend") == SPACE
         or (step["type"] == "Metaspace" and step.get("prepend_scheme") != "never")
         for stage in ("normalizer", "pre_tokenizer")
-        for step in _steps(tokenizer.get(stage))
+        for step in steps_of(tokenizer.get(stage))
     )
 
 
 def _wordpiece(tokenizer: dict[str, Any], tokens: list[str], types: np.ndarray) -> dict[str, Any]:
-    steps = {step["type"]: step for step in _steps(tokenizer.get("normalizer"))}
+    steps = {step["type"]: step for step in steps_of(tokenizer.get("normalizer"))}
     bert, inner = steps.get("BertNormalizer", {}), tokenizer["model"].get("continuing_subword_prefix", "##")
     strips_accents = bert.get("lowercase") if bert.get("strip_accents") is None else bert["strip_accents"]
     framed = frame(tokenizer.get("post_processor"))
@@ -220,7 +213,7 @@ def _wordpiece(tokenizer: dict[str, Any], tokens: list[str], types: np.ndarray) 
 
 
 def _unigram(tokenizer: dict[str, Any], size: int) -> dict[str, Any]:
-    steps = [step for stage in ("normalizer", "pre_tokenizer") for step in _steps(tokenizer.get(stage))]
+    steps = [step for stage in ("normalizer", "pre_tokenizer") for step in steps_of(tokenizer.get(stage))]
     tables = [
         base64.b64decode(step["precompiled_charsmap"]) for step in steps if step["type"] == "Precompiled"
     ]

@@ -5,13 +5,12 @@ One way has many spellings in tokenizer.json, so it is known by how it cuts a te
 
 from __future__ import annotations
 
-import json
 import random
 from typing import Any
 
-from tokenizers import Tokenizer, pre_tokenizers
+from tokenizers import pre_tokenizers
 
-from qbench._families.tokens.backend import cuts_of, normalizer_of
+from qbench._families.tokens.backend import cuts_of, normalizer_of, stages_from
 from qbench._families.tokens.pre_tokenizers import PRE_TOKENIZERS
 
 # Other scripts' letters have no case or stand alone, since llama.cpp sees case only in ASCII.
@@ -26,7 +25,7 @@ _PROBE = "".join(random.Random(0).choices(_PARTS, k=4000))
 def pre_tokenizer_name(tokenizer: dict[str, Any]) -> str:
     stages = {key: tokenizer.get(key) for key in ("normalizer", "pre_tokenizer")}
     try:
-        own = Tokenizer.from_str(json.dumps(stages | {"model": {"type": "BPE", "vocab": {}, "merges": []}}))
+        own = stages_from(stages)
     except Exception as error:  # the library raises Exception itself
         raise ValueError(f"its pre-tokenizer is malformed: {error}") from None
     wanted = own.pre_tokenizer and _words(own.normalizer, own.pre_tokenizer)

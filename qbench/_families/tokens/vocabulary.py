@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from qbench._families.tokens.pipeline import Pipeline
 from qbench._families.tokens.pre_tokenizers import ALWAYS_BOS, PRE_TOKENIZERS, PreTokenizer
 from qbench._families.tokens.special import PREFIX, SpecialTokens, TokenType
 
@@ -27,17 +28,20 @@ def fitting_name(name: str, added: Mapping[str, bool]) -> str:
 
 
 class Vocabulary:
-    def __init__(self, metadata: Mapping[str, Any]) -> None:
+    def __init__(self, metadata: Mapping[str, Any], *, pipeline: Pipeline | None = None) -> None:
+        """`pipeline` takes the place of the file's."""
         self._metadata = metadata
         self.model = self.text("model")
         if self.model not in _MODELS:
             raise ValueError(f"{PREFIX}model is {self.model!r:.40}, and qbench knows {', '.join(_MODELS)}")
         self.tokens = _usable(self.texts("tokens"))
+        self.pipeline = pipeline or Pipeline.read(metadata, len(self.tokens))
         self.types = self.numbers("token_type", TokenType.NORMAL).astype(np.int64)
         special = SpecialTokens(metadata, len(self.tokens))
         self.types[list(special.types)] = list(special.types.values())
         self.roles = special.roles
         self._pre_name = "gemma4" if self.model == "gemma4" else self.text("pre")
+        self.has_known_pre_tokenizer = self.model != "gpt2" or self._pre_name in PRE_TOKENIZERS
         self.pre = self._pre_tokenizer() if self.model in ("gpt2", "gemma4") else PreTokenizer(())
         self.first, self.last = self._frame(special.defaults | special.roles)
         self.chat_template = self._chat_template()
@@ -84,6 +88,12 @@ class Vocabulary:
         roles |= self.roles | ({"cls": self.roles["bos"]} if self.model == "bert" else {})
         return {f"{role}_token": at for role, at in roles.items()}
 
+    def max_length(self) -> int | None:
+        """The tokens that a text is truncated to."""
+        context = self._metadata.get(f"{self._metadata.get('general.architecture')}.context_length")
+        is_stated = isinstance(context, int | np.integer) and context > 0
+        return self.pipeline.max_length or (int(context) if is_stated else None)
+
     def strips(self, token: str) -> dict[str, bool]:
         """Whether a special token takes the blanks beside it. llama.cpp tells by the model's names."""
         name, architecture = (str(self._metadata.get(f"general.{key}")) for key in ("name", "architecture"))
@@ -107,10 +117,14 @@ class Vocabulary:
         return named if named.keys() - {"default"} else named.get("default")
 
     def _pre_tokenizer(self) -> PreTokenizer:
-        if self._pre_name not in PRE_TOKENIZERS:
-            cause = f"is {self._pre_name!r:.40}, which qbench lacks" if self._pre_name else "is missing"
+        if not self.has_known_pre_tokenizer and "pre_tokenizer" not in self.pipeline.stages:
+            if self._pre_name:
+                raise ValueError(
+                    f"its pre-tokenizer ({PREFIX}pre) is {self._pre_name!r:.40}, which qbench lacks. "
+                    "Convert the model's checkpoint with qbench quantize, which keeps its own"
+                )
             warnings.warn(
-                f"the pre-tokenizer ({PREFIX}pre) {cause}. Text is cut into words as by llama.cpp's "
+                f"the pre-tokenizer ({PREFIX}pre) is missing. Text is cut into words as by llama.cpp's "
                 "'default', so its tokens may not be those that the model was trained on",
                 stacklevel=4,
             )

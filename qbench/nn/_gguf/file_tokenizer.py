@@ -26,6 +26,7 @@ class TokenizersBackend(_Backend):  # type: ignore[misc, valid-type]
         _Backend.__init__(
             self,
             chat_template=vocabulary.chat_template,
+            model_max_length=vocabulary.max_length(),
             clean_up_tokenization_spaces=False,
             padding_side="right" if is_encoder else "left",  # as generation needs
             model_input_names=[

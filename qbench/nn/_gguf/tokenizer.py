@@ -11,14 +11,18 @@ import numpy as np
 from gguf import TokenType
 
 from qbench._errors import import_for_models
+from qbench._families.tokens.pipeline import PIPELINE
 from qbench._families.tokens.special import PREFIX, ROLES
-from qbench._families.tokens.vocabulary import Vocabulary
+from qbench._families.tokens.vocabulary import Vocabulary, fitting_name
 from qbench._hub import gguf_path
 from qbench.gguf import open_gguf
 
 
 def load_tokenizer(path: str | os.PathLike[str]) -> Any:
-    """A transformers tokenizer that gives llama.cpp's ids for a GGUF file, by path or by Hub name."""
+    """A transformers tokenizer for a GGUF file, by path or by Hub name.
+
+    It gives the checkpoint's ids if qbench converted the file, and else llama.cpp's.
+    """
     path = gguf_path(path)
     with open_gguf(path) as file:
         metadata = file.metadata
@@ -48,10 +52,23 @@ def tokenizer_from(metadata: dict[str, Any], path: Path) -> Any:
 
 def metadata_of(tokenizer: Any, size: int) -> dict[str, Any]:
     """The `tokenizer.*` keys for a model with `size` rows of embeddings."""
+    from qbench._families.tokens import fidelity
+
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise TypeError(f"tokenizer must be a fast transformers tokenizer, not {type(tokenizer).__name__}")
+    backend, length = tokenizer.backend_tokenizer, tokenizer.model_max_length
     if not hasattr(tokenizer, "_origin"):
-        return _converted(tokenizer, size)
+        return fidelity.with_pipeline(_converted(tokenizer, size), backend, length)
+    metadata = _changed(tokenizer, size)
+    # llama.cpp knows Phi-3's blanks by the model's name, which the caller writes.
+    name = fitting_name("", {each.content: each.rstrip for each in tokenizer.added_tokens_decoder.values()})
+    if PIPELINE not in metadata and fidelity.is_described_by(metadata | {"general.name": name}, backend):
+        return metadata
+    return fidelity.with_pipeline(metadata, backend, length)
+
+
+def _changed(tokenizer: Any, size: int) -> dict[str, Any]:
+    """The keys of the file that it came from, with what a user has changed since."""
     stored, settings, added = tokenizer._origin
     now = _settings(tokenizer)
     metadata = stored | {key: now.get(key) for key in settings | now if now.get(key) != settings.get(key)}
