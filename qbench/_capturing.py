@@ -12,8 +12,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+from qbench._families.adapters import read_adapter
+from qbench._families.adapters.factors import step_weights
 from qbench._families.weights import FileWeights
 from qbench._graph import stored
+from qbench._graph.program import Weights
 from qbench._graph.step import StepGraph
 from qbench_kernels.codegen.threads import get_num_threads
 
@@ -25,7 +28,7 @@ with os.fdopen(os.dup(1), "wb") as answer:
     os.dup2(2, 1)
     try:
         from qbench.nn._gguf.capture import capture_file
-        result = capture_file(*sys.argv[1:])
+        result = capture_file(*sys.argv[1:], pickle.load(sys.stdin.buffer))
     except MemoryError as error:
         result = MemoryError(str(error))
     except (ValueError, ModuleNotFoundError) as error:
@@ -35,24 +38,37 @@ os._exit(0)
 """
 
 
-def graph_of(path: Path, weights: FileWeights, precision: str) -> StepGraph:
+def load_graph(
+    path: Path, weights: FileWeights, precision: str, adapter: str | os.PathLike[str] | None = None
+) -> tuple[StepGraph, Weights]:
+    """With all that it names, from the file and the adapter."""
+    changes = read_adapter(adapter, weights)
+    graph = _graph_of(path, weights, precision, {name: changes[name].rank for name in sorted(changes)})
+    own = step_weights(changes, precision)
+    return graph, {
+        name: own[name] if name in own else weights.named(name, dtype)
+        for name, dtype in graph.weights.items()
+    }
+
+
+def _graph_of(path: Path, weights: FileWeights, precision: str, ranks: dict[str, int]) -> StepGraph:
     def capture() -> StepGraph:
-        identity, graph = _capture_apart(path, precision)
+        identity, graph = _capture_apart(path, precision, ranks)
         if identity != weights.identity:
             raise ValueError("it changed while it was being read")
         return graph
 
-    return stored.graph_for((weights.identity, precision), capture)
+    return stored.graph_for((weights.identity, precision, ranks), capture)
 
 
-def _capture_apart(path: Path, precision: str) -> tuple[str, StepGraph]:
+def _capture_apart(path: Path, precision: str, ranks: dict[str, int]) -> tuple[str, StepGraph]:
     settings = {
         "PYTHONPATH": os.pathsep.join(each or "." for each in sys.path),
         "OMP_NUM_THREADS": str(get_num_threads()),
     }
     done = subprocess.run(
         [sys.executable, "-P", "-c", _CHILD, path, precision],
-        stdin=subprocess.DEVNULL,
+        input=pickle.dumps(ranks),
         capture_output=True,
         env=os.environ | settings,
     )

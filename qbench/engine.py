@@ -7,7 +7,7 @@ import os
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from qbench._capturing import graph_of
+from qbench._capturing import load_graph
 from qbench._checks import check_precision
 from qbench._decoding import options
 from qbench._decoding.answer import Answer, Completion, Rules
@@ -33,11 +33,17 @@ class Engine:
     """A language model on the CPU, from a GGUF file or a Hub name such as `org/repo:Q4_K_M`.
 
     `context` limits the tokens of a prompt and its answer together, and is the model's own by default.
+    `adapter` is a PEFT folder or a llama.cpp LoRA file.
     Threads may share an engine, and a forked child may go on using it.
     """
 
     def __init__(
-        self, model: str | os.PathLike[str], *, context: int | None = None, precision: str = "int8"
+        self,
+        model: str | os.PathLike[str],
+        *,
+        context: int | None = None,
+        precision: str = "int8",
+        adapter: str | os.PathLike[str] | None = None,
     ) -> None:
         check_precision(precision)
         context = None if context is None else options.count("context", context, 1)
@@ -47,13 +53,11 @@ class Engine:
             if weights.family.is_embedder:
                 raise ValueError("it is an embedding model, which predicts no tokens")
             special = SpecialTokens(file.metadata, weights.config["vocab_size"])
-            graph = graph_of(path, weights, precision)
+            graph, named = load_graph(path, weights, precision, adapter)
             self._codec, self._no_text = _codec_of(file.metadata)
             if context and context > graph.context:
                 raise ValueError(f"a context of {context:,} is past the model's own, {graph.context:,}")
-            self._runner = Runner(
-                graph, {name: weights.named(name, kind) for name, kind in graph.weights.items()}
-            )
+            self._runner = Runner(graph, named)
         self._context, self._prefixes = context or graph.context, Prefixes(self._runner.cache)
         self._ends, self._banned = frozenset(special.ends), weights.banned_tokens()
 

@@ -51,9 +51,9 @@ def steps(monkeypatch):
 def capture_in_this_process(monkeypatch):
     """A process for each capture would import torch each time. Tests that are about that undo this."""
 
-    def capture(path, precision):
+    def capture(*given):
         from qbench.nn._gguf import capture
 
-        return pickle.loads(pickle.dumps(capture.capture_file(path, precision)))
+        return pickle.loads(pickle.dumps(capture.capture_file(*given)))
 
     monkeypatch.setattr("qbench._capturing._capture_apart", capture)

@@ -1,9 +1,11 @@
 """Running a file in llama.cpp, by token ids."""
 
+import ctypes
+
 import numpy as np
 
 
-def run_in_llama_cpp(path, ids, prompt, *, pooled=False):
+def run_in_llama_cpp(path, ids, prompt, *, pooled=False, adapter=None):
     """The logits of a prompt of so many tokens, and then of each further one. Or the pooled embedding."""
     import llama_cpp as api
     from llama_cpp._logger import set_verbose
@@ -21,6 +23,9 @@ def run_in_llama_cpp(path, ids, prompt, *, pooled=False):
         api.llama_batch_init(len(ids), 0, 1),
         [],
     )
+    if adapter:
+        assert (lora := api.llama_adapter_lora_init(model, bytes(adapter))), f"llama.cpp refuses {adapter}"
+        assert not api.llama_set_adapters_lora(context, (type(lora) * 1)(lora), 1, (ctypes.c_float * 1)(1))
     for places in [range(len(ids))] if pooled else [range(prompt), *([n] for n in range(prompt, len(ids)))]:
         batch.n_tokens = len(places)
         for n, place in enumerate(places):

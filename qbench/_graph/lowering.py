@@ -24,8 +24,8 @@ from qbench_kernels.codegen.tables import ABSOLUTE, Address, Call, Task, absolut
 from qbench_kernels.cpu import operands as unpacking
 from qbench_kernels.cpu import row_major
 from qbench_kernels.cpu.panels import Geometry, Panels
+from qbench_kernels.graph import low_rank, sizes
 from qbench_kernels.graph import rows as row_kernels
-from qbench_kernels.graph import sizes
 from qbench_kernels.graph.dense import Matmul
 from qbench_kernels.graph.fused import Loop
 from qbench_kernels.graph.sizes import Size
@@ -113,6 +113,8 @@ def _dispatch(operation: Operation, panels_of: Callable[[Weight], Panels]) -> tu
             return _row_major, (views[1].node.dtype, *views[1].shape, node.numel), ()
         case nodes.RowMajorExperts():
             return _row_major_experts, (views[1].node.dtype, views[1].shape, node.shape[1], node.numel), ()
+        case nodes.LowRank():
+            return _low_rank, (views[1].node.dtype, *views[1].shape, node.shape[-1], node.numel), ()
         case nodes.PackedRows():
             panels = panels_of(node.weight)
             return _packed_rows, (panels.geometry, views[0].node.dtype, node.numel), [panels.address]
@@ -183,6 +185,14 @@ def _row_major_experts(
     yield Piece(
         row_major.experts_task(on.isa, dtype, shape, pairs, k, operands), 4 * pairs * shape[1] * shape[2]
     )
+
+
+def _low_rank(
+    on: Target, dtype: str, rank: int, cols: int, rows: int, numel: Size, *operands: Address
+) -> Lowered:
+    tokens = sizes.at(numel, on.rows) // rows
+    task = low_rank.task(on.isa, dtype, (rows, cols, rank, tokens), on.threads, operands)
+    yield Piece(task, 4 * rank * (rows + cols) * tokens)
 
 
 def _by_rows(on: Target, call: Call, numel: Size, cols: int, work_per_element: int = 1) -> Piece:

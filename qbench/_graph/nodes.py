@@ -144,6 +144,11 @@ class RowMajorExperts(Operator):
 
 
 @dataclass(eq=False, repr=False)
+class LowRank(Operator):
+    """Its operands are (tokens, columns), factors of (rank, columns) and (rank, rows), and (rank,) scales."""
+
+
+@dataclass(eq=False, repr=False)
 class PackedRows(Operator):
     """The rows that its operand names."""
 

@@ -130,6 +130,10 @@ def share_hooks(source: nn.Module, target: nn.Module) -> None:
         setattr(target, hooks, getattr(source, hooks))
 
 
+def children(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     """The module's own table, where an absent bias is None."""
     return module._parameters

@@ -7,6 +7,7 @@ from qbench._errors import import_for_models
 from qbench.nn import _peft as _peft  # which watches for PEFT's wrappers
 from qbench.nn._convert import quantize_module
 from qbench.nn._gguf.export import export_gguf
+from qbench.nn._gguf.export_adapter import export_adapter
 from qbench.nn._gguf.load import load_gguf
 from qbench.nn._gguf.load_into import load_into
 from qbench.nn._gguf.tokenizer import load_tokenizer
@@ -27,6 +28,7 @@ __all__ = [
     "QEmbedding",
     "QLinear",
     "QbenchConfig",
+    "export_adapter",
     "export_gguf",
     "load_gguf",
     "load_into",

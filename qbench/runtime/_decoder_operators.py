@@ -12,6 +12,7 @@ from qbench._graph.guards import UnsupportedError
 from qbench._graph.nodes import View, Weight
 from qbench._torch.products import float_experts
 from qbench.runtime import _operators, _reductions, _views
+from qbench.runtime._proxies import TracedTensor
 
 
 def _is_fixed(view: View) -> bool:
@@ -26,6 +27,17 @@ def _linear(input: View, weight: View, bias: View | None = None) -> View:
         (*input.shape[:-1], weight.shape[0]), (input.contiguous, weight.dense)
     ).view()
     return result if bias is None else result + bias
+
+
+def low_rank(x: Any, a: Any, b: Any, scales: Any) -> Any:
+    """An adapter's change to a linear layer's result, which is one operator where it is traced."""
+    if isinstance(a, TracedTensor):
+        return a.tracer.create_proxy("call_function", low_rank, (x, a, b, scales), {})
+    return (x @ a.float().T * scales) @ b.float()
+
+
+def _low_rank(x: View, a: View, b: View, scales: View) -> View:
+    return nodes.LowRank((*x.shape[:-1], b.shape[1]), (x.contiguous, a, b, scales)).view()
 
 
 def _float_experts(x: View, weight: View, ids: View) -> View:
@@ -90,6 +102,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "linear": _linear,
     _reductions.WIDENED_LINEAR: _linear,
     f"{float_experts.__module__}.{float_experts.__name__}": _float_experts,
+    f"{__name__}.{low_rank.__name__}": _low_rank,
     "embedding": _embedding,
     "qbench::embedding": _packed_embedding,
     "qbench::experts": _experts,

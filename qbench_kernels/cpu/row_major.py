@@ -14,7 +14,7 @@ from qbench_kernels.codegen.tables import Address, Call, Frame, Task, absolute
 from qbench_kernels.codegen.vector import F32, I64, Function, Value, Variable
 from qbench_kernels.cpu.loops import ceil_div
 
-_TILE_ROWS = 4
+TILE_ROWS = 4
 _TOKEN_BLOCK_BYTES = 256 << 10  # of x, which stays in L2 while an item's rows go by
 _ITEM_ROWS, _ITEM_PRODUCTS = 128, 1 << 19  # an item has at least one of these
 
@@ -29,15 +29,19 @@ def task(
 ) -> Task:
     """`shape` is rows, columns and tokens. The operands are y, x and the weights, all contiguous."""
     rows, cols, tokens = shape
-    most = 6 if isa.registers > 16 else 2
-    tile = next(count for count in (1, 2, 4, most) if count >= min(tokens, most))
+    tile = tile_size(isa, tokens)
     block = max(1, _TOKEN_BLOCK_BYTES // (4 * cols * tile)) * tile
     row_items = -(-rows // (max(_ITEM_ROWS, _ITEM_PRODUCTS // (cols * tokens)) * threads)) * threads
-    chunk = -(-rows // (row_items * _TILE_ROWS)) * _TILE_ROWS
+    chunk = -(-rows // (row_items * TILE_ROWS)) * TILE_ROWS
     call = Call(
         native.address(_multiply, isa, dtype, tile), [*operands, *absolute(*shape, chunk, block)], owner=owner
     )
     return Task([call], -(-rows // chunk) * -(-tokens // block))
+
+
+def tile_size(isa: Isa, tokens: int) -> int:
+    most = 6 if isa.registers > 16 else 2
+    return next(count for count in (1, 2, 4, most) if count >= min(tokens, most))
 
 
 def experts_task(
@@ -45,7 +49,7 @@ def experts_task(
 ) -> Task:
     """`shape` is experts, rows and columns. The operands are y, x, the weights, and k ids for each token."""
     experts, rows, cols = shape
-    chunk = max(1, _TOKEN_BLOCK_BYTES // (4 * cols * _TILE_ROWS)) * _TILE_ROWS
+    chunk = max(1, _TOKEN_BLOCK_BYTES // (4 * cols * TILE_ROWS)) * TILE_ROWS
     call = Call(
         native.address(_multiply_experts, isa, dtype), [*operands, *absolute(rows, cols, chunk, pairs, k)]
     )
@@ -58,11 +62,13 @@ def _multiply(f: Function, isa: Isa, dtype: str, tile_tokens: int, *, item: Valu
     row_items = ceil_div(given.rows, given.chunk)
     with (
         f.range(frame.stop, start=frame.start) as unit,
-        _part(unit % row_items * given.chunk, given.chunk // _TILE_ROWS, given.rows, 1) as first_row,
+        _part(unit % row_items * given.chunk, given.chunk // TILE_ROWS, given.rows, 1) as first_row,
         _part(unit // row_items * given.block, given.block, given.tokens, tile_tokens) as token,
     ):
         places = (given.y + token * given.rows * 4, given.x + token * given.cols * 4, given.weights)
-        _tile(isa, dtype, given, first_row, *places, (given.tokens - token).min(tile_tokens), tile_tokens)
+        multiply_tile(
+            isa, dtype, given, first_row, *places, (given.tokens - token).min(tile_tokens), tile_tokens
+        )
 
 
 def _multiply_experts(f: Function, isa: Isa, dtype: str, *, item: Value) -> None:
@@ -74,14 +80,14 @@ def _multiply_experts(f: Function, isa: Isa, dtype: str, *, item: Value) -> None
         f.range(frame.stop, start=frame.start) as unit,
         f.range(given.pairs) as pair,
         f.when((given.ids + pair * 4).load(F32).to(I64).equals(unit // row_items)),
-        _part(unit % row_items * given.chunk, given.chunk // _TILE_ROWS, given.rows, 1) as first_row,
+        _part(unit % row_items * given.chunk, given.chunk // TILE_ROWS, given.rows, 1) as first_row,
     ):
         weights = given.weights + unit // row_items * given.rows * given.cols * floats.SIZES[dtype]
         places = (given.y + pair * given.rows * 4, given.x + pair // given.k * given.cols * 4, weights)
-        _tile(isa, dtype, given, first_row, *places, pair.like(1), 1)
+        multiply_tile(isa, dtype, given, first_row, *places, pair.like(1), 1)
 
 
-def _tile(
+def multiply_tile(
     isa: Isa,
     dtype: str,
     given: Any,
@@ -94,8 +100,8 @@ def _tile(
 ) -> None:
     """A tile's rows lie a quarter of the chunk apart, so that they are read as four long streams."""
     f, size, whole = y.f, floats.SIZES[dtype], given.cols - given.cols % isa.lanes
-    cells = list(itertools.product(range(tile_tokens), range(_TILE_ROWS)))
-    rows = [first_row + given.chunk // _TILE_ROWS * r for r in range(_TILE_ROWS)]
+    cells = list(itertools.product(range(tile_tokens), range(TILE_ROWS)))
+    rows = [first_row + given.chunk // TILE_ROWS * r for r in range(TILE_ROWS)]
     # Past the last row or token, a tile repeats it.
     w = [(matrix + row.min(given.rows - 1) * given.cols * size).opaque() for row in rows]
     x = [(xs + (count - 1).min(t) * given.cols * 4).opaque() for t in range(tile_tokens)]
@@ -111,12 +117,12 @@ def _tile(
         totals[t].add(sums[t, r].get())
     spilled = f.stack(4 * len(cells))
     for t, lanes in enumerate(totals):
-        (spilled + 4 * _TILE_ROWS * t).store(lanes.result())
+        (spilled + 4 * TILE_ROWS * t).store(lanes.result())
     with f.range(count) as offset:
         for r, row in enumerate(rows):
             with f.when(row < given.rows):
                 rest = _dot(isa, dtype, w[r], x[0] + offset * given.cols * 4, whole, given.cols)
-                total = (spilled + (offset * _TILE_ROWS + r) * 4).load(F32) + rest
+                total = (spilled + (offset * TILE_ROWS + r) * 4).load(F32) + rest
                 (y + (offset * given.rows + row) * 4).store(total)
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import numpy as np
 import torch
 
@@ -9,17 +11,23 @@ from qbench._families.weights import FileWeights
 from qbench._graph.step import StepGraph
 from qbench.gguf import open_gguf
 from qbench.nn._gguf.load import Builder
+from qbench.nn._native.adapter import room_for
 from qbench.nn._native.step import capture
 
 
-def capture_file(path: str, precision: str) -> tuple[str, StepGraph]:
-    """With the file's `identity`. An engine finds weights by name alone, so the names are checked."""
+def capture_file(path: str, precision: str, ranks: Mapping[str, int]) -> tuple[str, StepGraph]:
+    """With the file's `identity`. An engine finds weights by name alone, so the names are checked.
+
+    `ranks` has the modules that an adapter changes.
+    """
     with open_gguf(path) as file:
         weights = FileWeights.of(file)
-        graph, own, _ = capture(
-            Builder(weights, precision, torch.device("cpu"), torch.float32).build(), precision
-        )
+        model = Builder(weights, precision, torch.device("cpu"), torch.float32).build()
+        factors = {name: room_for(model.get_submodule(name), rank, precision) for name, rank in ranks.items()}
+        graph, own, _ = capture(model, precision, factors)
     for name, dtype in graph.weights.items():
+        if ".lora_" in name:
+            continue
         found, wanted = weights.named(name, dtype), own[name]
         if found is not wanted and not (isinstance(wanted, np.ndarray) and _has_bits_of(found, wanted)):
             raise ValueError(f"its {name} is not what the file gives by that name")

@@ -8,19 +8,28 @@ import torch
 
 from qbench._graph.step import MOST_COPIED
 from qbench._torch import private
+from qbench.nn._native.adapter import base_modules, is_lora, step_obstacle
 
 
 class Fingerprint:
-    """All of a model that a step has taken for granted."""
+    """All of a model that a step has taken for granted. It follows an adapter's factors by itself."""
 
     def __init__(self, model: Any) -> None:
-        self._modules = modules = list(model.modules())
+        self._wrappers = [module for _, module in base_modules(model) if is_lora(module)]
+        self._saved_wrappers = self._wrapper_states()
+        self._modules = modules = [module for _, module in base_modules(model)]
         settings = [each for each in vars(model.config).values() if type(each) in (dict, list)]
-        self._tables: list[Any] = [vars(model.config), *settings, *map(vars, modules[1:])]
+        self._tables: list[Any] = [
+            vars(model.config),
+            *settings,
+            *(vars(each) for each in modules[1:] if not is_lora(each)),
+        ]
         for module in modules:
             self._tables += private.own_tables(module)
         self._classes: list[Any] = list(map(type, modules))
-        self._tensors = [*model.parameters(), *model.buffers()]
+        self._tensors = [
+            tensor for each in modules for tensor in (*each.parameters(False), *each.buffers(False))
+        ]
         self._arrays = [
             each.detach().view(-1).view(torch.uint8).numpy() for each in filter(_is_copied, self._tensors)
         ]
@@ -31,7 +40,8 @@ class Fingerprint:
     def still_holds(self) -> bool:
         try:
             return (
-                self._tables == self._saved_tables
+                self._wrapper_states() == self._saved_wrappers  # first, since it may unmerge a layer
+                and self._tables == self._saved_tables
                 and list(map(type, self._modules)) == self._classes
                 and self._forwards() == self._saved_forwards
                 # Before the values: once a tensor has moved, its array may look into freed memory.
@@ -40,6 +50,9 @@ class Fingerprint:
             )
         except (RuntimeError, ValueError):  # a tensor or an array was replaced, and `==` has no one answer
             return False
+
+    def _wrapper_states(self) -> list[Any]:
+        return [(step_obstacle(each), vars(each).get("forward")) for each in self._wrappers]
 
     def _forwards(self) -> list[Any]:
         return [kind.forward for kind in dict.fromkeys(self._classes)]

@@ -40,6 +40,10 @@ def _callers_level() -> int:
     return level
 
 
+def _is_brought_up_to_date(fingerprint: Fingerprint, step: Step | str) -> bool:
+    return fingerprint.still_holds() and (isinstance(step, str) or step.adapter.follow())
+
+
 def forget_step(model: torch.nn.Module) -> None:
     """Let go of the weights that a step holds, without waiting for the next call."""
     for module in model.modules():
@@ -121,7 +125,7 @@ class NativeForward(Method):
         if (checked := _checked.get()) and checked[0] is self:
             return checked[1]
         with lock_of(self):
-            if (captured := self.captured) is None or not captured[0].still_holds():
+            if (captured := self.captured) is None or not _is_brought_up_to_date(*captured):
                 self.captured = captured = None  # first, so that old weights go before new ones are repacked
                 self.captured = captured = Fingerprint(self.model), self._step_or_reason()
             return captured[1]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from torch import nn
 from qbench._decoding.cache import Cache
 from qbench._decoding.runner import Runner
 from qbench._errors import import_for_models
+from qbench._families.adapters.factors import StepFactors
 from qbench._graph.nodes import Cached
 from qbench._graph.program import Weights
 from qbench._graph.step import MOST_POSITIONS, StepGraph
@@ -19,6 +21,7 @@ from qbench._heap import without_collections
 from qbench._torch import private
 from qbench.nn import _private
 from qbench.nn._native import rotary
+from qbench.nn._native.adapter import LiveAdapter, base_modules, is_lora
 from qbench.nn._native.traceable import TraceableModel, is_unpatched
 from qbench.runtime._decoder import Naming, capture_step
 
@@ -32,21 +35,20 @@ class Captured(NamedTuple):
 
 
 @without_collections()
-def capture(model: Any, precision: str) -> Captured:
+def capture(model: Any, precision: str, factors: Mapping[str, StepFactors]) -> Captured:
     """Raises ValueError, with the reason, for a model that has to run as transformers wrote it."""
     _check_modules(model)
-    precisions = {module.precision for module in model.modules() if hasattr(module, "precision")}
     # A bfloat16 model may need that type's range.
     cache_dtype = "bfloat16" if model.dtype is torch.bfloat16 else "float16"
     copies: list[TraceableModel] = []
 
     def copy_with(naming: Naming) -> TraceableModel:
-        copies.append(TraceableModel(model, naming))
+        copies.append(TraceableModel(model, naming, factors))
         return copies[-1]
 
     try:
         graph, weights = capture_step(
-            copy_with, "float32" if "float" in (precisions or {precision}) else cache_dtype
+            copy_with, "float32" if _precision_of(model, precision) == "float" else cache_dtype
         )
     except MemoryError:
         raise
@@ -72,13 +74,19 @@ class Step(Runner):
     """The runner of one model, with what its callers need to speak transformers' language."""
 
     def __init__(self, model: Any, precision: str) -> None:
-        graph, weights, self.output_class = capture(model, precision)
+        self.adapter = LiveAdapter(model, _precision_of(model, precision))
+        graph, weights, self.output_class = capture(model, precision, self.adapter.factors)
         super().__init__(graph, weights)
         self.layout = CacheLayout(self.cache, model.dtype)
 
 
 def new_cache(model: Any) -> Any:
     return import_for_models("transformers").DynamicCache(config=model.config)
+
+
+def _precision_of(model: Any, default: str) -> str:
+    precisions = {module.precision for module in model.modules() if hasattr(module, "precision")}
+    return "float" if "float" in (precisions or {default}) else "int8"
 
 
 def _context(config: Any) -> int:
@@ -91,12 +99,14 @@ def _context(config: Any) -> int:
 def _check_modules(model: Any) -> None:
     if attention := _private.chosen_attention(model):
         raise ValueError(f"its attention is {attention}")
-    for name, module in model.named_modules():
+    for name, module in base_modules(model):
         if name and module.training:
             raise ValueError(f"{name} is in training mode")
         if name and not all(map(_private.is_idle_hook, private.forward_hooks(module))):
             raise ValueError(f"{name} has a hook")
-        if (name and "forward" in vars(module)) or not is_unpatched(type(module).forward):
+        forward = type(module).forward
+        is_known = forward.__module__ == type(module).__module__ if is_lora(module) else is_unpatched(forward)
+        if (name and "forward" in vars(module)) or not is_known:
             raise ValueError(
                 f"{name or 'the model'} has a forward that is not from transformers, torch or qbench"
             )
@@ -104,10 +114,10 @@ def _check_modules(model: Any) -> None:
             raise ValueError("it is sharded")
         if getattr(getattr(module, "weight", None), "device", "cpu") not in ("cpu", torch.device("cpu")):
             raise ValueError(f"{name} is not on the CPU")
-    for name, parameter in model.named_parameters():
-        if (
-            type(parameter) is not nn.Parameter
-            or parameter.dtype not in _DTYPES
-            or not parameter.is_contiguous()
-        ):
-            raise ValueError(f"{name} is not a contiguous parameter of float32, bfloat16 or float16")
+        for key, parameter in module.named_parameters(name, recurse=False):
+            if (
+                type(parameter) is not nn.Parameter
+                or parameter.dtype not in _DTYPES
+                or not parameter.is_contiguous()
+            ):
+                raise ValueError(f"{key} is not a contiguous parameter of float32, bfloat16 or float16")

@@ -10,7 +10,7 @@ import copy
 import functools
 import inspect
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,13 +18,14 @@ import torch
 from torch import nn
 
 from qbench._errors import import_for_models
+from qbench._families.adapters.factors import StepFactors
 from qbench._graph.step import MOST_COPIED
 from qbench._torch import private
 from qbench.nn import _private
 from qbench.nn._modules import kinds
 from qbench.nn._modules.model_layers import FloatExperts, HalfEmbedding, HalfLinear, ScaledQLinear
 from qbench.nn._modules.stand_ins import layer_like
-from qbench.nn._native import rotary
+from qbench.nn._native import adapter, rotary
 from qbench.runtime import _mixers
 from qbench.runtime._decoder import Naming, Tokens
 from qbench.tensor import QTensor
@@ -37,15 +38,19 @@ _L2_EPSILON = 1e-6  # of the delta rule's queries and keys
 
 
 class TraceableModel:
-    """Called, it gives the logits. It computes in float32, whatever the model's dtype is."""
+    """Called, it gives the logits. It computes in float32, whatever the model's dtype is.
+
+    `factors` has a low-rank change for some layers, by name. They take the place of PEFT's wrappers.
+    """
 
     output_class: Any
 
-    def __init__(self, model: Any, naming: Naming) -> None:
+    def __init__(self, model: Any, naming: Naming, factors: Mapping[str, StepFactors]) -> None:
         transformers = import_for_models("transformers")
         transformers.AttentionInterface.register(_ATTENTION, _attention)
         transformers.AttentionMaskInterface.register(_ATTENTION, _mask)
         self._naming, self._names = naming, {module: name for name, module in model.named_modules()}
+        self._factors = factors
         self._original_config, self._config = model.config, copy.copy(model.config)
         _private.set_attention(self._config, _ATTENTION)
         self._model = self._clone(model)
@@ -62,7 +67,13 @@ class TraceableModel:
         self.output_class = type(output)
         return output.logits
 
-    def _clone(self, module: nn.Module) -> nn.Module:
+    def _clone(self, module: Any) -> nn.Module:
+        clone = self._plain_clone(module.base_layer if adapter.is_lora(module) else module)
+        if factors := self._factors.get(name := self._names[module]):
+            vars(clone)["forward"] = adapter.adapted_forward(clone, name, factors, self._naming)
+        return clone
+
+    def _plain_clone(self, module: nn.Module) -> nn.Module:
         clone = private.bare_copy(_with_float32_output(module), self._clone)
         vars(clone).pop("forward", None)
         if vars(clone).get("config") is self._original_config:
