@@ -100,8 +100,11 @@ def set_attention(config: Any, implementation: str) -> None:
 
 
 def is_idle_hook(hook: Any) -> bool:
-    """Once it has given hidden states, transformers leaves its own hooks in place."""
-    return getattr(hook, "__module__", "") == "transformers.utils.output_capturing"
+    """transformers leaves its own hooks in place once it has given hidden states, or checkpointed layers."""
+    name = f"{getattr(hook, '__module__', '')}.{getattr(hook, '__name__', '')}"
+    return name.startswith(
+        ("transformers.utils.output_capturing.", "transformers.modeling_utils.make_inputs_require_grad")
+    )
 
 
 def activation(name: str) -> Any:
