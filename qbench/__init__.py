@@ -21,12 +21,19 @@ __all__ = [
     "qmatmul",
     "qmatmul_experts",
     "quantize",
+    "quantize_model",
     "save_gguf",
     "set_num_threads",
 ]
 
 _LOADED_ON_USE = ("bench", "nn", "runtime", "testing", "tune")
-_DEFINED_IN = {"Completion": "engine", "Engine": "engine", "open_gguf": "gguf", "save_gguf": "gguf"}
+_DEFINED_IN = {
+    "Completion": "engine",
+    "Engine": "engine",
+    "open_gguf": "gguf",
+    "quantize_model": "_quantizer.model",
+    "save_gguf": "gguf",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -90,6 +90,8 @@ _LAYER = re.compile(r"blk\.(\d{1,9})\.")
 
 
 def find_mix(name: str) -> Mix:
+    if not isinstance(name, str):
+        raise TypeError(f"format must be a name such as 'q4_k_m', not {type(name).__name__}")
     wanted = name.strip().lower()
     if mix := MIXES.get(_ALIASES.get(wanted, wanted)):
         return mix

@@ -134,3 +134,10 @@ def fusions(parts: list[Part], names: Collection[str]) -> Iterator[tuple[str, li
         members = [".".join([*layer[1:], member, suffix]) for member in _FUSED.get(stem, ())]
         if members and name not in by_name and all(member in by_name for member in members):
             yield name, [by_name[member] for member in members]
+
+
+def with_same_input(name: str) -> list[str]:
+    """This tensor's name, and then those of the tensors that it is a part of, or that are parts of it."""
+    *layer, stem, suffix = ["", *name.split(".")]
+    wholes = [whole for whole, members in _FUSED.items() if stem in members]
+    return [name, *(".".join([*layer[1:], each, suffix]) for each in (*wholes, *_FUSED.get(stem, ())))]

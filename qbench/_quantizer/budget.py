@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from qbench._families.mixes import MIXES, Mix
-from qbench._quantizer.pipeline import Override, Step, _is_weight, output_size
+from qbench._families.tensor_types import Override
+from qbench._quantizer.pipeline import Step, _is_weight, output_size
 from qbench.gguf import _spec
 from qbench.gguf._lazy import LazyTensor
 from qbench.gguf._writer import padded

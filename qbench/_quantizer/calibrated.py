@@ -6,6 +6,7 @@ import functools
 import itertools
 import json
 import math
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -32,20 +33,35 @@ class _StoredFits:
     def __init__(self, cache: ResumeCache) -> None:
         self._cache, self._read = cache, functools.lru_cache(3)(self._load)
         self.shortfalls: dict[str, dict[str, list[str]]] = {}
+        self._checksums: dict[str, int] = {}
+        self._used: set[str] = set()
+        # For each fit, the checksums of the earlier ones whose errors it makes up for.
+        self._follows: dict[str, dict[str, int]] = {}
 
     def __contains__(self, name: str) -> bool:
         if stored := self._cache.load(name):
             self.shortfalls[name] = json.loads(str(stored["shortfalls"]))
+            self._checksums[name] = zlib.crc32(stored["raw"].data)
+            self._follows[name] = json.loads(str(stored.get("follows", {})))
         return bool(stored)
 
     def __getitem__(self, name: str) -> Fitted:
+        self._used.add(name)
         return Fitted(self._read(name), self.shortfalls[name])
 
     def __setitem__(self, name: str, fitted: Fitted) -> None:
         packed, self.shortfalls[name] = fitted
         raw = np.frombuffer(packed.to_bytes(), np.uint8)
         about = {"format": packed.format, "shape": packed.shape, "shortfalls": json.dumps(fitted.shortfalls)}
+        about["follows"] = json.dumps({earlier: self._checksums[earlier] for earlier in self._used})
         self._cache.save(name, {"raw": raw} | {key: np.array(value) for key, value in about.items()})
+        self._checksums[name] = zlib.crc32(raw.data)
+
+    def outdated(self) -> list[str]:
+        """The stored fits that follow one which was damaged, and has come out differently this time."""
+        return [
+            name for name, earlier in self._follows.items() if not earlier.items() <= self._checksums.items()
+        ]
 
     def _load(self, name: str) -> QTensor:
         if not (stored := self._cache.load(name)):
@@ -64,7 +80,7 @@ def calibrate(
     show: Callable[[str], object],
 ) -> dict[str, list[str]]:
     """Give the steps their fitted tensors. Returns what fell short, each with the names of where it did."""
-    model, fits = streamed_model(source), _StoredFits(cache)
+    model = streamed_model(source)
     packed = {step.source.name: step for step in steps if step.packs}
     layers: dict[str, list[StoredMatrix]] = defaultdict(list)
     tables = [each for each in model.modules() if isinstance(each, StoredTable) and each.name in packed]
@@ -88,8 +104,14 @@ def calibrate(
         return Batch(functools.partial(model, ids, use_cache=False))
 
     size = max(_BATCH_TOKENS // windows.shape[1], math.ceil(len(windows) / _MOST_BATCHES))
-    calibration = Calibration(model, matrices, fits, "int8", lookups, announce)
-    calibration.run(list(map(batch, windows.split(size))), batch(windows[:1, :2]))
+    while True:
+        fits = _StoredFits(cache)
+        calibration = Calibration(model, matrices, fits, "int8", lookups, announce)
+        calibration.run(list(map(batch, windows.split(size))), batch(windows[:1, :2]))
+        if not (outdated := fits.outdated()):
+            break
+        for name in outdated:
+            cache.discard(name)
 
     shortfalls: dict[str, list[str]] = defaultdict(list)
     for matrix in matrices:

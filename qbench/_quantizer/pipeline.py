@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,37 +12,15 @@ import numpy as np
 
 from qbench._errors import blaming
 from qbench._families import mixes
+from qbench._families.parts import with_same_input
+from qbench._families.tensor_types import Override, choose
 from qbench._hub import expanded
 from qbench._quantizer.source import Source, from_gguf
-from qbench.formats import _fitting
 from qbench.gguf import _spec
 from qbench.gguf._lazy import LazyTensor
 from qbench.gguf._writer import Entry, file_size, row_chunks, write
 
 _FLOAT32 = _spec.PLAIN["f32"]
-
-
-@dataclass(frozen=True)
-class Override:
-    pattern: re.Pattern[str]
-    type: str
-
-    @classmethod
-    def parse(cls, text: str) -> Override:
-        pattern, _, name = text.rpartition("=")
-        if not pattern:
-            raise ValueError(f"--tensor-type takes PATTERN=TYPE, as in attn_v=q8_0; got {text!r}")
-        writable = [
-            name
-            for name, kind in _spec.TYPES_BY_NAME.items()
-            if name in ("f32", "f16", "bf16") or not isinstance(kind, _spec.Plain)
-        ]
-        if (name := name.strip().lower()) not in writable:
-            raise ValueError(f"--tensor-type cannot write {name!r}; choose from {', '.join(writable)}")
-        try:
-            return cls(re.compile(pattern), name)
-        except re.error as error:
-            raise ValueError(f"--tensor-type {pattern!r} is no regular expression: {error}") from None
 
 
 @dataclass
@@ -93,6 +70,11 @@ def open_source(source: str, pre_tokenizer: str | None = None) -> Source:
     return opened
 
 
+def check_is_no_input(target: Path, inputs: Iterable[Path | None]) -> None:
+    if target.exists() and any(path and path.exists() and target.samefile(path) for path in inputs):
+        raise ValueError(f"{target} is one of the inputs; write to another file")
+
+
 def choose_types(
     source: Source,
     mix: mixes.Mix,
@@ -103,30 +85,34 @@ def choose_types(
     requantize: bool = False,
     calibrated: bool = False,
 ) -> list[Step]:
-    names = [tensor.name for tensor in source.tensors]
-    chooser = mixes.Chooser(mix, source.metadata, names, bool(imatrix) or calibrated)
-    matrices = dict.fromkeys(tensor.name for tensor in source.tensors if _is_weight(tensor))
+    matrices = {tensor.name: tensor.shape[-1] for tensor in source.tensors if _is_weight(tensor)}
     if not matrices:
         raise ValueError("there is nothing to quantize: no matrix of floats has a name that ends in 'weight'")
-    for override in overrides:
-        if not any(map(override.pattern.search, matrices)):
-            raise ValueError(
-                f"--tensor-type {override.pattern.pattern!r} matches no tensor that can be quantized; "
-                f"their names are like {list(matrices)[len(matrices) // 2]!r}"
-            )
-    if imatrix and imatrix.keys().isdisjoint(matrices):
+    choices = choose(
+        mix.base if pure else mix,
+        list(matrices.items()),
+        source.metadata,
+        overrides=overrides,
+        has_importance=bool(imatrix) or calibrated,
+    )
+    chosen = dict(zip(matrices, choices, strict=True))
+    # The importance matrix may be from a file that fuses other tensors than this one does.
+    imatrix = imatrix or {}
+    measured = {
+        name: imatrix[found[0]]
+        for name in matrices
+        if (found := [each for each in with_same_input(name) if each in imatrix])
+    }
+    if imatrix and not measured:
         raise ValueError("the importance matrix is for another model: it names none of these tensors")
 
     steps = []
     for tensor in source.tensors:
         step = Step(tensor, tensor.type, tensor.type.name)
-        if tensor.name in matrices:
-            usual = mix.base if pure else chooser.type_for(tensor.name, tensor.shape[-1])
-            step.wanted = next((one.type for one in overrides if one.pattern.search(tensor.name)), usual)
-            fitting = step.wanted if step.wanted in _spec.PLAIN else _fitting(step.wanted, tensor.shape[-1])
-            step.type = _spec.TYPES_BY_NAME[fitting or "f16"]
-            if imatrix and tensor.name in imatrix:
-                step.importance = _importance(tensor, imatrix[tensor.name])
+        if choice := chosen.get(tensor.name):
+            step.type, step.wanted = choice.in_file, choice.wanted
+        if tensor.name in measured:
+            step.importance = _importance(tensor, measured[tensor.name])
         loses_twice = not isinstance(tensor.type, _spec.Plain) and not isinstance(step.type, _spec.Plain)
         if step.converts and loses_twice and not requantize:
             raise ValueError(

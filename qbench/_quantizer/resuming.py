@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import os
 import shutil
 import sys
 import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import filelock
 import numpy as np
@@ -19,6 +21,7 @@ from qbench_kernels.files import atomic_write
 
 VERSION = 1  # of the files, and of the method that fills them
 _LONGEST_NAME = 58  # characters, which at four bytes each leave room for the suffix
+_ENTRY_COUNT_AT = -12  # from the end of a zip file
 
 Arrays = dict[str, np.ndarray]
 
@@ -37,24 +40,34 @@ class ResumeCache:
     def load(self, name: str) -> Arrays | None:
         try:
             with self._path(name).open("rb") as file, np.lib.npyio.NpzFile(file) as stored:
-                return {key: stored[key] for key in stored if key != "inputs"} if self._owns(stored) else None
-        except (FileNotFoundError, zipfile.BadZipFile, KeyError, ValueError, EOFError):
+                arrays = dict(stored) if _is_whole(file, stored.zip) else {}
+        except MemoryError:
+            raise
+        except Exception:  # what zipfile and NumPy raise depends on which byte is damaged
             return None
+        is_ours = str(arrays.pop("inputs", "")) == self.inputs and str(arrays.pop("name", name)) == name
+        return arrays if is_ours else None
 
     def save(self, name: str, arrays: Arrays) -> None:
         with atomic_write(self._path(name)) as file:
-            np.savez(file, inputs=self.inputs, **arrays)  # type: ignore[arg-type]
+            np.savez(file, inputs=self.inputs, name=name, **arrays)  # type: ignore[arg-type]
+
+    def discard(self, name: str) -> None:
+        self._path(name).unlink()
 
     def get_or_compute(self, name: str, compute: Callable[[], Arrays]) -> Arrays:
         if (arrays := self.load(name)) is None:
             self.save(name, arrays := compute())
         return arrays
 
-    def _owns(self, stored: np.lib.npyio.NpzFile) -> bool:
-        return str(stored["inputs"]) == self.inputs
-
     def _path(self, name: str) -> Path:
         return self.folder / f"{_digest(name)[:16]}.npz"
+
+
+def _is_whole(file: BinaryIO, archive: zipfile.ZipFile) -> bool:
+    """NumPy may stop reading before a checksum, and zipfile skips entries that a damaged length hides."""
+    file.seek(_ENTRY_COUNT_AT, os.SEEK_END)
+    return int.from_bytes(file.read(2), "little") == len(archive.infolist()) and archive.testzip() is None
 
 
 def _digest(text: str) -> str:

@@ -5,12 +5,15 @@ A file lists its commands in `COMMANDS`, and names their heading in the help as 
 
 from __future__ import annotations
 
+import contextlib
 import importlib.metadata
 import io
 import pkgutil
+import signal
 import sys
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Annotated, NoReturn
 
 import typer
@@ -53,7 +56,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # so that a name outside the locale does not raise
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with warnings.catch_warnings():
+        with _signals_as_ctrl_c(), warnings.catch_warnings():
             warnings.showwarning = _warn
             _app(arguments, prog_name="qbench")
     except ValueError as error:
@@ -66,6 +69,29 @@ def main(arguments: Sequence[str] | None = None) -> None:
         _fail(str(error), 1)
     except OSError as error:
         _fail(str(error), 1)
+
+
+@contextlib.contextmanager
+def _signals_as_ctrl_c() -> Iterator[None]:
+    """`kill` and a closed terminal unwind a command as Ctrl-C does, and it exits with their own status."""
+    names = ("SIGTERM", "SIGHUP") if threading.current_thread() is threading.main_thread() else ()
+    numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
+    fatal = [number for number in numbers if signal.getsignal(number) is signal.SIG_DFL]  # not under nohup
+    received: list[int] = []
+
+    def interrupt(number: int, _: object) -> None:
+        received.append(number)
+        raise KeyboardInterrupt
+
+    for number in fatal:
+        signal.signal(number, interrupt)
+    try:
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
+        if received:
+            sys.exit(128 + received[0])
 
 
 def _warn(message: Warning | str, *_: object, **__: object) -> None:

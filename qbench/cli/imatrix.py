@@ -44,16 +44,13 @@ def imatrix(
     from qbench._evaluate.models import use_threads
     from qbench._quantizer.imatrix import write_imatrix
     from qbench._quantizer.importance import measure_importance
-    from qbench._quantizer.pipeline import open_source
+    from qbench._quantizer.pipeline import check_is_no_input, open_source
     from qbench._quantizer.resuming import folder_beside
     from qbench._quantizer.text import calibration_windows, consecutive_chunks
 
     use_threads(threads)
     source = open_source(fetch_if_gguf(model), pre_tokenizer)
-    if target.exists() and any(
-        path and path.exists() and target.samefile(path) for path in (*source.files, text)
-    ):
-        raise ValueError(f"{out} is one of the inputs; write to another file")
+    check_is_no_input(target, [*source.files, text])
     with output.progress() as show:
         if text:
             ids = consecutive_chunks(source, text, context=context, most=chunks)

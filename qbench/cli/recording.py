@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-import signal
 import sys
-import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -92,8 +90,7 @@ def recorded(title: str, outputs: Outputs, *, save: bool, code: Path | None = No
     keep = save or (outputs.upload is not None and not outputs.json)
     run, complete = store.Run({"title": title}, code, save=keep), False
     try:
-        with _termination_as_interrupt():
-            yield run
+        yield run
         complete = True
     finally:
         run.finish(complete=complete)
@@ -109,15 +106,3 @@ def recorded(title: str, outputs: Outputs, *, save: bool, code: Path | None = No
 
 def warn(message: str) -> None:
     print(f"Warning: {export.printable(message)}", file=sys.stderr)
-
-
-@contextlib.contextmanager
-def _termination_as_interrupt() -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous or signal.SIG_DFL)

@@ -59,7 +59,7 @@ def test_an_interrupted_run_keeps_its_finished_cases(run, folder, signal):
     (folder / "mine.py").write_text(
         "import signal" + MINE.replace("1 / n", f"n or signal.raise_signal(signal.{signal})")
     )
-    assert run("run mine.py --iters 1 --json a.json")[0] == 130
+    assert run("run mine.py --iters 1 --json a.json")[0] == {"SIGINT": 130, "SIGTERM": 143}[signal]
     assert statuses() == statuses("a.json") == {"divide_n1": True}
     assert "(interrupted)" in run("history")[1]
 

@@ -10,7 +10,7 @@ from oracle import nmse
 import qbench
 from qbench._quantizer import calibrated, measured, resuming
 from qbench._quantizer.source import from_gguf
-from qbench._quantizer.streamed import streamed_model
+from qbench._quantizer.streamed import StoredMatrix, streamed_model
 from qbench.nn import load_tokenizer
 
 
@@ -130,6 +130,31 @@ def test_nothing_is_taken_from_other_inputs_or_from_a_damaged_file(family, quant
     data[len(data) // 2] ^= 1
     flipped.write_bytes(data)
     assert quantize(*arguments).read_bytes() == whole and len(fits) == len(names) - 7
+
+
+def test_fits_that_follow_a_damaged_one_are_redone_if_it_comes_out_differently(
+    family, quantize, fits, tmp_path, monkeypatch
+):
+    arguments = family("llama")[1], "--format=q4_0", *CALIBRATE
+    interrupt(quantize, fits, *arguments)
+    min(
+        (tmp_path / "out.gguf.qbench-resume").glob("*.npz"), key=lambda path: path.stat().st_mtime_ns
+    ).unlink()
+    read = StoredMatrix.weights  # as if another CPU had summed in another order
+    monkeypatch.setattr(StoredMatrix, "weights", lambda *given: read(*given) * 1.001)
+    assert quantize(*arguments).read_bytes() == quantize(*arguments, name="whole.gguf").read_bytes()
+
+
+def test_a_piece_with_any_damaged_byte_is_whole_or_missing(tmp_path):
+    cache, arrays = resuming.ResumeCache(tmp_path), {"a": np.arange(1500, dtype=np.int32), "b": np.ones(2)}
+    cache.save("piece", arrays)
+    data = (path := next(tmp_path.iterdir())).read_bytes()
+    for at in (*range(0, 900, 3), *range(len(data) - 500, len(data))):
+        path.write_bytes(data[:at] + bytes([data[at] ^ (1 if at % 2 else 64)]) + data[at + 1 :])
+        if (found := cache.load("piece")) is not None:
+            np.testing.assert_equal(found, arrays)
+    cache._path("other").write_bytes(data)
+    assert cache.load("other") is None
 
 
 def test_two_runs_do_not_share_a_folder(family, quantize, tmp_path):

@@ -83,6 +83,18 @@ def test_the_file_and_the_printed_errors_are_right(source, out):
     assert type(written.metadata["kept"]) is np.int16
 
 
+def test_the_function_writes_what_the_command_does(source, out, tmp_path, capsys):
+    run("quantize", source, out, "--format=q5_0", "--tensor-type=ffn_up=q8_0")
+    threads, lines = qbench.get_num_threads(), []
+    options = {"format": "q5_0", "tensor_type": {"ffn_up": "q8_0"}, "threads": 3, "progress": lines.append}
+    report = qbench.quantize_model(source, path := tmp_path / "own.gguf", **options)
+    assert path.read_bytes() == out.read_bytes() and report.nbytes == path.stat().st_size
+    assert {each.name: each.type for each in report.tensors} == types_in(path)
+    assert qbench.get_num_threads() == threads and lines and capsys.readouterr() == ("", "")
+    with pytest.raises(ValueError, match="seed"):
+        qbench.quantize_model(source, path, seed=-1)
+
+
 def test_overrides_pure_and_dry_run(source, out):
     options = [
         "--format=q5_0",
@@ -147,6 +159,16 @@ def test_each_matrix_and_each_expert_gets_its_own_importance(source, out, tmp_pa
     for expert, own in enumerate([importance[0], None, importance[2]]):
         wanted = qbench.quantize(TENSORS[EXPERTS][expert], "q4_k", importance=own)
         assert found[EXPERTS][expert].to_bytes() == wanted.to_bytes()
+
+
+@pytest.mark.parametrize(("stem", "measured"), [("attn_v", "attn_qkv"), ("attn_qkv", "attn_q")])
+def test_importance_is_shared_by_a_fused_tensor_and_its_parts(out, tmp_path, stem, measured):
+    name, weights, importance = f"blk.3.{stem}.weight", gaussian(6, 64), np.exp(2 * gaussian(1, 64, seed=5))
+    source = write_with_gguf_package(tmp_path / "source.gguf", {name: weights})
+    imatrix = gguf_imatrix(tmp_path / "imatrix", {f"blk.3.{measured}.weight": importance})
+    qbench.quantize_model(source, out, format="q4_0", imatrix=imatrix)
+    wanted = qbench.quantize(weights, "q4_0", importance=importance[0])
+    assert qbench.open_gguf(out).tensors[name].to_bytes() == wanted.to_bytes()
 
 
 @pytest.mark.parametrize("save", [older_imatrix, gguf_imatrix])

@@ -16,14 +16,13 @@ from torch import nn
 
 from qbench import _families
 from qbench._errors import blaming
-from qbench._families import checkpoint, configs, mixes
+from qbench._families import checkpoint, configs, mixes, tensor_types
 from qbench._families.family import Family
 from qbench._families.file_tensors import floats
 from qbench._families.parts import Part, fusions
 from qbench._families.settings import Config
 from qbench._families.tokens.vocabulary import fitting_name
 from qbench._torch.private import unsaved_buffers
-from qbench.formats import _fitting
 from qbench.gguf import _lazy, _spec
 from qbench.gguf._lazy import LazyTensor
 from qbench.gguf._writer import Entry, row_chunks, write
@@ -45,8 +44,6 @@ def export_gguf(
     """
     if not hasattr(model, "named_modules") or not hasattr(getattr(model, "config", None), "to_dict"):
         raise TypeError(f"model must be a transformers model, not {type(model).__name__}")
-    if not isinstance(format, str | None):
-        raise TypeError(f"format must be a name such as 'q4_k_m', not {type(format).__name__}")
     mix, path = None if format is None else mixes.find_mix(format), Path(os.fsdecode(path))
     with blaming(f"cannot export {path}"):
         _check_is_plain(model)
@@ -195,14 +192,18 @@ def _fused(name: str, members: list[Part], tensors: _Tensors) -> LazyTensor | No
 def _types(
     tensors: _Tensors, metadata: dict[str, Any], before: dict[str, str], mix: mixes.Mix | None
 ) -> dict[str, _spec.TensorType]:
-    chooser, types = mix and mixes.Chooser(mix, metadata, list(tensors), False), {}
-    for name, tensor in tensors.items():
-        wanted = tensor.type.name
-        is_kept = wanted not in _spec.FLOATS and wanted == before.get(name)
-        if chooser and not is_kept and mixes.is_quantizable(name, tensor.shape):
-            wanted = chooser.type_for(name, tensor.shape[-1])
-            wanted = wanted if wanted in _spec.PLAIN else _fitting(wanted, tensor.shape[-1]) or "f16"
-        types[name] = _spec.TYPES_BY_NAME["f32" if wanted == "f64" else wanted]
+    types = {
+        name: _spec.PLAIN["f32"] if each.type.name == "f64" else each.type for name, each in tensors.items()
+    }
+    if mix:
+        matrices = {
+            name: each.shape[-1] for name, each in tensors.items() if mixes.is_quantizable(name, each.shape)
+        }
+        for name, choice in zip(
+            matrices, tensor_types.choose(mix, list(matrices.items()), metadata), strict=True
+        ):
+            if types[name].name in _spec.FLOATS or types[name].name != before.get(name):
+                types[name] = choice.in_file
     return types
 
 

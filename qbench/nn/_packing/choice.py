@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from qbench._families.mixes import MIXES, Chooser
+from qbench._families import tensor_types
+from qbench._families.mixes import MIXES
 from qbench._torch import private
-from qbench.formats import FORMATS, _fitting
+from qbench.formats import FORMATS
 from qbench.nn._modules import kinds
 
 # The roles that a mix tells apart, by the names that torch models give them.
@@ -71,10 +72,9 @@ class FormatChoice:
         skipped = _matching(modules, [skip] if isinstance(skip, str) else skip)
         groups = [group for group in holders(modules) if not skipped.issuperset(each.path for each in group)]
         packable = [group for group in groups if self._admit(group, skipped)]
-        wanted = [self._format] * len(packable) if self._format in FORMATS else self._mixed(model, packable)
-        for group, format in zip(packable, wanted, strict=True):
-            cols = _columns(group)
-            if (fitting := _fitting(format, cols)) != format:
+        for group, (wanted, fitting) in zip(packable, self._choices(model, packable), strict=True):
+            if fitting != wanted:
+                cols = _columns(group)
                 self._note(
                     f"{fitting or 'left in float'}, as {cols} columns are no multiple of its block", group
                 )
@@ -109,7 +109,7 @@ class FormatChoice:
             self._note(f"left in float, as {obstacle}", group)
         return not obstacle
 
-    def _mixed(self, model: Any, groups: list[list[Place]]) -> list[str]:
+    def _choices(self, model: Any, groups: list[list[Place]]) -> list[tensor_types.Choice]:
         tables = [each.module for group in groups for each in group if isinstance(each.module, nn.Embedding)]
         tokens = max(tables, key=lambda table: table.num_embeddings, default=None)  # the first, of equals
         names = [_gguf_name(group, number, tokens) for number, group in enumerate(groups)]
@@ -126,8 +126,11 @@ class FormatChoice:
         }
         family = settings.get("model_type", "")
         metadata = {f"{family}.{key}": count for key, count in counts.items() if isinstance(count, int)}
-        chooser = Chooser(MIXES[self._format], metadata | {"general.architecture": family}, names, False)
-        return list(map(chooser.type_for, names, map(_columns, groups)))
+        return tensor_types.choose(
+            self._format if self._format in FORMATS else MIXES[self._format],
+            list(zip(names, map(_columns, groups), strict=True)),
+            metadata | {"general.architecture": family},
+        )
 
 
 def _columns(group: list[Place]) -> int:
