@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import operator
 import os
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+import secrets
+from array import array
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from typing import Any
 
 from qbench._capturing import load_graph
 from qbench._checks import check_precision
 from qbench._decoding import options
-from qbench._decoding.answer import Answer, Completion, Rules
-from qbench._decoding.loop import decode
-from qbench._decoding.prefixes import Prefixes
-from qbench._decoding.runner import Feed, Runner
+from qbench._decoding.answer import Completion, Request, Rules
+from qbench._decoding.call import Call
+from qbench._decoding.drafts import Drafter
+from qbench._decoding.runner import Runner
+from qbench._decoding.scheduler import Scheduler
 from qbench._errors import blaming
 from qbench._families.tokens.codec import Codec
 from qbench._families.tokens.special import PREFIX, SpecialTokens
@@ -25,16 +30,15 @@ from qbench.gguf import open_gguf
 __all__ = ["Completion", "Engine"]
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
-_MOST_RUNNING = 64  # answers in one step; more are no faster
-_OPENING_TOKENS = 32  # at most, with which a chat template opens an answer
 
 
 class Engine:
     """A language model on the CPU, from a GGUF file or a Hub name such as `org/repo:Q4_K_M`.
 
     `context` limits the tokens of a prompt and its answer together, and is the model's own by default.
+    `draft` guesses at coming tokens, and changes only the speed. It is "lookup", a smaller model, or None.
     `adapter` is a PEFT folder or a llama.cpp LoRA file.
-    Threads may share an engine, and a forked child may go on using it.
+    Threads may share an engine and its steps, and a forked child may go on using it.
     """
 
     def __init__(
@@ -43,22 +47,27 @@ class Engine:
         *,
         context: int | None = None,
         precision: str = "int8",
+        draft: str | os.PathLike[str] | None = "lookup",
         adapter: str | os.PathLike[str] | None = None,
     ) -> None:
         check_precision(precision)
         context = None if context is None else options.count("context", context, 1)
         path = gguf_path(model)
         with without_collections(), open_gguf(path) as file, blaming(f"cannot load {os.fsdecode(model)}"):
-            weights = FileWeights.of(file)
-            if weights.family.is_embedder:
-                raise ValueError("it is an embedding model, which predicts no tokens")
+            weights = _language_model(file)
             special = SpecialTokens(file.metadata, weights.config["vocab_size"])
             graph, named = load_graph(path, weights, precision, adapter)
             self._codec, self._no_text = _codec_of(file.metadata)
             if context and context > graph.context:
                 raise ValueError(f"a context of {context:,} is past the model's own, {graph.context:,}")
             self._runner = Runner(graph, named)
-        self._context, self._prefixes = context or graph.context, Prefixes(self._runner.cache)
+            vocabulary = _vocabulary(file.metadata, graph.vocabulary)
+        self._context, drafter = context or graph.context, None
+        if draft is not None:
+            small = None if draft == "lookup" else _draft_runner(draft, vocabulary)
+            # Float sums depend on the size of a step, so there the clock must not choose it.
+            drafter = Drafter(self._runner, small, is_timed=precision == "int8")
+        self._scheduler = Scheduler(self._runner, drafter, self._codec.controls if self._codec else ())
         self._ends, self._banned = frozenset(special.ends), weights.banned_tokens()
 
     @property
@@ -85,12 +94,9 @@ class Engine:
         is the same, bit for bit, whatever other prompts are beside it.
         """
         rules = self._rules((temperature, top_k, top_p, min_p), stop, ignore_eos, logprobs)
-        answers = list[Answer]()
-        for _ in self._answer(
-            self._requests(options.prompts(prompts), max_tokens, seed), rules, answers, is_streamed=False
-        ):
-            pass
-        return [answer.completion() for answer in answers]
+        return self._scheduler.complete(
+            Call(self._requests(options.prompts(prompts), max_tokens, seed), rules)
+        )
 
     def stream(
         self,
@@ -109,13 +115,8 @@ class Engine:
         """One prompt's answer in pieces, as they become certain. The generator returns its `Completion`."""
         self._codec_for("there is no text to stream")
         rules = self._rules((temperature, top_k, top_p, min_p), stop, ignore_eos, logprobs)
-        requests, answers = self._requests([prompt], max_tokens, seed), list[Answer]()
-
-        def pieces() -> Generator[str, None, Completion]:
-            yield from self._answer(requests, rules, answers, is_streamed=True)
-            return answers[0].completion()
-
-        return pieces()
+        call = Call(self._requests([prompt], max_tokens, seed), dataclasses.replace(rules, is_streamed=True))
+        return self._scheduler.stream(call)
 
     def _codec_for(self, consequence: str) -> Codec:
         if self._codec is None:
@@ -127,18 +128,18 @@ class Engine:
         if stops := options.stops(stop):  # a special token is not part of any text
             controls = self._codec_for("no stop string can be found").controls
             ends |= {token for token, text in controls.items() if text in stops}
-        return Rules(
-            options.sampler(*sampling), stops, ends, self._banned, options.flag("logprobs", logprobs)
-        )
+        wants_logprobs = options.flag("logprobs", logprobs)
+        return Rules(options.sampler(*sampling), ends, self._banned, wants_logprobs, self._codec, stops)
 
-    def _requests(self, prompts: list[Any], max_tokens: Any, seed: Any) -> list[_Request]:
+    def _requests(self, prompts: list[Any], max_tokens: Any, seed: Any) -> list[Request]:
         """All are checked before any work starts."""
         limits = options.for_each("max_tokens", max_tokens, len(prompts))
         seeds, requests = options.for_each("seed", seed, len(prompts)), []
-        for number, (prompt, limit) in enumerate(zip(prompts, limits, strict=True)):
+        for number, (prompt, limit, own) in enumerate(zip(prompts, limits, seeds, strict=True)):
             with blaming(f"prompts[{number}]") if len(prompts) > 1 else contextlib.nullcontext():
-                room = self._context - len(ids := self._encode(options.prompt(prompt)))
-            requests.append(_Request(ids, room if limit is None else min(room, limit), seeds[number]))
+                room = self._context - len(ids := array("i", self._encode(options.prompt(prompt))))
+            own = secrets.randbits(64) if own is None else own
+            requests.append(Request(ids, room if limit is None else min(room, limit), own))
         return requests
 
     def _encode(self, prompt: Any) -> list[int]:
@@ -153,57 +154,28 @@ class Engine:
         self._runner.check_ids(ids)
         return ids
 
-    def _answer(
-        self, requests: list[_Request], rules: Rules, answers: list[Answer], *, is_streamed: bool
-    ) -> Iterator[str]:
-        """It appends to `answers` as each starts, and yields their texts."""
 
-        def admitted() -> Iterator[Answer]:
-            for request in requests:
-                answers.append(answer := self._start(request, rules))
-                if not answer.is_done:
-                    yield answer
-
-        for running, logits in decode(self._runner, admitted(), _MOST_RUNNING):
-            for answer, row in zip(running, logits, strict=True):
-                answer.advance(row)
-                text = answer.new_text() if is_streamed or rules.stops or answer.is_done else ""
-                # A window cannot go back to its prompt. A recurrent state has its checkpoint there already.
-                if answer.is_done or (len(answer.tokens) == 1 and not self._runner.cache.recurrent):
-                    self._prefixes.store(answer.context)
-                if answer.is_done:
-                    answer.context = self._runner.cache.empty
-                if text:
-                    yield text
-        self._runner.shrink()
-
-    def _start(self, request: _Request, rules: Rules) -> Answer:
-        (ids, room, seed), runner = request, self._runner
-        context = self._prefixes.longest(ids[:-1] if room else (), runner.takes_long_rope(len(ids)))
-        cached, codec = context.length, self._codec
-        for length in self._checkpoints(ids) if runner.cache.recurrent and room else ():
-            if length > context.length:
-                (context,), _ = runner.run(
-                    [Feed(context, ids[context.length : length], 0, furthest=len(ids) - 1)]
-                )
-                self._prefixes.store(context)
-        return Answer(ids, context, cached, room, seed, rules, codec.stream(ids) if codec else None)
-
-    def _checkpoints(self, ids: list[int]) -> list[int]:
-        """A recurrent state cannot go back, so it is kept where later prompts are likely to go on.
-
-        That is before the last token, for the same prompt again. And it is before the last special token,
-        since a chat template may open an answer otherwise once that is a past turn.
-        """
-        controls = self._codec.controls if self._codec else {}
-        openings = [at for at in range(len(ids))[-_OPENING_TOKENS:] if ids[at] in controls]
-        return [*openings[-1:], len(ids) - 1]
+def _vocabulary(metadata: Mapping[str, Any], size: int) -> Sequence[str | int]:
+    return metadata.get(f"{PREFIX}tokens") or range(size)
 
 
-class _Request(NamedTuple):
-    ids: list[int]
-    room: int  # for the answer
-    seed: int | None
+def _draft_runner(model: str | os.PathLike[str], wanted: Sequence[str | int]) -> Runner:
+    if not isinstance(model, str | os.PathLike):
+        raise TypeError(f'draft must be "lookup", None or the name of a model, not {model!r:.40}')
+    path = gguf_path(model)
+    with without_collections(), open_gguf(path) as file, blaming(f"cannot draft with {os.fsdecode(model)}"):
+        weights = _language_model(file)
+        own = _vocabulary(file.metadata, weights.config["vocab_size"])
+        # The sizes of one family may pad a vocabulary otherwise, or name a few spare tokens.
+        if sum(map(operator.eq, own, wanted)) < 0.99 * max(len(own), len(wanted)):
+            raise ValueError("its vocabulary is not the model's")
+        return Runner(*load_graph(path, weights, "int8", None))
+
+
+def _language_model(file: Any) -> FileWeights:
+    if (weights := FileWeights.of(file)).family.is_embedder:
+        raise ValueError("it is an embedding model, which predicts no tokens")
+    return weights
 
 
 def _codec_of(metadata: Mapping[str, Any]) -> tuple[Codec | None, str]:

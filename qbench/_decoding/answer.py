@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 import random
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from qbench._decoding.cache import Context
+from qbench._decoding.lookup import Lookup
 from qbench._decoding.loop import Text
 from qbench._decoding.sampling import NO_TOKEN, Sampler, log_probability
-from qbench._families.tokens.codec import TextStream
+from qbench._families.tokens.codec import Codec
 
 
 @dataclass(frozen=True)
@@ -26,66 +28,116 @@ class Completion:
     cached_tokens: int  # of the prompt, which were not read again
 
 
+class Request(NamedTuple):
+    ids: Sequence[int]
+    room: int  # for the answer, in tokens
+    seed: int
+
+
 @dataclass(frozen=True)
 class Rules:
     """What all answers of one call share."""
 
     sampler: Sampler
-    stops: Sequence[str]
-    ends: Collection[int]
-    banned: np.ndarray
-    wants_logprobs: bool
+    ends: Collection[int] = ()
+    banned: np.ndarray = field(default_factory=lambda: np.empty(0, np.intp))
+    wants_logprobs: bool = False
+    codec: Codec | None = None  # without one, answers have no text
+    stops: Sequence[str] = ()
+    is_streamed: bool = False
+
+
+class Shadow(Text):
+    """An answer as a draft model has read it, followed by that model's guesses."""
+
+    def __init__(self, context: Context, unread: Sequence[int]) -> None:
+        super().__init__(context, unread)
+        self.guesses: list[tuple[Context, int]] = []  # what each was made from, and how sure it was
 
 
 class Answer(Text):
-    def __init__(
-        self,
-        prompt: Sequence[int],
-        context: Context,
-        cached: int,
-        room: int,
-        seed: int | None,
-        rules: Rules,
-        stream: TextStream | None,
-    ) -> None:
-        """`context` has the start of the prompt, of which `cached` tokens were found stored."""
-        super().__init__(
-            context, prompt[context.length :], range(context.length, len(prompt)), is_done=not room
-        )
-        self.tokens: list[int] = []
-        self.cached_tokens, self._room, self._rules, self._stream = cached, room, rules, stream
-        self._random = random.Random(seed)  # so the n-th token's number depends only on the seed and n
-        self._logprobs: list[float] = []
-        self._pieces: list[str] = []
+    def __init__(self, request: Request, rules: Rules, context: Context) -> None:
+        super().__init__(context, request.ids)
+        self.request, self.rules, self.is_done = request, rules, not request.room
+        self.cached_tokens, self.serial = (
+            0,
+            0,
+        )  # the latter counts up from 1 as answers start; 0 while it waits
+        self.origin, self.checkpoints = context, set[int]()  # the lengths at which its context is stored
+        self.leader: tuple[Answer, int] | None = None  # which is about to have read so many of its tokens
+        self.pieces: list[str] = []  # of its text, each of which is certain
+        self.lookup = Lookup()
+        self.shadow: Shadow | None = None
+        self._chosen: list[tuple[int, float]] = []  # each token, with its log-probability
+        self._random, self._draws = random.Random(request.seed), list[float]()
+        self._stream = rules.codec.stream(list(request.ids)) if rules.codec else None
         self._decoded = 0  # tokens
         self._held, self._has_stopped = "", False  # text that may be the start of a stop string
 
-    def advance(self, logits: np.ndarray) -> None:
-        """Choose the next token."""
-        rules, allowed = self._rules, logits
-        if len(rules.banned):
-            (allowed := logits.copy())[rules.banned] = -np.inf
-        token = rules.sampler.choose(allowed, self._random.random())
-        if not math.isfinite(logits[token]):
-            raise ValueError(NO_TOKEN)
-        self.append(token)
-        self.tokens.append(token)
-        if rules.wants_logprobs:
-            self._logprobs.append(log_probability(logits, token))
-        self._has_stopped = token in rules.ends
-        self.is_done = self._has_stopped or len(self.tokens) == self._room
+    @property
+    def count(self) -> int:
+        """Of its new tokens."""
+        return len(self._chosen)
 
-    def new_text(self) -> str:
-        """What has become certain since the last call. A stop string in it ends the answer."""
-        if self._stream is None:
-            return ""
-        end = len(self.tokens) - self._has_stopped  # an end token is not part of the text
-        new, self._decoded = "".join(map(self._stream.add, self.tokens[self._decoded : end])), end
-        self._pieces.append(self._before_stops(new + self._stream.finish() if self.is_done else new))
-        return self._pieces[-1]
+    def draw(self, ahead: int = 0) -> float:
+        """The random number for a coming token. That of the n-th depends only on the seed and n."""
+        while len(self._draws) <= self.count + ahead:
+            self._draws.append(self._random.random())
+        return self._draws[self.count + ahead]
+
+    def advance(self, logits: np.ndarray, draft: Sequence[int]) -> None:
+        """Choose a token from each row, just as without a draft, until one is not the draft's."""
+        rules = self.rules
+        for row, guess in zip(logits, (*draft, None), strict=True):
+            allowed = row
+            if len(rules.banned):
+                (allowed := row.copy())[rules.banned] = -np.inf
+            token = rules.sampler.choose(allowed, self.draw() if rules.sampler.temperature else 0.0)
+            if not math.isfinite(row[token]):
+                raise ValueError(NO_TOKEN)
+            self._take(token, log_probability(row, token) if rules.wants_logprobs else 0.0)
+            if self.is_done or token != guess:
+                return
+
+    def pause(self, empty: Context) -> None:
+        """Give up its pages. It reads its text again when it goes on."""
+        self.context, self.origin, self.shadow, self.leader, self.serial = empty, empty, None, None, 0
+
+    def replayed(self, empty: Context) -> Answer:
+        """A sound copy of one that was interrupted anywhere."""
+        copy = Answer(self.request, self.rules, empty)
+        for chosen in self._chosen:
+            copy._take(*chosen)
+        copy.cached_tokens = self.cached_tokens
+        if copy.ids[:-1].tobytes().startswith(self.context.packed_ids):
+            copy.context = self.context
+        return copy
+
+    def completion(self) -> Completion:
+        tokens, logprobs = ([each[at] for each in self._chosen] for at in range(2))
+        return Completion(
+            "".join(self.pieces),
+            tokens,  # type: ignore[arg-type]
+            logprobs if self.rules.wants_logprobs else None,
+            "stop" if self._has_stopped else "length",
+            self.cached_tokens,
+        )
+
+    def _take(self, token: int, logprob: float) -> None:
+        rules = self.rules
+        self._chosen.append((token, logprob))
+        self.append(token)
+        self._has_stopped = token in rules.ends
+        self.is_done = self._has_stopped or self.count == self.request.room
+        if self._stream and (rules.is_streamed or rules.stops or self.is_done):
+            end = self.count - self._has_stopped  # an end token is not part of the text
+            new = "".join(self._stream.add(token) for token, _ in self._chosen[self._decoded : end])
+            self._decoded = end
+            if piece := self._before_stops(new + self._stream.finish() if self.is_done else new):
+                self.pieces.append(piece)
 
     def _before_stops(self, new: str) -> str:
-        text, stops = self._held + new, self._rules.stops
+        text, stops = self._held + new, self.rules.stops
         if not stops:
             return text
         if starts := [at for stop in stops if (at := text.find(stop)) >= 0]:
@@ -95,8 +147,3 @@ class Answer(Text):
         cut = len(text) if self.is_done else next(unsure, len(text))
         self._held = text[cut:]
         return text[:cut]
-
-    def completion(self) -> Completion:
-        logprobs = self._logprobs if self._rules.wants_logprobs else None
-        reason = "stop" if self._has_stopped else "length"
-        return Completion("".join(self._pieces), self.tokens, logprobs, reason, self.cached_tokens)

@@ -58,6 +58,7 @@ class Cache:
         self.windows = [each.shape.window for each in last if isinstance(each.shape, Attention)]
         self.pools = [Pool(each.offset + each.nbytes) for each in last]
         self.states = Pool(sum(in_lines(each.nbytes) for each in self.recurrent))
+        self.can_always_trim = not (self.recurrent or any(self.windows))
         self._zeros = Page(memory.zeros(self.states.page_bytes))
         self.empty = Context(b"", tuple(PageTable(0, ()) for _ in self.pools))
 
@@ -96,14 +97,38 @@ class Cache:
         tables = (PageTable(table.first, table.pages[: count - table.first]) for table in context.tables)
         return context._replace(packed_ids=context.packed_ids[: 4 * length], tables=tuple(tables))
 
-    def check_room(self, counts: Sequence[int]) -> None:
-        """For the prompts of some sequences, of so many tokens each."""
-        nbytes = len(counts) * self.states.page_bytes
+    def rewound(self, context: Context, earlier: Context) -> Context:
+        """Gives `earlier`, and takes back the room in its last pages, so that going on copies none.
+
+        Nobody else may have seen the tokens that `context` has beyond it.
+        """
+        number, offset = divmod(earlier.length, PAGE)
+        for table, kept in zip(context.tables, earlier.tables, strict=True):
+            is_shared = (
+                offset and number >= table.first and table.pages[number - table.first] is kept.pages[-1]
+            )
+            if is_shared and context.length > earlier.length:
+                kept.pages[-1].filled = offset
+        return earlier
+
+    @property
+    def nbytes(self) -> int:
+        """Of the pages that are in use."""
+        return sum(pool.nbytes for pool in (*self.pools, self.states))
+
+    def nbytes_for(self, count: int) -> int:
+        """What so many more tokens of a sequence may take."""
+        nbytes = self.states.page_bytes
         for window, pool in zip(self.windows, self.pools, strict=True):
-            nbytes += sum(-(-min(count, window or count) // PAGE) for count in counts) * pool.page_bytes
-        if nbytes < _ASKING_BYTES:
+            nbytes += (min(count, window or count) + 2 * PAGE - 2) // PAGE * pool.page_bytes
+        return nbytes
+
+    def check_room(self, counts: Sequence[int], reclaimable: int = 0) -> None:
+        """For the prompts of some sequences, of so many tokens each."""
+        nbytes = sum(self.nbytes_for(max(1, count - PAGE + 1)) for count in counts)
+        if nbytes < reclaimable + _ASKING_BYTES:
             return
-        if nbytes > (free := available_memory()):
+        if nbytes > (free := available_memory() + reclaimable):
             raise MemoryError(
                 f"the KV cache for {len(counts)} x {max(counts):,} tokens takes {nbytes / 1e9:,.1f} GB, "
                 f"and {free / 1e9:,.1f} GB are free"

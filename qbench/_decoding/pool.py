@@ -70,5 +70,11 @@ class Pool:
             del stock.slabs[number]
 
     @property
+    def nbytes(self) -> int:
+        """Of the pieces that are not free."""
+        stock = self._stock()
+        return (sum(map(len, stock.slabs.values())) - len(stock.free)) * self.page_bytes if stock else 0
+
+    @property
     def in_use(self) -> int:
         return sum(loan() is not None for loan in stock.loans.values()) if (stock := self._stock()) else 0

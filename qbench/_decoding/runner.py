@@ -20,7 +20,7 @@ from qbench_kernels.codegen import memory
 from qbench_kernels.graph import sizes
 from qbench_kernels.locks import lock_of
 
-_STEP_TOKENS = 512  # in one native call, which bounds the arena
+MOST_TOKENS = 512  # in one native call, which bounds the arena
 OVERFLOW = 'a key or a value is too large for the float16 cache; use precision="float"'
 _pack_slots = struct.Struct("Q8x8Q").pack
 
@@ -52,12 +52,12 @@ class Runner:
         feeds, total, kept = list(map(self._checked, feeds)), 0, 0
         for feed in feeds:
             total, kept = total + len(feed.ids), kept + feed.kept
-        if total > len(feeds):
+        if total > max(len(feeds), MOST_TOKENS):
             self.cache.check_room([len(feed.ids) for feed in feeds if len(feed.ids) > 1])
         if logits is None:
             logits = np.empty((kept, self.graph.vocabulary), np.float32)
         assert logits.nbytes == 4 * kept * self.graph.vocabulary
-        if 0 < total <= _STEP_TOKENS:
+        if 0 < total <= MOST_TOKENS:
             return self.step(feeds, logits), logits
         contexts, done = [feed.context for feed in feeds], 0
         for parts in _steps(feeds, total):
@@ -135,7 +135,7 @@ class Runner:
 
 def _steps(feeds: Sequence[Feed], total: int) -> Iterator[list[tuple[int, Feed]]]:
     """The feeds, each with its number, cut into steps of nearly equal size."""
-    room = size = -(-total // -(-total // _STEP_TOKENS)) if total else 0
+    room = size = -(-total // -(-total // MOST_TOKENS)) if total else 0
     parts = []
     for number, (context, ids, kept, positions, *rest) in enumerate(feeds):
         assert positions is not None

@@ -18,8 +18,9 @@ if TYPE_CHECKING:
 class EngineWriter:
     """With the methods of `TransformersWriter`."""
 
-    def __init__(self, path: Path, precision: str) -> None:
-        self._engine = Engine(path, precision=precision)
+    def __init__(self, path: Path, precision: str, draft: str | None, adapter: str | None) -> None:
+        draft = None if draft == "none" else draft or "lookup"
+        self._engine = Engine(path, precision=precision, draft=draft, adapter=adapter)
         self.context, self.encode = self._engine.context, self._engine._encode
 
     def write(
@@ -45,12 +46,23 @@ class EngineWriter:
 
 
 def open_writer(
-    source: str, precision: str, device: str, threads: int | None, *, is_sharded: bool
+    source: str,
+    precision: str,
+    device: str,
+    threads: int | None,
+    *,
+    is_sharded: bool,
+    draft: str | None,
+    adapter: str | None,
 ) -> EngineWriter | TransformersWriter:
     if checked_device(device) == "cpu" and not is_sharded and (path := gguf_behind(source)):
         if threads:
             set_num_threads(threads)
-        return EngineWriter(path, precision)
+        return EngineWriter(path, precision, draft, adapter)
+    if adapter or draft not in (None, "none"):
+        raise ValueError(
+            f"--{'adapter' if adapter else 'draft'} needs a GGUF file on the CPU, without torchrun"
+        )
     from qbench._evaluate import generating, models
 
     models.use_threads(threads)

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from qbench._decoding.cache import Cache
-from qbench._decoding.loop import Text, decode
+from qbench._decoding.loop import Text, in_lockstep
 from qbench._decoding.sampling import Sampler
 from qbench.nn._native.step import Step
 from qbench_kernels.attention.pages import PAGE
@@ -49,8 +49,8 @@ def sample_windows(
     for batch in np.array_split(windows, math.ceil(count / _sequences(step.cache, length))):
         writers = [scripts.for_window(done + row) for row in range(len(batch))]
         batch[:, 0], unaided = list(map(next, writers)), np.zeros(len(batch), int)
-        texts = [Text(step.cache.empty, [first], [0]) for first in batch[:, 0].tolist()]
-        for position, (_, logits) in zip(range(length - 1), decode(step, texts, len(texts)), strict=False):
+        texts = [Text(step.cache.empty, [first]) for first in batch[:, 0].tolist()]
+        for position, logits in zip(range(length - 1), in_lockstep(step, texts), strict=False):
             if position % _REPORTED_EVERY == 0:
                 progress(
                     f"sampling text: {done * length + position * len(batch):,} of {windows.size:,} tokens"

@@ -41,6 +41,13 @@ def generate(
     temperature: Annotated[float, typer.Option(metavar="T", help="0 takes the likeliest token.")] = 0.0,
     top_p: Annotated[float, typer.Option(metavar="P", help="Sample within this much probability.")] = 0.95,
     seed: Annotated[int | None, typer.Option(min=0, max=2**63, metavar="N", help="For sampling.")] = None,
+    draft: Annotated[
+        str | None,
+        typer.Option(metavar="MODEL", help="A smaller model that guesses ahead, or none. Default: lookup."),
+    ] = None,
+    adapter: Annotated[
+        str | None, typer.Option(metavar="PATH", help="A PEFT folder or a llama.cpp LoRA file.")
+    ] = None,
     precision: Precision = "int8",
     device: Device = "cpu",
     threads: Threads = None,
@@ -57,7 +64,9 @@ def generate(
     from qbench._evaluate.writers import open_writer
 
     start = time.perf_counter()
-    writer = open_writer(source, precision, device, threads, is_sharded=is_sharded)
+    writer = open_writer(
+        source, precision, device, threads, is_sharded=is_sharded, draft=draft, adapter=adapter
+    )
     loaded = f"loaded in {output.figure(time.perf_counter() - start)} s"
     is_silent = is_sharded and os.environ["RANK"] != "0"
 

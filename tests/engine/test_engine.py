@@ -12,7 +12,6 @@ import torch
 from tiny_models import IDS, float_model, rewritten, write
 
 import qbench
-from qbench import engine as engine_module
 from qbench._graph import program
 from qbench.nn import load_tokenizer
 
@@ -28,7 +27,7 @@ def file(tmp_path_factory):
 
 @pytest.fixture
 def engine(file):
-    return qbench.Engine(file[0])
+    return qbench.Engine(file[0], draft=None)
 
 
 def uncached(completions):
@@ -59,10 +58,10 @@ def test_texts_ids_and_chats_get_the_float_models_answers(file):
 
 
 def test_an_answer_is_the_same_alone_in_a_batch_and_streamed(file, engine, steps, monkeypatch):
-    monkeypatch.setattr(engine_module, "_MOST_RUNNING", 3)
+    monkeypatch.setattr("qbench._decoding.batch._MOST_RUNNING", 3)
     prompts, limits = [PROMPT[: n + 1] for n in range(5)], [2, 20, 0, 7, 11]
     together = engine.generate(iter(prompts), **SAMPLED | {"max_tokens": limits, "seed": range(5)})
-    assert steps[0] == (1, 2, 4) and len(steps) == 20
+    assert max(map(len, steps)) == 3 and len(steps) <= 22
     for seed, (prompt, limit, answer) in enumerate(zip(prompts, limits, together, strict=True)):
         options = SAMPLED | {"max_tokens": limit, "seed": seed}
         assert uncached(qbench.Engine(file[0]).generate([np.array(prompt)], **options)) == uncached([answer])

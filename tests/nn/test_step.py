@@ -80,7 +80,7 @@ def test_a_sliding_window(tmp_path, steps):
 
 @pytest.mark.parametrize("kept", [0, 1, 13])
 def test_a_long_prompt_goes_in_chunks_and_short_tables(file, steps, monkeypatch, kept):
-    monkeypatch.setattr(runner, "_STEP_TOKENS", 20)
+    monkeypatch.setattr(runner, "MOST_TOKENS", 20)
     monkeypatch.setattr(program, "_TABLE_WORK", 1 << 16)
     model = load_gguf(file[0], precision="float")
     assert nmse(model(TEXT, logits_to_keep=kept).logits, file[1](TEXT, logits_to_keep=kept).logits) < 1e-10

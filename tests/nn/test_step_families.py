@@ -25,7 +25,7 @@ every_cache = pytest.mark.parametrize("name", [RECURRENT, "lfm2", SHARED])
 
 @pytest.fixture(autouse=True)
 def small_chunks_and_no_grad(monkeypatch):
-    monkeypatch.setattr(runner, "_STEP_TOKENS", 32)
+    monkeypatch.setattr(runner, "MOST_TOKENS", 32)
     with torch.no_grad():
         yield
 

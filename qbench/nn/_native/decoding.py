@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from qbench._decoding.loop import Text, decode
+from qbench._decoding.loop import Text, in_lockstep
 from qbench._decoding.sampling import Sampler
 from qbench.nn import _private
 from qbench.nn._native import lending
@@ -73,16 +73,14 @@ class Decoding:
         """The whole sequences. `batch` has the tokens of `prompt` that the cache lacks."""
         (count, length), self._rows = prompt.shape, batch.rows
         ids, is_live = np.pad(prompt.astype(np.int64), ((0, 0), (0, _LEAST_ROOM))), [True] * count
-        texts = [
-            Text(each.context, each.ids, each.positions or (), each.anchor) for each in batch.feeds.values()
-        ]
+        texts = [Text(each.context, each.ids, each.positions, each.anchor) for each in batch.feeds.values()]
         # The length at which each sequence reaches the end of the context.
-        ends = [length + self._step.graph.context - 1 - text.positions[-1] for text in texts]
+        ends = [length + self._step.graph.context - 1 - text.last_position for text in texts]
         # Unless somebody sees its logits or its cache, a sequence that has stopped takes no more steps.
         can_leave = self._pad is not None and self._cache is None
         most, steps = min(self._most, max(ends) if can_leave else min(ends)), 0
         is_watched = self._processors or self._criteria or self._streamer is not None
-        for steps, (_, logits) in enumerate(decode(self._step, texts, count), 1):
+        for steps, logits in enumerate(in_lockstep(self._step, texts), 1):
             if is_watched or steps == 1:  # an interrupted call keeps at least its prompt
                 self._publish(texts, batch, steps)
             if len(logits) < count:
