@@ -7,17 +7,16 @@ import threading
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-import huggingface_hub
+import huggingface_hub.constants
 import numpy as np
 import pytest
 import tiny_models
 from gguf_samples import run, write_with_gguf_package
 
 import qbench
-from qbench._hub import fetch_if_gguf, gguf_path
+from qbench._hub import download, fetch_if_gguf, gguf_path
 from qbench.nn import load_gguf, load_tokenizer
 
-COMMIT = "1" * 40
 MANY = [
     *(f"m-{tag}.gguf" for tag in ("Q2_K", "Q2_K_L", "UD-Q4_K_XL", "BF16", "Q8_0", "small-Q8_0")),
     *("m.f16.gguf", "m-IQ4_XS-imatrix.gguf", "m[1]-Q5_0.gguf", "mmproj-F16.gguf", "config.json"),
@@ -28,13 +27,17 @@ class Hub(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
         self.server.asked.append(path)
+        if self.server.stalls_at and self.server.stalls_at in path:
+            return self.server.released.wait(60)
         owner, name, *rest = f"{path}/".removeprefix("/api/models")[1:].split("/", 4)
         files, status, headers = self.server.repositories.get(f"{owner}/{name}"), 200, {}
-        if files is None:
+        if self.server.fails_at and self.server.fails_at in path:
+            body, status = b"", self.server.failure
+        elif files is None:
             body, status, headers = b"", 404, {"X-Error-Code": "RepoNotFound"}
         elif rest[0] == "resolve":
             body = files[rest[2][:-1]]
-            headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest()}
+            headers = {"X-Repo-Commit": self.server.commit, "ETag": hashlib.sha1(body).hexdigest()}
         elif rest[0] == "tree":
             body = json.dumps(
                 [
@@ -44,7 +47,9 @@ class Hub(http.server.BaseHTTPRequestHandler):
             ).encode()
         else:
             siblings = [{"rfilename": file} for file in files]
-            body = json.dumps({"id": f"{owner}/{name}", "sha": COMMIT, "siblings": siblings}).encode()
+            body = json.dumps(
+                {"id": f"{owner}/{name}", "sha": self.server.commit, "siblings": siblings}
+            ).encode()
         self.send_response(status)
         for key, value in (headers | {"Content-Length": len(body)}).items():
             self.send_header(key, value)
@@ -61,6 +66,12 @@ class Hub(http.server.BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.asked, server.repositories = [], {"org/many": {name: name.encode() for name in MANY}}
+        server.commit, server.stalls_at, server.fails_at, server.released = (
+            "1" * 40,
+            "",
+            "",
+            threading.Event(),
+        )
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         address, constants = f"http://127.0.0.1:{server.server_port}", huggingface_hub.constants
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
@@ -73,6 +84,7 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
         monkeypatch.chdir(tmp_path)
         yield server
+        server.released.set()
         server.shutdown()
 
 
@@ -143,10 +155,64 @@ def test_splits_come_together_and_stay_for_offline_use(hub, tmp_path, monkeypatc
     assert not hub.asked
 
 
+@pytest.mark.parametrize(("stalls_at", "failure"), [("/", None), ("/tree/", None), ("", 501), ("", 401)])
+def test_downloads_open_when_the_hub_stalls_or_fails(hub, monkeypatch, stalls_at, failure):
+    path, folder = gguf_path("org/many:BF16"), download("org/many", ["*.json"])
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 0.05)
+    hub.stalls_at, hub.fails_at, hub.failure = stalls_at, failure and "/", failure
+    assert gguf_path("org/many:BF16") == path == Path(fetch_if_gguf("org/many/m-BF16.gguf"))
+    assert download("org/many", ["*.json"]) == folder == download("org/many", ["*.json"], folder.name)
+    for absent in (lambda: gguf_path("org/many:Q2_K"), lambda: download("org/many", ["*.json", "*Q8_0*"])):
+        with pytest.raises(ValueError, match="the Hub did not give it"):
+            absent()
+
+
+def test_downloads_open_after_the_repository_has_changed(hub, monkeypatch):
+    hub.repositories["org/m"] = {
+        "a-Q4_0.gguf": b"4",
+        "a-Q5_0.gguf": b"5",
+        "a-Q6_K.gguf": b"6",
+        "a-F16.gguf": b"16",
+    }
+    assert [gguf_path(f"org/m:{tag}").read_text() for tag in ("Q4_0", "Q5_0", "Q6_K", "F16")]
+    hub.commit = "2" * 40
+    hub.repositories["org/m"] = {
+        "a-Q4_0.gguf": b"new",
+        "a-Q6_K.gguf": b"6",
+        "b-Q6_K.gguf": b"b",
+        "a-F16.gguf": b"x",
+    }
+    assert gguf_path("org/m:Q4_0").read_text() == "new"
+    hub.fails_at, hub.failure = "F16", 403
+    for tag, text, cause in (
+        ("Q5_0", "5", "no such file"),
+        ("Q6_K", "6", "2 files"),
+        ("F16", "16", "not give"),
+    ):
+        with pytest.warns(UserWarning, match=f"downloaded before.*{cause}"):
+            assert gguf_path(f"org/m:{tag}").read_text() == text
+    with pytest.raises(ValueError, match="could mean 4 files"):
+        gguf_path("org/m")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert [gguf_path(f"org/m:{tag}").read_text() for tag in ("Q4_0", "Q5_0")] == ["new", "5"]
+
+
+def test_neither_half_a_download_nor_another_branch_stands_in(hub, monkeypatch):
+    hub.repositories["org/m"] = {f"m-0000{n}-of-00002.gguf": bytes(n) for n in (1, 2)}
+    (first := gguf_path("org/m")).with_name("m-00002-of-00002.gguf").unlink()
+    hub.commit, hub.repositories["org/m"] = "3" * 40, {"m.gguf": b"an experiment"}
+    assert Path(huggingface_hub.snapshot_download("org/m", revision="trial")) != first.parent
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(ValueError, match="offline"):
+        gguf_path("org/m")
+
+
 def test_a_repository_with_float_weights_stays_a_checkpoint(hub):
     hub.repositories["org/both"] = {"model.safetensors": b"0", "m-Q8_0.gguf": b"1"}
     assert fetch_if_gguf("org/both") == "org/both"
     assert Path(fetch_if_gguf("org/both:Q8_0")).read_text() == "1"
+    hub.fails_at, hub.failure = "/", 501
+    assert fetch_if_gguf("org/both") == "org/both"
 
 
 def test_the_loaders_and_the_commands_take_names(hub, tmp_path):
