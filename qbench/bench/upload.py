@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import http.client
+import ipaddress
 import re
 import time
 import urllib.error
@@ -17,7 +18,6 @@ ATTEMPTS = 3
 _RETRIED_STATUSES = (408, 429, 500, 502, 503, 504)
 _FIRST_PAUSE = 0.5
 _LONGEST_TIMEOUT = 3600
-_LOOPBACK = re.compile(r"localhost|127(\.[0-9]+){3}|::1")
 _VISIBLE_ASCII = re.compile(r"[!-~]*")
 
 
@@ -51,6 +51,8 @@ class Target:
             raise ValueError("--upload takes no user or password in its URL; give a token instead")
         if not _VISIBLE_ASCII.fullmatch(self.token):
             raise ValueError("the upload token has a space, a line break or a character that is not ASCII")
+        if self.token and parts.scheme == "http" and not self.is_local:
+            raise ValueError(f"--upload would send its token to {self.server} unencrypted; use https://")
         if not 0 < self.timeout <= _LONGEST_TIMEOUT:
             raise ValueError(f"--upload-timeout must be above 0 and at most {_LONGEST_TIMEOUT} seconds")
 
@@ -61,11 +63,11 @@ class Target:
 
     @property
     def is_local(self) -> bool:
-        return bool(_LOOPBACK.fullmatch(urllib.parse.urlsplit(self.url).hostname or ""))
-
-    @property
-    def exposes_token(self) -> bool:
-        return bool(self.token) and self.server.startswith("http:") and not self.is_local
+        host = urllib.parse.urlsplit(self.url).hostname or ""
+        try:
+            return ipaddress.ip_address(host).is_loopback
+        except ValueError:
+            return host == "localhost"
 
 
 def post(target: Target, text: str, *, sleep: Callable[[float], object] = time.sleep) -> None:

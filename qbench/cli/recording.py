@@ -66,8 +66,6 @@ class Outputs:
         if self.upload is not None:
             token = os.environ.get(TOKEN_VARIABLE, "") if self.token is None else self.token
             self._target = uploading.Target(self.upload, token.strip(), self.upload_timeout)
-            if self._target.exposes_token:
-                warn("the token will travel unencrypted; use https://")
 
     def check(self, *inputs: Record) -> None:
         for path, _ in self._files:

@@ -1,6 +1,11 @@
+import email
 import http.server
+import io
 import json
+import socket
 import threading
+import urllib.request
+import urllib.response
 
 import pytest
 
@@ -86,6 +91,58 @@ def test_a_bad_target_is_refused_without_quoting_it(url, token):
     with pytest.raises(ValueError, match="upload") as failure:
         upload.Target(url, token)
     assert TOKEN not in str(failure.value)
+
+
+@pytest.fixture
+def no_network(monkeypatch):
+    for name in ("getaddrinfo", "create_connection"):
+        monkeypatch.setattr(socket, name, lambda *_, **__: pytest.fail("it went to the network"))
+
+
+@pytest.mark.parametrize(
+    "host",
+    [
+        "results.invalid",
+        "localhost.invalid",
+        "127.0.0.1.invalid",
+        "127.0.0.999",
+        "192.0.2.1:80",
+        "[2001:db8::1]",
+    ],
+)
+def test_a_token_never_leaves_this_machine_in_the_clear(host, no_network):
+    with pytest.raises(ValueError, match="unencrypted") as failure:
+        upload.Target(f"HTTP://{host}/runs?key={TOKEN}", TOKEN)
+    assert TOKEN not in str(failure.value)
+    assert not upload.Target(f"https://{host}/", TOKEN).is_local
+    assert not upload.Target(f"http://{host}/").token
+
+
+def test_the_refusal_comes_before_any_measuring(tmp_path, monkeypatch, capsys, no_network):
+    (tmp_path / "mine.py").write_text("from qbench import bench\nbench.benchmark(name='f')(lambda: int)")
+    monkeypatch.setenv("QBENCH_RESULTS_DIR", str(tmp_path / "runs"))
+    monkeypatch.setenv("QBENCH_UPLOAD_TOKEN", TOKEN)
+    with pytest.raises(SystemExit) as stop:
+        cli.main(["run", f"{tmp_path}/mine.py", "--upload", "http://results.invalid/"])
+    assert stop.value.code == 2 and "use https://" in capsys.readouterr().err
+    assert not list(tmp_path.glob("runs/*"))
+
+
+@pytest.mark.parametrize("status", [301, 302, 303, 307, 308])
+def test_https_cannot_redirect_the_token_to_plain_http(status, monkeypatch, no_network):
+    asked = []
+
+    def answer(handler, kind, request, **_):
+        asked.append(request.full_url)
+        headers = email.message_from_string("Location: http://other.invalid/")
+        response = urllib.response.addinfourl(io.BytesIO(), headers, request.full_url, status)
+        response.msg = "Moved"
+        return response
+
+    monkeypatch.setattr(urllib.request.AbstractHTTPHandler, "do_open", answer)
+    with pytest.raises(upload.UploadError, match="redirect is never followed"):
+        upload.post(upload.Target("https://results.invalid/", TOKEN), "{}")
+    assert asked == ["https://results.invalid/"]
 
 
 def test_a_failed_upload_leaves_the_run_to_be_sent_again(server, tmp_path, monkeypatch, capsys):
