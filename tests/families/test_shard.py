@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import gc
+import pickle
 import sys
 import weakref
 from pathlib import Path
@@ -48,6 +49,28 @@ def check_model(path, split):
     return model
 
 
+def check_sampling(path):
+    """Each rank has its own seed, and gets the text that one process gives for the first rank's."""
+    whole, model = (load_gguf(path, precision="float", fuse=False) for _ in range(2))
+    model = pickle.loads(pickle.dumps(copy.deepcopy(shard(model))))
+
+    def by_generate(model):
+        return model.generate(IDS, max_new_tokens=6, do_sample=True, top_k=0)
+
+    def by_hand(model):
+        return torch.multinomial(model(IDS).logits[0].softmax(-1), 4)
+
+    for sample in (by_generate, by_hand):
+        torch.manual_seed(5)
+        wanted = sample(whole)
+        torch.manual_seed(5 + dist.get_rank())
+        assert torch.equal(sample(model), wanted) and not torch.equal(sample(model), wanted)
+    own = shard(quantize_module(nn.Sequential(nn.Embedding(8, 32), nn.Linear(32, 64)), "q8_0"))
+    torch.manual_seed(dist.get_rank())
+    dist.all_gather_object(drawn := [0, 0], own(torch.arange(8)).softmax(-1).multinomial(1).tolist())
+    assert drawn[0] == drawn[1]
+
+
 def check_plain_layers():
     torch.manual_seed(0)
     whole = quantize_module(nn.Sequential(nn.Linear(96, 32), nn.Linear(32, 1)), "q4_0")
@@ -83,6 +106,7 @@ def run_rank(folder):
     assert not block.self_attn.q_proj.gathers and not block.mlp.down_proj.selects
     check_model(folder / "qwen2.gguf", "columns")
     check_model(folder / "mixtral.gguf", "auto")
+    check_sampling(folder / "qwen2.gguf")
     check_plain_layers()
     check_every_family(folder / "families")
     check_made_up_family(folder / "made-up.gguf")

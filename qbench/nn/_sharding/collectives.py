@@ -50,6 +50,16 @@ class Split:
         dist.all_reduce(total, group=self.group)
         return total
 
+    def share_random_state(self, layer: nn.Module, *_: Any) -> None:
+        """A forward hook. Whatever each rank's seed, all then draw the first rank's token from the logits."""
+        weights: Any = (each.weight for each in layer.modules() if hasattr(each, "weight"))
+        device = torch.device(next(weights).device)
+        generator = (
+            torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        )
+        dist.broadcast(state := generator.get_state().to(device), group=self.group, group_src=0)
+        generator.set_state(state.cpu())
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Split:
         return self
 

@@ -56,8 +56,17 @@ def shard(model: nn.Module, *, split: str = "auto", group: Any = None) -> nn.Mod
     for name, layer in layers.items():
         if name:
             replace(model, name, cutter.shards[layer])
+    if (head := _source_of_logits(model)) is not None:
+        head.register_forward_hook(Split((), group).share_random_state)
     forward.forget_step(model)
     return cutter.shards.get(model, model)
+
+
+def _source_of_logits(model: Any) -> nn.Module | None:
+    """transformers' head, or the whole of any other model that reads tokens."""
+    if hasattr(model, "get_output_embeddings"):
+        return model.get_output_embeddings()
+    return model if any(isinstance(each, nn.Embedding | EmbeddingShard) for each in model.modules()) else None
 
 
 def _join() -> None:
