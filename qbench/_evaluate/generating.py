@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from qbench._backends import checked_device
 from qbench._evaluate.models import context_length, open_model
 from qbench._evaluate.scoring import check_finite
 from qbench._families.tokens.codec import TextStream
@@ -22,7 +23,9 @@ class TransformersWriter:
     def __init__(self, source: str, precision: str, device: str, *, is_sharded: bool) -> None:
         if is_sharded and device == "cuda":
             device = f"cuda:{os.environ['LOCAL_RANK']}"
-        self._model, self._tokenizer = open_model(source, precision, device, to_shard=is_sharded)
+        self._model, self._tokenizer = open_model(
+            source, precision, device, dtype=_dtype_on(device), to_shard=is_sharded
+        )
         self.context, self._is_sharded = context_length(self._model), is_sharded
         if is_sharded:
             if torch.device(device).type == "cuda":
@@ -47,10 +50,7 @@ class TransformersWriter:
         seed: int | None,
     ) -> tuple[int, int]:
         """Gives `put` the text as it comes. Returns the numbers of new tokens and of cached ones."""
-        seeds = [torch.seed() if seed is None else seed]
-        if self._is_sharded:
-            dist.broadcast_object_list(seeds)  # or the ranks would sample different tokens
-        torch.manual_seed(seeds[0])
+        torch.manual_seed(torch.seed() if seed is None else seed)
         decode = functools.partial(
             self._tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
@@ -70,6 +70,13 @@ class TransformersWriter:
     def close(self) -> None:
         if self._is_sharded:
             dist.destroy_process_group()
+
+
+def _dtype_on(device: str) -> torch.dtype:
+    """Never float16, whose range the activations of Gemma and others exceed."""
+    target = torch.device(checked_device(device))
+    has_bfloat16 = target.type == "cuda" and torch.cuda.get_device_capability(target) >= (8, 0)
+    return torch.bfloat16 if has_bfloat16 else torch.float32
 
 
 def encode_prompt(tokenizer: Any, prompt: Any) -> list[int]:

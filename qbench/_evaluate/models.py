@@ -20,13 +20,14 @@ def use_threads(count: int | None) -> None:
         torch.set_num_threads(count)
 
 
-def open_model(source: str, precision: str, device: str, *, to_shard: bool = False) -> tuple[Any, Any]:
+def open_model(
+    source: str, precision: str, device: str, *, dtype: torch.dtype = torch.float32, to_shard: bool = False
+) -> tuple[Any, Any]:
     """A model and its tokenizer: packed from a GGUF file, or in floats from a Hugging Face name or folder.
 
-    With `to_shard` it only has the dtype for `device`, and the caller shards and moves it.
+    With `to_shard` it stays on the CPU, and the caller shards and moves it.
     """
     transformers, target = import_for_models("transformers"), torch.device(checked_device(device))
-    dtype = torch.float32 if target.type == "cpu" else torch.float16
     target = torch.device("cpu") if to_shard else target
     if path := gguf_behind(source):
         model = load_gguf(path, precision=precision, device=target, dtype=dtype, fuse=not to_shard)

@@ -18,6 +18,13 @@ def blind_trust(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def no_kernel_fails_unseen(monkeypatch):
+    monkeypatch.setattr(trust, "_failed", set())
+    yield
+    assert not trust._failed
+
+
+@pytest.fixture(autouse=True)
 def strict_interpreter(monkeypatch):
     if os.environ["TRITON_INTERPRET"] != "1" or not importlib.util.find_spec("triton"):
         return

@@ -240,7 +240,7 @@ def test_one_warning_and_the_fallback(triton, major, message, monkeypatch):
     monkeypatch.setattr(cuda, "checked_device", lambda _: str(DEVICE))
     monkeypatch.setattr(cuda, "_fused_gpu", cuda._fused_gpu.__wrapped__)
     monkeypatch.setattr(W._storage, "device", "elsewhere", raising=False)
-    cuda._warn_once.cache_clear()
+    cuda.warn_of_plain_torch.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         _, w = W.to("cuda"), W.to("cuda")

@@ -1,6 +1,8 @@
 """A GPU kernel is checked before its first use, and one that is wrong gives way to the next best."""
 
+import subprocess
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -96,3 +98,48 @@ def test_a_capture_takes_no_unchecked_kernel_and_leaves_no_verdict(launches, mon
     assert not launches
     qbench.qmatmul(x, w)
     assert set(launches) == {"matvec"}
+
+
+@pytest.mark.parametrize("when", ["in its check", "after an earlier check", "in tuning"])
+def test_a_failed_build_warns_once_and_leaves_torch(when, launches, monkeypatch):
+    from qbench_kernels.cuda.launch import Launch
+
+    x, ids, tries = inputs(1, 32), torch.tensor([[1]], device=DEVICE), []
+    weights = torch.from_numpy(W.dequantize())
+
+    def fail(*_):
+        tries.append(1)
+        raise subprocess.CalledProcessError(1, "gcc")
+
+    def use_every_kernel():
+        w, leaf = place(W, "fused"), x.clone().requires_grad_()
+        assert_product(qbench.qmatmul(x, w), x, W)
+        assert_product(
+            qbench.qmatmul_experts(x, qbench.QTensor._wrap(w._storage, (2, 2, 32)), ids)[0], x, W[2:]
+        )
+        assert torch.equal(w.dequantize().cpu(), weights)
+        assert torch.equal(nn.QEmbedding(w)(ids)[0].cpu(), weights[1:2])
+        qbench.qmatmul(leaf, w).sum().backward()
+        torch.testing.assert_close(leaf.grad[0].cpu(), weights.sum(0))
+
+    if when == "after an earlier check":
+        qbench.qmatmul(x, place(W, "fused"))
+    trust.warn_of_plain_torch.cache_clear()
+    with monkeypatch.context() as patch, pytest.warns(RuntimeWarning, match="plain torch.*gcc") as caught:
+        patch.setattr(Launch, "__call__", fail)
+        if when == "in tuning":
+            patch.setattr(storage.client, "config_for", mock.Mock(side_effect=qbench.tune.TuningError()))
+        use_every_kernel()
+    assert len(caught) == len(tries) == 1
+    trust._failed.clear()  # as in a new process, with the compiler mended
+    launches.clear()
+    qbench.qmatmul(x, place(W, "fused"))
+    assert set(launches) == {"matvec"}
+
+
+def test_running_out_of_memory_is_no_failed_build(monkeypatch):
+    monkeypatch.setattr(
+        "qbench_kernels.cuda.launch.Launch.__call__", mock.Mock(side_effect=torch.OutOfMemoryError)
+    )
+    with pytest.raises(torch.OutOfMemoryError):
+        qbench.qmatmul(inputs(1, 32), place(W, "fused"))

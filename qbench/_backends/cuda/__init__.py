@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 import importlib
 import re
-import warnings
 
 import torch
 
 from qbench._backends.cuda.storage import CudaStorage
+from qbench._backends.cuda.trust import warn_of_plain_torch
 from qbench._backends.storage import Storage
 from qbench._measure import machine
 from qbench_kernels.cuda.configs import Gpu
@@ -42,7 +42,7 @@ def _fused_gpu(device: torch.device) -> Gpu | None:
     found = torch.cuda.get_device_properties(device)
     gpu = Gpu(found.name, 10 * found.major + found.minor, found.multi_processor_count)
     if obstacle := _obstacle(gpu):
-        _warn_once(f"qbench multiplies with plain torch on this GPU, which is much slower: {obstacle}")
+        warn_of_plain_torch(obstacle)
         return None
     return gpu
 
@@ -63,8 +63,3 @@ def _obstacle(gpu: Gpu) -> str:
     except Exception as error:
         return f"Triton cannot start ({error})"
     return ""
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=6)

@@ -12,7 +12,7 @@ from qbench import _arrays
 from qbench._backends.cuda.trust import Kernels, is_capturing
 from qbench._backends.cuda.tuning import Job, allows_tf32, client
 from qbench._backends.storage import Rows, Storage, elsewhere
-from qbench.tune import _cache
+from qbench.tune import TuningError, _cache
 from qbench_kernels.cuda import plain
 from qbench_kernels.cuda.configs import Gpu
 from qbench_kernels.cuda.packed import Packed
@@ -74,7 +74,7 @@ class CudaStorage:
         if rows.start == rows.stop:
             return self.matrix.data.new_empty((0, self.cols), dtype=dtype)
         with torch.cuda.device_of(self.matrix.data):
-            return self._kernels.decoding(dtype).decode(self.matrix.view(rows), dtype)
+            return self._kernels.decode(self.matrix.view(rows), dtype)
 
     @torch.compiler.disable
     def gather(self, ids: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -84,7 +84,7 @@ class CudaStorage:
         if not (ids.numel() and self.rows):
             return ids.new_full(shape, math.nan, dtype=dtype)
         with torch.cuda.device_of(ids):
-            return self._kernels.gathering(dtype).gather(self.matrix, _flat_ids(ids), dtype).view(shape)
+            return self._kernels.gather(_flat_ids(ids), dtype).view(shape)
 
     @torch.compiler.disable
     def multiply(
@@ -113,7 +113,7 @@ class CudaStorage:
         self._check_reachable(grad=grad)
         inputs = self._inputs(grad).view(grad.shape[:-1].numel(), self.rows)
         with torch.cuda.device_of(grad):
-            total = self._kernels.decoding(inputs.dtype).multiply_transposed(inputs, self.matrix)
+            total = self._kernels.multiply_transposed(inputs)
         return total.view(*grad.shape[:-1], self.cols).to(grad.dtype)
 
     @torch.compiler.disable
@@ -164,7 +164,10 @@ class CudaStorage:
         job = Job(self.gpu, self.format, dtype, device, self.rows, self.cols, tokens, is_tf32)
         # A race would wait for the device, which ends a capture.
         is_captured = is_capturing(device)
-        config = client.config_for(job, may_tune=not is_captured)
+        try:
+            config = client.config_for(job, may_tune=not is_captured)
+        except TuningError:  # no candidate ran; the default's own failure says why
+            config = client.default(job)
         product = self._kernels.product(job.problem, config, dtype, bias)
         if len(self._products) >= _PRODUCTS_PER_WEIGHT:
             self._products.clear()

@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import importlib
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -28,6 +29,8 @@ _LEAST_BOUND, _ROUNDINGS = 1e-9, 8
 _SPARE = 3  # rows and tokens beyond a whole tile
 _FEW_ROWS = 8
 
+_failed: set[Gpu | None] = set()
+
 
 class _CapturedError(Exception):
     """A check waits for the device, which would end the capture of a CUDA graph."""
@@ -44,12 +47,16 @@ class Kernels:
         self._format, self._matrix, self._gpu = fmt, matrix, gpu
         self._fused: Any = gpu and importlib.import_module("qbench_kernels.cuda.fused")
 
-    def decoding(self, dtype: torch.dtype) -> Any:
-        """The module whose `decode` and `multiply_transposed` to call."""
-        return self._fused if self._is_trusted(_Sample.decodes, Decode(), dtype) else plain
+    def decode(self, matrix: Packed, dtype: torch.dtype) -> torch.Tensor:
+        return self._best(_Sample.decodes, dtype, lambda module: module.decode(matrix, dtype))
 
-    def gathering(self, dtype: torch.dtype) -> Any:
-        return self._fused if self._is_trusted(_Sample.gathers, Decode(), dtype) else plain
+    def gather(self, ids: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        return self._best(_Sample.gathers, dtype, lambda module: module.gather(self._matrix, ids, dtype))
+
+    def multiply_transposed(self, grad: torch.Tensor) -> torch.Tensor:
+        return self._best(
+            _Sample.decodes, grad.dtype, lambda module: module.multiply_transposed(grad, self._matrix)
+        )
 
     def product(
         self, problem: Problem, config: Config, dtype: torch.dtype, bias: torch.dtype | None
@@ -60,7 +67,8 @@ class Kernels:
             else:
                 is_right = self._is_trusted(_Sample.multiplies, each, dtype, bias)
             if is_right:
-                return self._fused.prepare(self._matrix, problem, each)
+                fused = self._fused.prepare(self._matrix, problem, each)
+                return functools.partial(_fused_or_plain, self._gpu, fused, self.plain_product())
         return self.plain_product()
 
     def plain_product(self) -> plain.Product:
@@ -68,17 +76,25 @@ class Kernels:
         return lambda x, bias, y: plain.multiply(x, matrix, bias, y)
 
     def multiply_experts(self, x: torch.Tensor, ids: torch.Tensor, y: torch.Tensor) -> None:
-        if self._gpu:
+        if gpu := self._gpu:
             count, rows = y.shape
-            problem = Problem(self._gpu, rows, x.shape[1], count, x.dtype is torch.float32)
+            problem = Problem(gpu, rows, x.shape[1], count, x.dtype is torch.float32)
             for config in (
                 configs.default_for_experts(problem, self._matrix.rows // rows),
                 configs.default_matvec(problem),
             ):
                 if self._is_trusted(_Sample.multiplies_experts, config, x.dtype):
-                    self._fused.multiply_experts(x, self._matrix, ids, y, self._gpu, config)
+                    fused = functools.partial(self._fused.multiply_experts, gpu=gpu, config=config)
+                    _fused_or_plain(gpu, fused, plain.multiply_experts, x, self._matrix, ids, y)
                     return
         plain.multiply_experts(x, self._matrix, ids, y)
+
+    def _best(
+        self, check: Callable[..., bool], dtype: torch.dtype, call: Callable[[Any], torch.Tensor]
+    ) -> torch.Tensor:
+        if not self._is_trusted(check, Decode(), dtype):
+            return call(plain)
+        return _fused_or_plain(self._gpu, lambda: call(self._fused), lambda: call(plain))
 
     def _is_trusted(
         self, check: Callable[..., bool], config: Config, dtype: torch.dtype, *more: object
@@ -94,9 +110,38 @@ class Kernels:
 
         identity = (gpu, _software(), self._format.name, cols, check.__name__, config, dtype, more)
         try:
-            return verdicts.is_trusted(_NAMES[type(config)], identity, run)
+            return _fused_or_plain(
+                gpu, lambda: verdicts.is_trusted(_NAMES[type(config)], identity, run), lambda: False
+            )
         except _CapturedError:
             return False
+
+
+def _fused_or_plain(
+    gpu: Gpu | None, fused: Callable[..., Any], otherwise: Callable[..., Any], *args: Any
+) -> Any:
+    """Triton may have to build at any launch, even of a kernel that an earlier process has checked.
+
+    After one failure nothing more is tried on that GPU, since each try takes seconds. No verdict is stored,
+    so a process that finds the cause mended has the kernels again.
+    """
+    if not (_failed and gpu in _failed):
+        try:
+            return fused(*args)
+        except (torch.OutOfMemoryError, _CapturedError):
+            raise
+        except Exception as error:  # from Triton's compiler, the assembler, the C compiler or the driver
+            _failed.add(gpu)
+            last_line = str(error).strip().rpartition("\n")[2]
+            cause = f"{type(error).__name__}: {last_line}"
+            warn_of_plain_torch(f"Triton could not build or launch a kernel ({cause})")
+    return otherwise(*args)
+
+
+@functools.cache
+def warn_of_plain_torch(cause: str) -> None:
+    message = f"qbench multiplies with plain torch on this GPU, which is much slower: {cause}"
+    warnings.warn(message, RuntimeWarning, stacklevel=6)
 
 
 @functools.cache
