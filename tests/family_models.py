@@ -196,6 +196,33 @@ def save_checkpoint(model, folder):
     return folder
 
 
+def edit(folder, **changes):
+    config = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps({key: v for key, v in config.items() if v != "absent"}))
+
+
+def contents(path):
+    file = qbench.open_gguf(path)
+    metadata = {key: value for key, value in file.metadata.items() if key != "general.name"}
+    return metadata, {key: np.array(tensor) for key, tensor in file.tensors.items()}
+
+
+def in_larger_model(model_type, text):
+    """A model that also takes images, around a text model with these settings."""
+    tower = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    tower |= {"image_size": 32, "patch_size": 8, "depth": 1, "num_heads": 2, "out_hidden_size": 64}
+    text = {
+        key: value
+        for key, value in text.config.to_dict().items()
+        if key != "model_type" or "_vl" not in model_type
+    }
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(
+        model_type, text_config=text | {"initializer_range": 0.1}, vision_config=tower, pad_token_id=0
+    )
+    return transformers.AutoModelForImageTextToText.from_config(config).eval()
+
+
 @torch.no_grad()
 def outputs(model, *, cached=True):
     """The logits of each token, or an embedder's vector."""

@@ -42,7 +42,8 @@ class ScoredModel:
     def open(self) -> Any:
         """Returns the tokenizer."""
         self._model, tokenizer = open_model(self.source, self.precision, self._device)
-        self.context, self.vocabulary = context_length(self._model), self._model.config.vocab_size
+        self.context = context_length(self._model)
+        self.vocabulary = self._model.config.get_text_config().vocab_size
         self.nbytes = self.file_bytes or self._model.get_memory_footprint()
         return tokenizer
 

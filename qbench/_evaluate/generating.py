@@ -35,7 +35,10 @@ class TransformersWriter:
             self._model(torch.zeros((1, 1), dtype=torch.long, device=self._model.device))
 
     def encode(self, prompt: str | Sequence[Mapping[str, str]]) -> list[int]:
-        if max(ids := encode_prompt(self._tokenizer, prompt)) >= self._model.config.vocab_size:
+        if (
+            max(ids := encode_prompt(self._tokenizer, prompt))
+            >= self._model.config.get_text_config().vocab_size
+        ):
             raise ValueError(f"the prompt has the token {max(ids)}, which the model's embedding lacks")
         return ids
 

@@ -42,9 +42,13 @@ def of_checkpoint(config: Mapping[str, Any]) -> tuple[Family, dict[str, Any]]:
         is_tied = {"tie_word_embeddings": True} if config.get("tie_word_embeddings") else {}
         text = {"model_type": f"{config.get('model_type')}_text", **text, **is_tied}
     given = text or dict(config)
+    if given.get("model_type") == "mistral" and "layer_types" in given:  # as transformers reads it
+        given["model_type"] = "ministral"
     for family in known():
+        if given.get("model_type") in family.foreign:
+            return family, family.as_own(given)
         if given.get("model_type") in (family.model_type, *family.relatives):
-            return family, given
+            return family, {**family.inner_defaults, **given} if text else given
     raise ValueError(
         f"the model type is {given.get('model_type')!r:.40}, and qbench converts "
         f"{', '.join(sorted(family.model_type for family in known()))}. Convert other models "

@@ -12,8 +12,6 @@ from qbench._families.family import Family, other_than
 from qbench._families.parts import EMBEDDING, Part
 from qbench._families.settings import Config, ConfigKeys, MetadataKeys, Setting
 
-POOLINGS = ("none", "mean", "cls", "lasttoken")  # by pooling_type, in sentence-transformers' words
-
 
 class Bert(Family):
     architecture = model_type = "bert"
@@ -70,22 +68,14 @@ class Bert(Family):
         keys.expect("attention.head_count_kv", heads, "the number of heads")
         for side in ("key", "value"):
             keys.expect(f"attention.{side}_length", config["hidden_size"] // heads, "the head size")
-        if (pooling := keys.size("pooling_type", 0, least=0)) >= len(POOLINGS):
-            raise keys.refusal("pooling_type", f"below {len(POOLINGS)}, as an embedder's is")
         table = tensors["token_types.weight"].shape if "token_types.weight" in tensors else ()
-        return {"pooling": POOLINGS[pooling], "type_vocab_size": math.prod(table[:-1])}
+        return {"type_vocab_size": math.prod(table[:-1])}
 
     def from_checkpoint(self, keys: ConfigKeys, config: Config) -> Config:
-        if (pooling := keys.get("pooling", "none")) not in POOLINGS:
-            raise ValueError(f"GGUF's pooling is {', '.join(POOLINGS)}, and not {pooling!r:.40}")
-        return {"pooling": pooling, "type_vocab_size": keys.size("type_vocab_size", 2)}
+        return {"type_vocab_size": keys.size("type_vocab_size", 2)}
 
     def to_file(self, config: Config) -> dict[str, Any]:
-        return {
-            "attention.causal": False,
-            "pooling_type": POOLINGS.index(config["pooling"]),
-            "tokenizer.ggml.token_type_count": config["type_vocab_size"],
-        }
+        return {"attention.causal": False, "tokenizer.ggml.token_type_count": config["type_vocab_size"]}
 
     def tables(self, config: Config) -> dict[str, np.ndarray]:
         return {}

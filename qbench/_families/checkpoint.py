@@ -15,26 +15,28 @@ from qbench.gguf import _lazy, _spec
 from qbench.gguf._lazy import LazyTensor
 from qbench.gguf._writer import row_chunks
 
-_PREFIX = re.compile(r"^((model|language_model)\.)*")
+HEAD = "lm_head.weight"
+_PREFIX = re.compile(r"^((model|language_model|text_model)\.)*")
 # Tables that old checkpoints hold, and the parts for images and sound.
 _NOT_OF_THE_TEXT_MODEL = re.compile(
-    r".*rotary_emb\.inv_freq|(visual|(vision|audio)_\w+|embed_(vision|audio)|multi_modal_projector)\..*"
+    r".*rotary_emb\.inv_freq|image_newline"
+    r"|(visual|(vision|audio)_\w+|embed_(vision|audio)|multi_modal_projector|connector)\..*"
 )
-_OLDER_NAMES = {"gate": "w1", "up": "w3", "down": "w2"}
-_Q8_0 = _spec.TYPES_BY_NAME["q8_0"]
+_GATE_OR_UP = re.compile(r"\.(gate|up)_proj\.weight$")
+OLDER_NAMES = {"gate": "w1", "up": "w3", "down": "w2"}  # of an expert's projections
+_F32, _Q8_0 = _spec.PLAIN["f32"], _spec.TYPES_BY_NAME["q8_0"]
 
 
 def tensors_for_file(family: Family, config: Config, given: Iterable[LazyTensor]) -> list[LazyTensor]:
     """All of a file's, but for those that come from the config. A missing or an extra one is an error."""
-    stored, spare = _Stored(family), family.spare(config)
-    for tensor in given:
-        name = _PREFIX.sub("", tensor.name)
-        for pattern, replacement in family.renames.items():
-            name = re.sub(pattern, replacement, name)
-        if not (name.startswith(spare) or _NOT_OF_THE_TEXT_MODEL.fullmatch(name)):
-            stored.tensors[name] = tensor
-    parts = family.parts(config)
-    if config["tie_word_embeddings"] and not family.is_embedder and stored.drop_tied(parts[0]):
+    return arranged_for_file(family, config, of_text_model(family, config, given))
+
+
+def arranged_for_file(family: Family, config: Config, tensors: dict[str, LazyTensor]) -> list[LazyTensor]:
+    """As `tensors_for_file`, from tensors by their `short_name`."""
+    stored, parts = _Stored(family, dict(tensors)), family.parts(config)
+    if config["tie_word_embeddings"] and not family.is_embedder and tie(stored.tensors, _name(parts[0])):
+        del stored.tensors[HEAD]
         parts = [part for part in parts if part.stem != OUTPUT]
     found = []
     for part in parts:
@@ -47,6 +49,40 @@ def tensors_for_file(family: Family, config: Config, given: Iterable[LazyTensor]
     return found
 
 
+def of_text_model(family: Family, config: Config, given: Iterable[LazyTensor]) -> dict[str, LazyTensor]:
+    """By `short_name`, and without those that have none."""
+    found: dict[str, LazyTensor] = {}
+    for tensor in given:
+        name = short_name(family, config, tensor.name)
+        if name and not _equal(other := found.setdefault(name, tensor), tensor):
+            raise ValueError(f"{other.name!r} and {tensor.name!r} are one tensor's names, but differ")
+    return found
+
+
+def short_name(family: Family, config: Config, name: str) -> str | None:
+    """A tensor's name within the text model, whatever holds that. None if the text model does without it."""
+    name = _PREFIX.sub("", name)
+    for pattern, replacement in family.renames.items():
+        name = re.sub(pattern, replacement, name)
+    return None if name.startswith(family.spare(config)) or _NOT_OF_THE_TEXT_MODEL.fullmatch(name) else name
+
+
+def tie(tensors: dict[str, LazyTensor], embedding: str) -> bool:
+    """Whether the head is the embedding. A tied pair may be saved under either name, and then gets both."""
+    if not (either := tensors.get(embedding) or tensors.get(HEAD)):
+        return False
+    return _equal(tensors.setdefault(embedding, either), tensors.setdefault(HEAD, either))
+
+
+def check_holds_weights(tensor: LazyTensor) -> None:
+    if isinstance(tensor.type, _spec.Plain) and tensor.type.name not in _spec.FLOATS:
+        raise ValueError(f"{tensor.name!r} is {tensor.type.name}, not one of {', '.join(_spec.FLOATS)}")
+
+
+def widened(tensor: LazyTensor) -> LazyTensor:
+    return LazyTensor(tensor.name, _F32, tensor.shape, lambda rows: tensor.floats(tensor.read(rows)))
+
+
 def tables_for_file(family: Family, config: Config) -> Iterator[LazyTensor]:
     return (LazyTensor.of(name, values) for name, values in family.tables(config).items())
 
@@ -56,33 +92,27 @@ def _name(part: Part) -> str:
 
 
 class _Stored:
-    def __init__(self, family: Family) -> None:
-        self.tensors: dict[str, LazyTensor] = {}
+    def __init__(self, family: Family, tensors: dict[str, LazyTensor]) -> None:
+        self.tensors = tensors
         self.used: set[str] = set()
         self._interleaves = family.interleaves_experts
 
-    def drop_tied(self, embedding: Part) -> bool:
-        """Whether the output layer is the embedding. A tied pair may be saved under either name, or both."""
-        head = self.tensors.get("lm_head.weight")
-        if head and not _equal(self.tensors.setdefault(_name(embedding), head), head):
-            return False
-        self.tensors.pop("lm_head.weight", None)
-        return True
-
     def take(self, part: Part) -> LazyTensor:
         name = _name(part)
-        is_expert = part.stem.endswith("_exps") and part.suffix != ".scale"
-        return (
-            self._experts(part) if is_expert and name not in self.tensors else self._named(name, part.shape)
-        )
+        if name not in self.tensors:
+            if part.stem.endswith("_exps") and part.suffix != ".scale":
+                return self._experts(part)
+            if (fused := _GATE_OR_UP.sub(".gate_up_proj.weight", name)) in self.tensors:
+                both = self._named(fused, (2 * part.shape[0], part.shape[1]))
+                return both.picked(both.numbered_rows().reshape(2, -1)[int(".up_proj." in name)])
+        return self._named(name, part.shape)
 
     def _named(self, name: str, shape: tuple[int, ...]) -> LazyTensor:
         if not (found := self.tensors.get(name)):
             raise ValueError(f"the tensor {name!r} is missing")
         if [size for size in found.shape if size != 1] != [size for size in shape if size != 1]:
             raise ValueError(f"{found.name!r} has the shape {found.shape}, but the config implies {shape}")
-        if isinstance(found.type, _spec.Plain) and found.type.name not in _spec.FLOATS:
-            raise ValueError(f"{found.name!r} is {found.type.name}, not one of {', '.join(_spec.FLOATS)}")
+        check_holds_weights(found)
         self.used.add(name)
         return found
 
@@ -92,12 +122,11 @@ class _Stored:
         (count, rows, *cols), is_bias = part.shape, kind == "bias"
         if is_bias and f"{experts}.{role}_bias" in self.tensors:
             return self._named(f"{experts}.{role}_bias", part.shape)
-        for each in (f"{role}_proj", _OLDER_NAMES[role]):
+        for each in (f"{role}_proj", OLDER_NAMES[role]):
             if f"{experts}.0.{each}.{kind}" in self.tensors:
                 single = [self._named(f"{experts}.{n}.{each}.{kind}", part.shape[1:]) for n in range(count)]
-                if len({tensor.type.name for tensor in single}) > 1:
-                    raise ValueError(f"the experts in {experts!r} differ in their type")
-                return _lazy.joined(single, part.shape)
+                are_alike = len({tensor.type.name for tensor in single}) == 1
+                return _lazy.joined(single if are_alike else list(map(widened, single)), part.shape)
         name = f"{experts}.{'down' if role == 'down' else 'gate_up'}_proj{'_bias' * is_bias}"
         shape = (count, rows if role == "down" else 2 * rows, *cols)
         is_plain = name in self.tensors and isinstance(self.tensors[name].type, _spec.Plain)
@@ -126,7 +155,7 @@ def _for_file(part: Part, tensor: LazyTensor, config: Config) -> LazyTensor:
             values = part.transform.to_file(values) if part.transform else values
             return (values if order is None else values[order.argsort()]).reshape(-1, part.shape[-1])[rows]
 
-        return LazyTensor(part.name, _spec.PLAIN["f32"], part.shape, read)
+        return LazyTensor(part.name, _F32, part.shape, read)
     if order is not None:
         tensor = tensor.picked(order.argsort())
     if part.column_groups:

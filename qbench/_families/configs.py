@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from qbench._families.family import Family
+from qbench._families import rope
+from qbench._families.family import WINDOW, Family
 from qbench._families.parts import EMBEDDING, OUTPUT
 from qbench._families.settings import Config, ConfigKeys, MetadataKeys
 
+POOLINGS = ("none", "mean", "cls", "lasttoken")  # by pooling_type, in sentence-transformers' words
 _MOST_LAYERS = 1 << 12
 
 
@@ -25,6 +27,9 @@ def from_file(family: Family, metadata: Mapping[str, Any], tensors: Mapping[str,
     config |= {"vocab_size": table[0], "tie_word_embeddings": f"{OUTPUT}.weight" not in tensors}
     for flag, stems in family.biases.items():
         config[flag] = f"blk.0.{stems.split()[-1]}.bias" in tensors
+    if (pooling := keys.get("pooling_type", 0)) not in range(len(POOLINGS)) and family.is_embedder:
+        raise keys.refusal("pooling_type", f"below {len(POOLINGS)}, as an embedder's is")
+    config |= _pooled(family, POOLINGS[int(pooling)] if pooling in range(len(POOLINGS)) else "none")
     config |= family.from_file(keys, config, tensors)
     if (experts := keys.size("expert_count", 0, least=0)) and keys.size("expert_used_count") > experts:
         raise keys.refusal("expert_used_count", f"at most {experts}")
@@ -37,14 +42,13 @@ def from_checkpoint(family: Family, given: Mapping[str, Any]) -> Config:
     present = {name: value for name, value in given.items() if value is not None}
     if experts := present.get("num_experts") or present.get("num_local_experts"):  # synonyms in transformers
         present |= {"num_experts": experts, "num_local_experts": experts}
+    present |= {WINDOW.name: None} if given.get(WINDOW.name, 0) is None else {}  # no window, not the default
     keys = ConfigKeys({**family.config_defaults, **present})
     activation = keys.get("hidden_activation") or keys.get("hidden_act", family.activations[0])
     if activation not in family.activations:
         raise ValueError(
             f"GGUF's {family.architecture} has the activation {family.activations[0]}, not {activation!r:.40}"
         )
-    if keys.get("use_sliding_window"):
-        raise ValueError(f"GGUF's {family.architecture} has no sliding window, which this model uses")
     if keys.get("use_bidirectional_attention") in (True, "all") or keys.get("is_causal") is False:
         raise ValueError("its attention is bidirectional, which qbench converts only for BERT")
     for name, value in family.fixed.items():
@@ -55,12 +59,18 @@ def from_checkpoint(family: Family, given: Mapping[str, Any]) -> Config:
         raise ValueError(f"{config['num_hidden_layers']:,} layers are past the limit of {_MOST_LAYERS:,}")
     config |= {flag: bool(keys.get(flag)) for flag in ("tie_word_embeddings", *family.biases)}
     config["vocab_size"] = keys.size("vocab_size")
-    return _checked(config | family.from_checkpoint(keys, config))
+    if (pooling := keys.get("pooling", "none")) not in POOLINGS:
+        raise ValueError(f"GGUF's pooling is {', '.join(POOLINGS)}, and not {pooling!r:.40}")
+    config |= _pooled(family, pooling) | family.from_checkpoint(keys, config)
+    if (window := family.unwritten_window(keys, config)) and window < rope.longest_text(config):
+        raise ValueError(f"GGUF's {family.architecture} has no sliding window, which this model uses")
+    return _checked(config)
 
 
 def metadata(family: Family, config: Config) -> dict[str, Any]:
     values = {setting.key: config[setting.name] for setting in family.settings}
     values |= {"vocab_size": config["vocab_size"], **family.to_file(config)}
+    values["pooling_type"] = POOLINGS.index(config["pooling"]) if "pooling" in config else None
     return {"general.architecture": family.architecture, "general.type": "model"} | {
         key if key.startswith("tokenizer.") else f"{family.architecture}.{key}": value
         for key, value in values.items()
@@ -73,6 +83,11 @@ def _settings(family: Family, keys: MetadataKeys | ConfigKeys) -> Config:
     for setting in family.settings:
         config[setting.name] = setting.read(keys, config)
     return config
+
+
+def _pooled(family: Family, pooling: str) -> Config:
+    """A decoder has the setting only if it was trained as an embedder."""
+    return {"pooling": pooling} if family.is_embedder or pooling != "none" else {}
 
 
 def _checked(config: Config) -> Config:

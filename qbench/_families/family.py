@@ -14,12 +14,14 @@ from qbench._families.settings import Config, ConfigKeys, MetadataKeys, Setting
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 WINDOW = Setting("attention.sliding_window", "sliding_window", is_optional=True)
+WINDOW_PATTERN = "attention.sliding_window_pattern"
 
 
 class Family:
     architecture: ClassVar[str]  # GGUF's general.architecture
     model_type: ClassVar[str]  # transformers'
     relatives: ClassVar[tuple[str, ...]] = ()  # other model types that convert and shard in the same way
+    foreign: ClassVar[tuple[str, ...]] = ()  # model types that convert once `as_own` has rewritten the config
     has_experts: ClassVar[bool] = False
     is_embedder: ClassVar[bool] = False
     activations: ClassVar[tuple[str, ...]] = ("silu", "swish")
@@ -29,9 +31,11 @@ class Family:
     biases: ClassVar[Mapping[str, str]] = {}  # flags in config.json, and the stems that each gives a bias
     fixed: ClassVar[Mapping[str, Any]] = {}  # in the config, as llama.cpp knows no other value
     config_defaults: ClassVar[Mapping[str, Any]] = {}  # where they differ from those of `settings`
+    inner_defaults: ClassVar[Mapping[str, Any]] = {}  # the sizes that a `text_config` may leave out
     idle_keys: ClassVar[str] = ""  # a pattern of further keys in files that change nothing
     renames: ClassVar[Mapping[str, str]] = {}  # from patterns in a checkpoint's names to the model's names
     interleaves_experts: ClassVar[bool] = False  # as transformers holds gpt-oss's, which are also transposed
+    mlx_shifts_norms: ClassVar[bool] = False  # MLX saves them with the 1 added that transformers adds later
     layers_module: ClassVar[str] = "model.layers"
 
     settings: ClassVar[tuple[Setting, ...]] = (
@@ -54,6 +58,14 @@ class Family:
     def claims(self, keys: MetadataKeys) -> bool:
         """Whether a file of its architecture is this family's."""
         return self.has_experts == bool(keys.size("expert_count", 0, least=0))
+
+    def as_own(self, given: Config) -> Config:
+        """The config.json of a `foreign` model type, with this family's names."""
+        return given
+
+    def unwritten_window(self, keys: ConfigKeys, config: Config) -> int | None:
+        """The sliding window that a layer of this checkpoint has, though the family's files have none."""
+        return None
 
     def attention(self, config: Config) -> list[Part]:
         width, head = config["hidden_size"], config["head_dim"]
@@ -136,11 +148,10 @@ def every(period: int, layers: int, others: str) -> list[str]:
 
 def windows_in_file(keys: MetadataKeys, layers: int, period: int) -> list[str]:
     """Layer types, from a flag for each layer or from their period."""
-    key = "attention.sliding_window_pattern"
-    if isinstance(keys.get(key, period), list):
-        return [SLIDING if is_sliding else FULL for is_sliding in keys.by_layer(key, layers)]
-    return every(keys.size(key, period, least=0), layers, SLIDING)
+    if isinstance(keys.get(WINDOW_PATTERN, period), list):
+        return [SLIDING if is_sliding else FULL for is_sliding in keys.by_layer(WINDOW_PATTERN, layers)]
+    return every(keys.size(WINDOW_PATTERN, period, least=0), layers, SLIDING)
 
 
 def windows_to_file(config: Config) -> dict[str, Any]:
-    return {"attention.sliding_window_pattern": [kind == SLIDING for kind in config["layer_types"]]}
+    return {WINDOW_PATTERN: [kind == SLIDING for kind in config["layer_types"]]}

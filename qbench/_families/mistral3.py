@@ -15,7 +15,12 @@ _BETA = "llama_4_scaling_beta"
 class Mistral3(Mistral):
     architecture, model_type = "mistral3", "ministral3"
     yarn: ClassVar = {**rope.YARN_DEFAULTS, "mscale": 1.0, "mscale_all_dim": None}
-    config_defaults: ClassVar = {**Mistral.config_defaults, "head_dim": 128, "rms_norm_eps": 1e-5}
+    config_defaults: ClassVar = {
+        **Mistral.config_defaults,
+        "head_dim": 128,
+        "rms_norm_eps": 1e-5,
+        "sliding_window": None,
+    }
 
     def claims(self, keys: MetadataKeys) -> bool:
         return not keys.size("expert_count", 0, least=0)

@@ -45,7 +45,7 @@ def _values_by_key_head(rows: int, config: Config) -> np.ndarray:
 
 class Qwen35(Family):
     architecture, model_type = "qwen35", "qwen3_5_text"
-    has_partial_rope = True
+    has_partial_rope = mlx_shifts_norms = True
     settings: ClassVar[tuple[Setting, ...]] = (
         *Family.settings,
         Setting("ssm.conv_kernel", "linear_conv_kernel_dim", config_default=4),

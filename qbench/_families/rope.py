@@ -73,6 +73,12 @@ def from_file(keys: MetadataKeys, config: Config, tensors: Mapping[str, Any], fa
     return rope | {"rope_type": "longrope"} | lists | scaling
 
 
+def longest_text(config: Mapping[str, Any]) -> int:
+    """In tokens. A config may state the context that the model had before its RoPE was stretched."""
+    stated, rope = config["max_position_embeddings"], config.get("rope_parameters") or {}
+    return max(stated, int((rope.get(ORIGINAL_CONTEXT) or stated) * (rope.get("factor") or 1)))
+
+
 def base(keys: MetadataKeys, key: str, default: float = 10000) -> float:
     if (value := keys.number(key, default)) <= 1:
         raise keys.refusal(key, "above 1")
@@ -102,9 +108,11 @@ def _yarn(keys: MetadataKeys, defaults: Mapping[str, Any], factor: float, magnit
     yarn["truncate"] = bool(keys.get("rope.scaling.yarn_truncate", defaults["truncate"]))
     if "mscale_all_dim" in defaults and (everywhere := keys.number("rope.scaling.yarn_log_multiplier", 0)):
         yarn |= {"mscale": 1.0, "mscale_all_dim": everywhere}
-    usual = _yarn_magnitude(factor, 1) / _yarn_magnitude(factor, yarn.get("mscale_all_dim", 0))
-    if (magnitude := magnitude * keys.number("rope.scaling.yarn_attn_factor", usual)) != usual:
-        yarn["attention_factor"] = magnitude
+    # yarn_attn_factor is not read. llama.cpp ignores it too, and its converter also fills it from a
+    # config's attn_factor, which transformers ignores.
+    if magnitude != 1:
+        usual = _yarn_magnitude(factor, 1) / _yarn_magnitude(factor, yarn.get("mscale_all_dim", 0))
+        yarn["attention_factor"] = magnitude * usual
     return yarn
 
 

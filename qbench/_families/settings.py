@@ -17,9 +17,10 @@ Default = float | Callable[[Config], float | None] | None  # perhaps from the se
 _LARGEST_SIZE = 1 << 24
 # Of the keys that a family has not read: those that leave its logits alone, and those that would not.
 _IDLE = re.compile(
-    r"vocab_size|pooling_type|classifier\..*|tensor_data_layout|(expert_)?feed_forward_length"
+    r"vocab_size|classifier\..*|tensor_data_layout|(expert_)?feed_forward_length"
     r"|rope\.(scaling\.(finetuned|original_context_length|yarn_.*)|scale_linear)"
     r"|attention\.layer_norm_(rms_)?epsilon"
+    r"|(mm|vision|audio)\..*"  # of the encoders for images and sound, whose tensors are in another file
 )
 _ARITHMETIC = re.compile(
     r"attention|rope|expert|ssm|conv|norm|scal|softcap|clamp|activation|residual|block|layer|length|count"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+from qbench._families.family import FULL, SLIDING, WINDOW
 from qbench._families.llama import Llama
 from qbench._families.settings import Config, ConfigKeys, MetadataKeys
 
@@ -20,6 +21,13 @@ class SmolLM3(Llama):
     def from_file(self, keys: MetadataKeys, config: Config, tensors: Mapping[str, Any]) -> Config:
         pattern = keys.by_layer("attention.rope_pattern", config["num_hidden_layers"], _turning(config))
         return super().from_file(keys, config, tensors) | {"no_rope_layers": list(map(int, pattern))}
+
+    def unwritten_window(self, keys: ConfigKeys, config: Config) -> int | None:
+        usual = [
+            FULL if turns or not keys.get("use_sliding_window") else SLIDING for turns in _turning(config)
+        ]
+        slides = keys.get(WINDOW.name) and SLIDING in keys.layer_types(usual, SLIDING, FULL)
+        return keys.size(WINDOW.name) if slides else None
 
     def from_checkpoint(self, keys: ConfigKeys, config: Config) -> Config:
         if keys.get("no_rope_layers", _turning(config, keys.size("no_rope_layer_interval", 4))) != _turning(

@@ -1,4 +1,4 @@
-"""The files of a Hugging Face model, in a folder or on the Hub."""
+"""The files of a Hugging Face model, in a folder or on the Hub. An adapter's folder brings its base's."""
 
 from __future__ import annotations
 
@@ -7,13 +7,21 @@ import json
 from pathlib import Path
 from typing import Any
 
+from qbench._errors import blaming
 from qbench._hub import REPOSITORY, download, expanded
+from qbench._quantizer.source import WatchedFiles
 from qbench.gguf._sniff import guess_kind
 
-_INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
+# In the order in which transformers looks for them. Each may be in shards, which its index lists.
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
+    ADAPTER_CONFIG,
+    "modules.json",
     "[0-9]*_*/config.json",
     "tokenizer*",
     "sentence_bert_config.json",
@@ -24,52 +32,118 @@ _SMALL_FILES = [
     "special_tokens_map.json",
     "chat_template.*",
     "additional_chat_templates/*",
-    _INDEX,
+    *(f"{name}.index.json" for name in _WEIGHTS),
 ]
 
 
 class ModelFolder:
     """From the Hub, the weights come last, so that a model which cannot be converted costs no download."""
 
+    own_path: Path  # the folder that was named
+    base_path: Path  # has config.json and the weights: the same, unless that holds only an adapter
+    path: Path  # whichever of the two has the tokenizer
+
     def __init__(self, source: str) -> None:
-        self.path, self._hub_name = expanded(source), None
-        self.name = self.path.resolve().name
-        if not self.path.is_dir():
-            if not REPOSITORY.fullmatch(source):
-                raise ValueError(f"there is no file or folder {source}")
-            self._hub_name = source
-            self.path = download(source, _SMALL_FILES)
-        if not (self.path / "config.json").is_file():
-            raise ValueError(f"{source} has no config.json, so it is no Hugging Face model")
+        self.watched = WatchedFiles()
+        self._own = self._base = _Repository(source, self.watched)
+        self.name, self.own_path = expanded(source).resolve().name, self._own.path
+        self.has_adapter = self._own.has(ADAPTER_CONFIG)
+        self.adapter_config = read_object(self.own_path / ADAPTER_CONFIG)
+        if self.has_adapter and not self._own.holds_model():
+            self._base = self._named_base(source)
+        self.base_path = self._base.path
+        self.path = self.own_path if self._own.has(*_TOKENIZERS) else self.base_path
+        if not self._base.has("config.json"):
+            raise ValueError(f"{self._base.source} has no config.json, so it is no Hugging Face model")
+
+    def _named_base(self, source: str) -> _Repository:
+        name, revision = (self.adapter_config.get(key) for key in ("base_model_name_or_path", "revision"))
+        if not name or not isinstance(name, str):
+            raise ValueError(
+                f"{source} is an adapter, and its {ADAPTER_CONFIG} has no base_model_name_or_path"
+            )
+        with blaming(f"the base of the adapter {source}"):
+            base = _Repository(name, self.watched, str(revision) if revision else None)
+            if base.has(ADAPTER_CONFIG) and base.path != self.own_path:
+                raise ValueError(f"{name} has an adapter of its own; merge that one first")
+        return base
 
     def read_json(self, name: str) -> dict[str, Any]:
         """Empty if there is no such file."""
-        path = self.path / name
-        if not path.exists():
-            return {}
-        data = path.read_bytes()
-        try:
-            content = json.loads(data)
-        except (ValueError, RecursionError) as error:
-            cause = error if data.lstrip().startswith(b"{") else guess_kind(data[:256])
-            raise ValueError(f"{path} is not valid JSON: {cause}") from None
-        if not isinstance(content, dict):
-            raise ValueError(f"{path} must hold a JSON object")
-        return content
+        if name == "generation_config.json" and self._own.has(name):
+            return read_object(self.own_path / name)
+        is_of_base = name in ("config.json", "generation_config.json")
+        return read_object((self.base_path if is_of_base else self.path) / name)
 
     def weight_files(self) -> list[Path]:
-        names = [_SINGLE]
-        if not (self.path / _SINGLE).exists() and (index := self.read_json(_INDEX)):
-            places = index.get("weight_map")
-            if not isinstance(places, dict) or not all(isinstance(name, str) for name in places.values()):
-                raise ValueError(f"{self.path / _INDEX} has no weight_map from tensors to files")
-            names = sorted(set(places.values()))
-        if self._hub_name:
-            download(self._hub_name, list(map(glob.escape, names)), revision=self.path.name)
-        for name in names:
-            if Path(name).name != name:
-                raise ValueError(f"{self.path / _INDEX} names a file outside its folder: {name}")
-            if not (self.path / name).is_file():
-                hint = "; qbench reads only safetensors, which save_pretrained writes" * (name == _SINGLE)
-                raise ValueError(f"{self._hub_name or self.path} has no {name}{hint}")
-        return [self.path / name for name in names]
+        return self._base.weight_files(_WEIGHTS)
+
+    def adapter_files(self) -> list[Path]:
+        return self._own.weight_files(_ADAPTER_WEIGHTS)
+
+
+class _Repository:
+    """One folder, or one snapshot from the Hub."""
+
+    def __init__(self, source: str, watched: WatchedFiles, revision: str | None = None) -> None:
+        self.source, self.path, self._watched = source, expanded(source), watched
+        self._is_on_hub = not self.path.is_dir()
+        if self._is_on_hub:
+            if not REPOSITORY.fullmatch(source):
+                raise ValueError(f"there is no file or folder {source}")
+            self.path = download(source, _SMALL_FILES, revision)
+        watched.add(path for each in _SMALL_FILES for path in sorted(self.path.glob(each)) if _is_input(path))
+
+    def has(self, *names: str) -> bool:
+        return any((self.path / name).is_file() for name in names)
+
+    def holds_model(self) -> bool:
+        """As in transformers, an adapter on the Hub takes the base that it names, whatever is beside it."""
+        has_weights = self.has(*_WEIGHTS, *(f"{name}.index.json" for name in _WEIGHTS))
+        return not self._is_on_hub and self.has("config.json") and has_weights
+
+    def weight_files(self, kinds: tuple[str, ...]) -> list[Path]:
+        for kind in kinds:
+            index = self.path / f"{kind}.index.json"
+            names = [kind] if self.has(kind) or not index.is_file() else _shards(index)
+            if self._is_on_hub:
+                download(self.source, list(map(glob.escape, names)), revision=self.path.name)
+            if not (missing := [name for name in names if not self.has(name)]):
+                self._watched.add(paths := [self.path / name for name in names])
+                return paths
+            if index.is_file():
+                raise ValueError(f"{self.source} has no {missing[0]}")
+        raise ValueError(f"{self.source} has no {' or '.join(kinds)}")
+
+
+def _is_input(path: Path) -> bool:
+    return path.is_file() and path.suffix != ".gguf"
+
+
+def _shards(index: Path) -> list[str]:
+    places = read_object(index).get("weight_map")
+    if (
+        not places
+        or not isinstance(places, dict)
+        or not all(isinstance(name, str) for name in places.values())
+    ):
+        raise ValueError(f"{index} has no weight_map from tensors to files")
+    if outside := [name for name in places.values() if Path(name).name != name]:
+        raise ValueError(f"{index} names a file outside its folder: {outside[0]}")
+    return sorted(set(places.values()))
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    if not isinstance(content := parsed(path) if path.exists() else {}, dict):
+        raise ValueError(f"{path} must hold a JSON object")
+    return content
+
+
+def parsed(path: Path) -> Any:
+    data = path.read_bytes()
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError) as error:
+        cause = error if data.lstrip().startswith((b"{", b"[")) else guess_kind(data[:256])
+        raise ValueError(f"{path} is not valid JSON: {cause}") from None

@@ -28,6 +28,11 @@ _FORWARD_HOOKS = (
 )
 
 
+def offset_in_checkpoint(tensor: Any) -> int:
+    """Where in its file the storage of a tensor starts, which `torch.load` has put on the meta device."""
+    return getattr(tensor.untyped_storage(), "_checkpoint_offset", -1)
+
+
 def is_traced(x: Any) -> bool:
     """Whether something records operators, and so has to see ours. Otherwise the dispatcher is skipped."""
     return bool(

@@ -30,7 +30,7 @@ _STORED = (
     ("_model_methods", "_transformers.model_methods", "Anchor get_memory_footprint num_parameters"),
     ("_model_methods", "_transformers.model_methods", "resize_token_embeddings"),
     ("_peft", "_peft", "count_parameters merge unmerge"),
-    ("_pooling", "_transformers.pooling", "pool"),
+    ("_pooling", "_transformers.pooling", "pool save_with_pooling"),
 )
 _HOMES = {name: f"qbench.nn.{home}" for _, home, names in _STORED for name in names.split()}
 

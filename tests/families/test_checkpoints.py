@@ -6,24 +6,24 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from family_models import family_model, outputs, save_checkpoint
+from family_models import (
+    IDS,
+    byte_tokenizer,
+    contents,
+    edit,
+    family_model,
+    in_larger_model,
+    outputs,
+    random_model,
+    save_checkpoint,
+)
+from gguf_samples import run
 from oracle import nmse
 from safetensors.torch import load_file, save_file
 
 import qbench
 from qbench.gguf import _writer
 from qbench.nn import load_gguf, load_tokenizer
-
-
-def edit(folder, **changes):
-    config = json.loads((folder / "config.json").read_text()) | changes
-    (folder / "config.json").write_text(json.dumps({key: v for key, v in config.items() if v != "absent"}))
-
-
-def contents(path):
-    file = qbench.open_gguf(path)
-    metadata = {key: value for key, value in file.metadata.items() if key != "general.name"}
-    return metadata, {key: np.array(tensor) for key, tensor in file.tensors.items()}
 
 
 @pytest.mark.parametrize(
@@ -143,6 +143,157 @@ def test_what_gguf_cannot_express_is_named(family, convert, tmp_path, name, chan
     with pytest.raises(ValueError) as refusal:
         convert(tmp_path)
     assert message in " ".join(str(refusal.value).split())
+
+
+def assert_gives(path, exact):
+    found = outputs(load_gguf(path, precision="float", fuse=False)).numpy()
+    assert nmse(found, outputs(exact, cached=False).numpy()) < 1e-10
+
+
+_SECTIONS = {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [4, 2, 2]}}
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "model_type", "settings"),
+    [
+        ("smolvlm", "llama", {}),
+        ("llava_next", "mistral", {"sliding_window": 8}),
+        ("qwen2_5_vl", "qwen2", _SECTIONS),
+        ("qwen3_vl", "qwen3", _SECTIONS | {"head_dim": 16}),
+    ],
+)
+def test_a_model_that_also_takes_images(convert, tmp_path, wrapper, model_type, settings):
+    exact = in_larger_model(wrapper, random_model(model_type, **settings))
+    assert_gives(convert(save_checkpoint(exact, tmp_path)), exact)
+
+
+_GRANITE_4 = {"layer_types": ["attention"] * 2, "num_local_experts": 0, "num_experts_per_tok": 0}
+_GRANITE_4 |= {"shared_intermediate_size": 160, "position_embedding_type": "rope", "mamba_n_heads": 4}
+
+
+def test_granite_4_without_mamba(convert, tmp_path):
+    exact = random_model("granitemoehybrid", **_GRANITE_4, residual_multiplier=0.3, logits_scaling=4)
+    assert_gives(convert(save_checkpoint(exact, tmp_path)), exact)
+    for changes, message in [
+        ({"position_embedding_type": "nope"}, "position_embedding_type"),
+        ({"num_local_experts": 4}, "experts"),
+        ({"layer_types": ["mamba", "attention"]}, "Mamba layers"),
+    ]:
+        edit(tmp_path, **changes)
+        with pytest.raises(ValueError, match=message):
+            convert(tmp_path)
+
+
+@pytest.mark.parametrize("kinds", ["sliding full sliding", "full full", "sliding"])
+def test_a_mistral_keeps_which_layers_slide(convert, tmp_path, kinds):
+    kinds = [f"{kind}_attention" for kind in kinds.split()]
+    exact = random_model(
+        "ministral", layer_types=kinds, num_hidden_layers=len(kinds), sliding_window=8, head_dim=16
+    )
+    edit(save_checkpoint(exact, tmp_path), model_type="mistral")
+    assert_gives(convert(tmp_path), exact)
+
+
+@pytest.mark.parametrize(("stated", "wanted"), [("absent", 4096), (None, None)])
+def test_mistrals_window_is_off_only_if_the_config_says_so(convert, tmp_path, stated, wanted):
+    edit(save_checkpoint(random_model("mistral"), tmp_path), sliding_window=stated)
+    assert transformers.AutoConfig.from_pretrained(tmp_path).sliding_window == wanted
+    assert qbench.open_gguf(convert(tmp_path)).metadata.get("llama.attention.sliding_window") == wanted
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "slides"),
+    [
+        ("qwen3", {"max_window_layers": 2}, False),
+        ("qwen3", {"max_window_layers": 1}, True),
+        ("qwen2", {"max_window_layers": 0, "layer_types": ["full_attention"] * 2}, False),
+        ("qwen2", {"max_window_layers": 0, "sliding_window": 256}, False),  # as long as the context
+        ("qwen3_moe", {"num_experts": 2, "num_experts_per_tok": 1, "norm_topk_prob": True}, True),
+        ("smollm3", {}, False),
+        ("smollm3", {"num_hidden_layers": 4}, True),
+    ],
+)
+def test_a_window_is_refused_only_if_it_hides_a_token(convert, tmp_path, model_type, settings, slides):
+    exact = random_model(model_type, **{"use_sliding_window": True, "sliding_window": 8} | settings)
+    edit(save_checkpoint(exact, tmp_path), layer_types=settings.get("layer_types", "absent"))
+    if slides:
+        with pytest.raises(ValueError, match="no sliding window"):
+            convert(tmp_path)
+    else:
+        assert_gives(convert(tmp_path), exact)
+
+
+def with_steps(folder, pooling, *more):
+    kinds = ("Transformer", "Pooling", *more)
+    steps = [
+        {"path": kind.lower() * bool(n), "type": f"sentence_transformers.models.{kind}"}
+        for n, kind in enumerate(kinds)
+    ]
+    (folder / "modules.json").write_text(json.dumps(steps))
+    (folder / "pooling").mkdir(exist_ok=True)
+    (folder / "pooling" / "config.json").write_text(json.dumps({"word_embedding_dimension": 64} | pooling))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "pooling", "key", "number"),
+    [
+        ("llama", {"pooling_mode_lasttoken": True, "pooling_mode_mean_tokens": False}, "llama", 3),
+        ("gemma3", {"pooling_mode": "mean"}, "gemma3", 1),
+        ("lfm2", {"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}, "lfm2", 2),
+    ],
+)
+def test_a_decoder_that_embeds_keeps_its_pooling(family, convert, tmp_path, name, pooling, key, number):
+    folder = with_steps(save_checkpoint((exact := family(name)[0]).model, tmp_path), pooling, "Normalize")
+    path = convert(folder)
+    assert qbench.open_gguf(path).metadata[f"{key}.pooling_type"] == number
+    model = load_gguf(path, precision="float", fuse=False)
+    assert model.config.pooling == (None, "mean", "cls", "lasttoken")[number]
+    torch.testing.assert_close(model.model(IDS)[0], exact.model(IDS)[0], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["llama", "bert"])
+def test_a_step_that_no_file_holds_is_refused(family, convert, tmp_path, name):
+    save_checkpoint(family(name)[0], tmp_path)
+    for pooling, more, message in [
+        ({"pooling_mode": "mean"}, ["Dense"], "'Dense'"),
+        ({"pooling_mode": "mean"}, ["LayerNorm"], "'LayerNorm'"),
+        ({"pooling_mode": "weightedmean"}, [], "'weightedmean'"),
+        ({"pooling_mode": ["cls", "mean"]}, [], "'cls and mean'"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            convert(with_steps(tmp_path, pooling, *more))
+
+
+@pytest.mark.parametrize(("mode", "format"), [("cls", "f32"), ("lasttoken", "f16")])
+@torch.no_grad()
+def test_an_embedder_in_floats_is_saved_with_its_pooling(family, convert, tmp_path, mode, format):
+    from sentence_transformers import SentenceTransformer
+
+    folder = with_steps(save_checkpoint(family("bert")[0], tmp_path / "model"), {"pooling_mode": mode})
+    model = load_gguf(convert(folder, f"--format={format}"))
+    wanted = model(IDS).pooler_output
+    for saved in (tmp_path / "once", tmp_path / "twice"):
+        model.save_pretrained(saved)
+        model = transformers.AutoModel.from_pretrained(saved)
+        assert torch.equal(model(IDS).pooler_output, wanted)
+    byte_tokenizer().save_pretrained(saved)
+    inputs = {"input_ids": IDS, "attention_mask": torch.ones_like(IDS)}
+    torch.testing.assert_close(
+        SentenceTransformer(str(saved), device="cpu")(inputs)["sentence_embedding"], wanted
+    )
+    torch.testing.assert_close(load_gguf(convert(saved))(IDS).pooler_output, wanted)
+
+
+def test_a_checkpoint_with_images_is_a_base_for_as_long_as_yarn_allows(convert, tmp_path):
+    yarn = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 2.0, "original_max_position_embeddings": 16}
+    text = random_model("llama", max_position_embeddings=16, rope_parameters=yarn)
+    folder = save_checkpoint(in_larger_model("llava", text), tmp_path)
+    (tmp_path / "text.txt").write_text("the quick brown fox " * 2)
+    line = ["perplexity", convert(folder), "--base", folder, "--text", tmp_path / "text.txt", "--no-save"]
+    status, printed, error = run(*line, "--context=32")
+    assert not status and "100.0" in printed, error + printed
+    assert "context of 32" in run(*line, "--context=33")[2]
 
 
 def test_minilm_embeds_as_in_transformers(convert):

@@ -19,6 +19,11 @@ from qbench.nn import load_gguf
 from qbench_kernels.codegen import threads
 
 FURTHER = {"qwen2": {}, "qwen3": {"head_dim": 32}, "mistral": {"sliding_window": 70}}
+FURTHER["ministral"] = {
+    "sliding_window": 70,
+    "head_dim": 16,
+    "layer_types": ["full_attention", "sliding_attention"],
+}
 TEXTS = np.random.default_rng(0).integers(256, size=(3, 560)).tolist()  # past a segment of attention
 # The first answer runs from before Phi-3's original context ends to after it.
 PROMPTS, OPTIONS = (

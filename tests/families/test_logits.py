@@ -168,6 +168,23 @@ def test_keys_that_change_nothing_are_passed_over(family, tmp_path):
     assert_same(model, exact)
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        (
+            "gemma3",
+            {"gemma3.vision.embedding_length": 1152, "gemma3.vision.attention.layer_norm_epsilon": 1e-6},
+        ),
+        ("gemma4", {"gemma4.audio.block_count": 12, "gemma4.mm.tokens_per_image": 64}),
+        ("mistral3", {"mistral3.rope.scaling.yarn_attn_factor": 0.7}),  # which llama.cpp does not read
+    ],
+)
+def test_keys_that_llama_cpp_passes_over(family, tmp_path, name, keys):
+    exact, path = family(name)
+    assert_same(loaded(rewritten(path, tmp_path / "m.gguf", keys)), exact)
+
+
 def test_tokens_that_the_file_suppresses_are_not_generated(family, tmp_path):
     exact, path = family("gemma4")
     best, second = exact(IDS).logits[0, -1].topk(2).indices.tolist()

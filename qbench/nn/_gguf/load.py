@@ -26,8 +26,8 @@ from qbench.nn._gguf.origin import Origin
 from qbench.nn._modules.model_layers import FloatExperts, QExperts
 from qbench.nn._modules.stand_ins import embedding_like, experts_like, linear_over, replace
 from qbench.nn._native import generate as _generate
-from qbench.nn._transformers.pooling import pool
-from qbench.nn._transformers.pretrained import mark_packed
+from qbench.nn._transformers import pooling
+from qbench.nn._transformers.pretrained import mark_packed, save_as_ours
 from qbench.nn.layers import check_dtype
 from qbench.tensor import QTensor
 
@@ -58,6 +58,8 @@ def load_gguf(
     origin.spare, origin.unrounded = builder.spare, builder.unrounded
     origin.attach(model)
     mark_packed(model)
+    if builder.family.is_embedder:  # even if all is float, since transformers would make up a pooler
+        save_as_ours(model)
     if fuse and hasattr(model, "lm_head"):
         _generate.attach(model, precision)
     return model
@@ -91,8 +93,7 @@ class Builder:
             replace(model, name, self._experts(model.get_submodule(name), projections))
         self.tensors.check_all_used(self.family.model_type)
         if self.family.is_embedder:
-            if self.config["pooling"] != "none":
-                model.register_forward_hook(pool, with_kwargs=True)
+            pooling.attach(model)
             return model.eval()
         generation = model.generation_config
         if generation.pad_token_id is None and generation.eos_token_id is not None:

@@ -14,6 +14,7 @@ from qbench._decoding.cache import Cache
 from qbench._decoding.runner import Runner
 from qbench._errors import import_for_models
 from qbench._families.adapters.factors import StepFactors
+from qbench._families.rope import longest_text
 from qbench._graph.nodes import Cached
 from qbench._graph.program import Weights
 from qbench._graph.step import MOST_POSITIONS, StepGraph
@@ -90,10 +91,7 @@ def _precision_of(model: Any, default: str) -> str:
 
 
 def _context(config: Any) -> int:
-    stated = getattr(config, "max_position_embeddings", MOST_POSITIONS)
-    rope = getattr(config, "rope_parameters", None) or {}
-    unscaled = rope.get("original_max_position_embeddings") or stated
-    return max(stated, int(unscaled * (rope.get("factor") or 1)))
+    return longest_text({"max_position_embeddings": MOST_POSITIONS} | vars(config))
 
 
 def _check_modules(model: Any) -> None:

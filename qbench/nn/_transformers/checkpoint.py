@@ -20,7 +20,7 @@ from qbench.nn._modules import kinds
 from qbench.nn._modules.model_layers import ClampedExperts, FloatExperts, GatedExperts
 from qbench.nn._modules.stand_ins import experts_like, layer_like, replace
 from qbench.nn._sharding.collectives import ColumnShard, EmbeddingShard, RowShard
-from qbench.nn._transformers.pooling import pool
+from qbench.nn._transformers import pooling
 from qbench.tensor import QTensor
 
 Entries = dict[str, dict[str, Any]]
@@ -147,8 +147,7 @@ class Loading:
 def _leave_out_pooler(model: Any) -> None:
     if hasattr(model, "pooler"):
         model.pooler = None
-        if getattr(model.config, "pooling", "none") != "none":  # as `load_gguf` left it
-            model.register_forward_hook(pool, with_kwargs=True)
+        pooling.attach(model)
 
 
 def _is_packed(format: str) -> bool:

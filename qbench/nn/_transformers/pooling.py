@@ -2,11 +2,37 @@
 
 from __future__ import annotations
 
+import functools
+import json
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from qbench.nn._pickles import stored
+from qbench_kernels.files import atomic_write
+
+
+def attach(model: Any) -> None:
+    """Have a BERT without a pooler pool as its config says, also once it has been saved."""
+    if getattr(model.config, "pooling", "none") != "none":
+        model.register_forward_hook(pool, with_kwargs=True)
+        vars(model)["save_pretrained"] = functools.partial(save_with_pooling, model)
+
+
+@stored
+def save_with_pooling(model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> None:
+    """Also write sentence-transformers' list of steps. Without one, that takes the mean of the tokens."""
+    type(model).save_pretrained(model, save_directory, *args, **kwargs)
+    steps = [
+        {"idx": n, "name": str(n), "path": path, "type": f"sentence_transformers.models.{kind}"}
+        for n, (kind, path) in enumerate([("Transformer", ""), ("Pooling", "1_Pooling")])
+    ]
+    pooling = {"word_embedding_dimension": model.config.hidden_size, "pooling_mode": model.config.pooling}
+    Path(save_directory, "1_Pooling").mkdir(exist_ok=True)
+    for name, content in (("1_Pooling/config.json", pooling), ("modules.json", steps)):
+        with atomic_write(Path(save_directory, name)) as file:
+            file.write(json.dumps(content, indent=2).encode())
 
 
 @stored

@@ -17,11 +17,15 @@ def mark_packed(model: nn.Module) -> None:
         if _is_model_of("diffusers.models", "ModelMixin", module):
             model_methods.attach_counts(module)
         elif _is_model_of("transformers", "PreTrainedModel", module):
-            from qbench.nn._transformers.quantizer import QbenchConfig, QbenchQuantizer
-
             model_methods.attach(module)
-            config = QbenchConfig.from_dict({"format": None})
-            vars(module).setdefault("hf_quantizer", QbenchQuantizer(config))
+            save_as_ours(module)
+
+
+def save_as_ours(model: nn.Module) -> None:
+    """Have `save_pretrained` describe its layers, so that `from_pretrained` builds the same ones."""
+    from qbench.nn._transformers.quantizer import QbenchConfig, QbenchQuantizer
+
+    vars(model).setdefault("hf_quantizer", QbenchQuantizer(QbenchConfig.from_dict({"format": None})))
 
 
 def adopt(model: nn.Module) -> None:
