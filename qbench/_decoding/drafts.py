@@ -16,7 +16,7 @@ from qbench._decoding.draft_model import DraftModel
 from qbench._decoding.runner import MOST_TOKENS, Runner
 
 _LONGEST = 23  # tokens in a draft
-_LEAST_CHANCE = 0.1  # below which a guess is not worth weighing
+_LEAST_CHANCE = 0.05  # below which a guess is not worth weighing
 _SURE = 0.8  # a looked-up guess with this chance needs no model
 _MARGIN = 1.03  # by which drafts have to beat a plain step, since costs are estimates
 _SAVED_BY_A_MODEL = 0.3  # of the time of an answer, roughly

@@ -6,8 +6,8 @@ import bisect
 from collections.abc import Iterator, Sequence
 
 _MATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)  # the lengths that are searched for, and told apart
-_CHANCES = (0.15, 0.3, 0.45, 0.55, 0.7, 0.8, 0.87, 0.92, 0.95, 0.96)  # of a guess after each, at first
-_PRIOR_GUESSES = 6  # as how many those count
+_CHANCES = (0.18, 0.4, 0.55, 0.68, 0.8, 0.86, 0.9, 0.93, 0.95, 0.98)  # of a guess after each, at first
+_PRIOR_GUESSES = 10  # as how many those count
 
 
 class Acceptance:
