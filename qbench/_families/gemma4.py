@@ -53,6 +53,7 @@ def _checked(config: Config) -> Config:
 
 class Gemma4(Gemma):
     architecture, model_type, relatives = "gemma4", "gemma4_text", ("gemma4_unified_text",)
+    foreign = relatives
     settings = (
         *other_than(Gemma.settings, "intermediate_size num_key_value_heads head_dim"),
         Setting("attention.key_length_swa", "head_dim"),
@@ -62,6 +63,13 @@ class Gemma4(Gemma):
 
     def claims(self, keys: MetadataKeys) -> bool:
         return True
+
+    def as_own(self, given: Config) -> Config:
+        return {
+            "max_position_embeddings": 262144,
+            "sliding_window": 1024,
+            "hidden_size_per_layer_input": 0,
+        } | given
 
     def layer(self, config: Config, number: int) -> list[Part]:
         width, is_full = config["hidden_size"], config["layer_types"][number] == FULL
@@ -162,7 +170,7 @@ class Gemma4(Gemma):
         full = ConfigKeys(by_layer.object(next(iter(keys.object("per_layer_config")), "")))
         is_alike, heads = bool(keys.get("attention_k_eq_v")), keys.size("num_key_value_heads")
         wide_heads = keys.size("num_global_key_value_heads", heads) if is_alike else heads
-        has_own = keys.get("hidden_size_per_layer_input", 256 * (keys.get("model_type") == self.model_type))
+        has_own = keys.get("hidden_size_per_layer_input", 256)
         usual = every(6, config["num_hidden_layers"], SLIDING)
         found = config | {
             "layer_types": [*keys.layer_types(usual, SLIDING, FULL)[:-1], FULL],

@@ -23,6 +23,12 @@ class GptOss(Family):
         "head_dim": 64,
         "rms_norm_eps": 1e-5,
         "rope_theta": 150000.0,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "factor": 32.0,
+            "truncate": False,
+            rope.ORIGINAL_CONTEXT: 4096,
+        },
         "sliding_window": 128,
     }
     interleaves_experts = True

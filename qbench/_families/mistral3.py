@@ -20,6 +20,7 @@ class Mistral3(Mistral):
         "head_dim": 128,
         "rms_norm_eps": 1e-5,
         "sliding_window": None,
+        "max_position_embeddings": 262144,
     }
 
     def claims(self, keys: MetadataKeys) -> bool:

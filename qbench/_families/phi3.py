@@ -15,7 +15,11 @@ class Phi3(Family):
     architecture = model_type = "phi3"
     rope_types, has_partial_rope = ("default", "longrope"), True
     settings = (*Family.settings, WINDOW)
-    config_defaults: ClassVar = {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5}
+    config_defaults: ClassVar = {
+        "max_position_embeddings": 4096,
+        "rms_norm_eps": 1e-5,
+        rope.ORIGINAL_CONTEXT: 4096,
+    }
 
     def attention(self, config: Config) -> list[Part]:
         norm, *projections, output = super().attention(config)

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -16,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from qbench._families import checkpoint
+from qbench._families.adapters import peft_folder
 from qbench._families.family import Family
 from qbench._families.settings import Config, ConfigKeys
 from qbench.gguf import _lazy, _spec
@@ -24,15 +24,11 @@ from qbench.gguf._lazy import LazyTensor
 Tensors = dict[str, LazyTensor]
 _Factors = Callable[[int], tuple[np.ndarray, np.ndarray]]  # their product adds to that matrix of a stack
 
-# Settings that are applied, that the tensors bear out, or that serve only training. Any other must be off.
-_UNDERSTOOD = re.compile(
-    r"peft_(type|version)|task_type|base_model_name_or_path|revision|auto_mapping|inference_mode"
-    r"|r|lora_(alpha|dropout|bias)|(rank|alpha|layers)_pattern|use_(rslora|dora)|bias|fan_in_fan_out"
-    r"|(target|exclude)_modules|target_parameters|layers_to_transform|modules_to_save|\w+_to_tie"
-    r"|ensure_weight_tying|(trainable_)?token_indices|init_(lora_)?weights|qalora_group_size|megatron_core"
-    r"|(runtime|loftq|eva|corda|lora_ga)_config|unsloth_\w+"
-)
-_KEEPING_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # other initializations subtract from it
+# The settings beyond plain LoRA that are merged, or that serve only training. Any other must be off.
+_FURTHER_SETTINGS = """
+    use_dora lora_bias target_parameters modules_to_save modules_to_tie
+    trainable_token_indices token_indices init_weights loftq_config corda_config lora_ga_config
+"""
 _NAME = re.compile(
     r"(?P<module>.+?)(?P<depth>(\.base_layer|\.token_adapter)*)\."
     r"(?P<role>lora_[AB]\.weight|lora_B\.bias|lora_embedding_[AB]|lora_magnitude_vector|trainable_tokens_delta)"
@@ -44,8 +40,9 @@ def check_settings(settings: Mapping[str, Any]) -> None:
     if (kind := settings.get("peft_type")) not in ("LORA", "TRAINABLE_TOKENS"):
         found = f"is of the type {kind!r:.40}" if kind else "has no peft_type, like those of MLX"
         raise ValueError(f"it {found}, and qbench merges only PEFT's LoRA; merge it with its own library")
-    refused = [key for key, value in settings.items() if value and not _UNDERSTOOD.fullmatch(key)]
-    if settings.get("init_lora_weights", True) not in _KEEPING_THE_BASE:
+    known = f"{peft_folder.KNOWN_SETTINGS} {_FURTHER_SETTINGS}".split()
+    refused = [key for key, value in settings.items() if value and key not in known]
+    if settings.get("init_lora_weights", True) not in peft_folder.PLAIN_STARTS:
         refused.append("init_lora_weights")
     if refused:
         raise ValueError(
@@ -83,6 +80,7 @@ def merged(
 class _Merge:
     def __init__(self, family: Family, config: Config, base: Tensors, settings: Mapping[str, Any]) -> None:
         self.tensors, self._family, self._keys = dict(base), family, ConfigKeys(settings)
+        self._scaling = functools.partial(peft_folder.scaling, settings)
         self._short = functools.partial(checkpoint.short_name, family, config)
         # Tied weights become two, since an adapter may change one alone. If they stay equal, one is written.
         self._tied: set[str] = set()
@@ -94,8 +92,7 @@ class _Merge:
         """With a tensor that the adapter holds whole."""
         if (short := self._short(name)) is None:
             return
-        copies = self._keys.get("modules_to_save") or ()
-        if any(name.removesuffix(".weight").endswith(str(module)) for module in copies):
+        if self._is_among("modules_to_save", name.removesuffix(".weight")):
             self._tied -= {short}  # PEFT has trained a copy, which is no longer tied
         for each in self._sharing(short):
             self.tensors[each] = dataclasses.replace(tensor, name=each)
@@ -122,7 +119,7 @@ class _Merge:
     def _add_to_linear(self, module: str, name: str, roles: Tensors) -> None:
         a, b = roles.pop("lora_A.weight"), roles.pop("lora_B.weight")
         _check_fit(weight := self._base(name), a, b, weight.shape)
-        is_parameter = _matching(self._keys.get("target_parameters") or (), f"{module}.weight")
+        is_parameter = self._is_among("target_parameters", f"{module}.weight")
         scaling = self._scaling(f"{module}.weight" if is_parameter else module, a.shape[0])
         self.tensors[name] = _plus(weight, lambda _: (b.whole(), scaling * a.whole()))
         if self._keys.get("use_dora"):
@@ -186,18 +183,10 @@ class _Merge:
     def _sharing(self, name: str) -> set[str]:
         return self._tied if name in self._tied else {name}
 
-    def _scaling(self, module: str, rank: int) -> float:
-        def setting(name: str, pattern: str) -> float:
-            own = self._keys.object(pattern)
-            return (
-                ConfigKeys(own).number(key) if (key := _matching(own, module)) else self._keys.number(name, 8)
-            )
-
-        if (stated := setting("r", "rank_pattern")) != rank:
-            raise ValueError(f"its config gives {module} the rank {stated:g}, but the tensors have {rank}")
-        return setting("lora_alpha", "alpha_pattern") / (
-            math.sqrt(rank) if self._keys.get("use_rslora") else rank
-        )
+    def _is_among(self, setting: str, name: str) -> bool:
+        if not isinstance(endings := self._keys.get(setting) or [], list):
+            raise ValueError(f"its {setting} must be a list of names, not {endings!r:.40}")
+        return name.endswith(tuple(map(str, endings)))
 
     def _token_ids(self, module: str) -> list[int]:
         ids = self._keys.get("trainable_token_indices") or self._keys.get("token_indices")
@@ -206,14 +195,6 @@ class _Merge:
         if not isinstance(ids, list) or not all(type(each) is int for each in ids):
             raise ValueError(f"its config does not say which tokens of {module} were trained")
         return ids
-
-
-def _matching(patterns: Any, name: str) -> str | None:
-    """The first that matches the end of the name, from a dot on."""
-    try:
-        return next((each for each in patterns if re.fullmatch(rf"(.*\.)?({each})", name)), None)
-    except (re.error, TypeError) as error:
-        raise ValueError(f"its config has a pattern that is no regular expression: {error}") from None
 
 
 def _check_fit(base: LazyTensor, a: LazyTensor, b: LazyTensor, shape: tuple[int, ...]) -> None:

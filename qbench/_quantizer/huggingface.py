@@ -26,7 +26,7 @@ def from_huggingface(source: str, pre_tokenizer: str | None = None) -> Source:
     with blaming(source):
         if pooling := pooling_in(folder.own_path, family) or pooling_in(folder.base_path, family):
             # A decoder that embeds is saved without its head, in whose place a file has the embedding.
-            given |= {"pooling": pooling, "tie_word_embeddings": True}
+            given |= pooling | {"tie_word_embeddings": True}
     changes: list[LazyTensor] = []
     if folder.has_adapter:
         with blaming(of_adapter):

@@ -5,17 +5,18 @@ from __future__ import annotations
 from pathlib import Path
 
 from qbench._families.family import Family
+from qbench._families.settings import Config
 from qbench._quantizer.folder import parsed, read_object
 
 _OLDER_NAMES = {"mean_tokens": "mean", "cls_token": "cls"}
 
 
-def pooling_in(folder: Path, family: Family) -> str | None:
-    """None if it lists none. A step that a file cannot hold is an error."""
+def pooling_in(folder: Path, family: Family) -> Config:
+    """As settings for the config, and empty if it does not pool. A step that no file holds is an error."""
     # A decoder that reranks reads its score from the logits, which the file gives.
     kept = ("Transformer", "Pooling", "Normalize", *["LogitScore"] * (not family.is_embedder))
     modes: list[object] = []
-    for kind, place in _steps(folder):
+    for kind, place in (steps := _steps(folder)):
         if kind not in kept:
             raise ValueError(f"GGUF's embedders only pool, and this one has the step {kind!r:.40}")
         if kind == "Pooling":
@@ -26,7 +27,8 @@ def pooling_in(folder: Path, family: Family) -> str | None:
             ]
             named = config.get("pooling_mode") or [_OLDER_NAMES.get(flag, flag) for flag in flags] or "mean"
             modes += named if isinstance(named, list) else [named]
-    return " and ".join(map(str, modes)) or None
+    found = {"pooling": " and ".join(map(str, modes)), "normalize_embeddings": "Normalize" in dict(steps)}
+    return found if modes else {}
 
 
 def _steps(folder: Path) -> list[tuple[str, Path]]:

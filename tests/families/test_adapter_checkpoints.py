@@ -127,7 +127,7 @@ _QUERY = "base_model.model.model.layers.0.self_attn.q_proj"
         ({"layer_replication": [[0, 2], [1, 2]]}, {}, "layer_replication"),
         ({"use_dora": True}, {}, "magnitude"),
         ({"r": 8}, {}, "the rank 8"),
-        ({"alpha_pattern": {"(": 1}}, {}, "no regular expression"),
+        ({"alpha_pattern": {"(": 1}}, {}, "regular expressions"),
         ({"base_model_name_or_path": None}, {}, "no base_model_name_or_path"),
         ({"base_model_name_or_path": "/no/such/folder"}, {}, "the base of the adapter"),
         ({}, {f"{_QUERY}.lora_B.weight": None}, "lora_A.weight"),

@@ -86,6 +86,22 @@ def test_older_configs_give_the_same_file(family, convert, tmp_path, name, chang
     np.testing.assert_equal(contents(convert(tmp_path)), contents(path))
 
 
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("gpt_oss", {"rope_parameters": "absent"}),
+        ("mistral3", {"max_position_embeddings": "absent", "sliding_window": "absent"}),
+        ("mixtral", {"sliding_window": "absent"}),
+        ("phi3_long", {"original_max_position_embeddings": "absent"}),
+    ],
+)
+def test_a_setting_that_is_left_out_is_what_transformers_makes_it(family, convert, tmp_path, name, changes):
+    edit(save_checkpoint(family(name)[0], tmp_path), **changes)
+    found = contents(convert(tmp_path))
+    transformers.AutoConfig.from_pretrained(tmp_path).save_pretrained(tmp_path)
+    np.testing.assert_equal(found, contents(convert(tmp_path)))
+
+
 def test_phi_3s_older_config_gives_the_same_file(family, convert, tmp_path):
     model, path = family("phi3_long")
     factors = {key: model.config.rope_parameters[key] for key in ("short_factor", "long_factor")}
@@ -250,6 +266,9 @@ def test_a_decoder_that_embeds_keeps_its_pooling(family, convert, tmp_path, name
     model = load_gguf(path, precision="float", fuse=False)
     assert model.config.pooling == (None, "mean", "cls", "lasttoken")[number]
     torch.testing.assert_close(model.model(IDS)[0], exact.model(IDS)[0], atol=1e-4, rtol=0)
+    model.save_pretrained(tmp_path / "saved")
+    saved = json.loads((tmp_path / "saved" / "1_Pooling" / "config.json").read_text())
+    assert saved["pooling_mode"] == model.config.pooling and model.config.normalize_embeddings
 
 
 @pytest.mark.parametrize("name", ["llama", "bert"])
@@ -265,12 +284,14 @@ def test_a_step_that_no_file_holds_is_refused(family, convert, tmp_path, name):
             convert(with_steps(tmp_path, pooling, *more))
 
 
-@pytest.mark.parametrize(("mode", "format"), [("cls", "f32"), ("lasttoken", "f16")])
+@pytest.mark.parametrize(
+    ("mode", "format", "more"), [("cls", "f32", ["Normalize"]), ("lasttoken", "f16", [])]
+)
 @torch.no_grad()
-def test_an_embedder_in_floats_is_saved_with_its_pooling(family, convert, tmp_path, mode, format):
+def test_an_embedder_in_floats_is_saved_with_its_pooling(family, convert, tmp_path, mode, format, more):
     from sentence_transformers import SentenceTransformer
 
-    folder = with_steps(save_checkpoint(family("bert")[0], tmp_path / "model"), {"pooling_mode": mode})
+    folder = with_steps(save_checkpoint(family("bert")[0], tmp_path / "model"), {"pooling_mode": mode}, *more)
     model = load_gguf(convert(folder, f"--format={format}"))
     wanted = model(IDS).pooler_output
     for saved in (tmp_path / "once", tmp_path / "twice"):
@@ -280,7 +301,8 @@ def test_an_embedder_in_floats_is_saved_with_its_pooling(family, convert, tmp_pa
     byte_tokenizer().save_pretrained(saved)
     inputs = {"input_ids": IDS, "attention_mask": torch.ones_like(IDS)}
     torch.testing.assert_close(
-        SentenceTransformer(str(saved), device="cpu")(inputs)["sentence_embedding"], wanted
+        SentenceTransformer(str(saved), device="cpu")(inputs)["sentence_embedding"],
+        wanted / (wanted.norm() if more else 1),
     )
     torch.testing.assert_close(load_gguf(convert(saved))(IDS).pooler_output, wanted)
 

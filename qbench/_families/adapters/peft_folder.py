@@ -23,14 +23,14 @@ FILES = _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_(?:(?P<linear>[AB])\.weight|embedding_(?P<embedding>[AB]))")
 # Any other setting that is on makes it more than LoRA. These are read here, show in the tensors, or concern
 # only training.
-_KNOWN_SETTINGS = """
+KNOWN_SETTINGS = """
     peft_type r lora_alpha rank_pattern alpha_pattern use_rslora init_lora_weights
     target_modules exclude_modules layers_to_transform layers_pattern bias ensure_weight_tying
     target_modules_to_tie fan_in_fan_out task_type auto_mapping peft_version base_model_name_or_path revision
     inference_mode lora_dropout megatron_core qalora_group_size eva_config runtime_config
 """
 # The other ways to start, such as PiSSA, rewrite the base weights.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 def read(folder: Path, model: FileWeights) -> dict[str, Factors]:
@@ -55,7 +55,7 @@ def read(folder: Path, model: FileWeights) -> dict[str, Factors]:
             raise ValueError(f"it lacks one of the two factors of {module}")
         a, b = (values for _, values in sorted(pair.items()))
         factors = checked(parts[module], Factors(a, b, 1.0, is_embedding="A" not in pair))
-        found[module] = factors._replace(scale=_scale(config, saved_as, factors.rank))
+        found[module] = factors._replace(scale=scaling(config, saved_as, factors.rank))
     _check_has_all_targets(config, parts, found)
     return found
 
@@ -76,9 +76,9 @@ def _config(folder: Path) -> dict[str, Any]:
 def check_is_plain(config: Mapping[str, Any]) -> None:
     if (kind := config.get("peft_type")) != "LORA":
         raise ValueError(f"its type is {getattr(kind, 'value', kind)!r:.40}, not LORA")
-    if further := [key for key, value in config.items() if value and key not in _KNOWN_SETTINGS.split()]:
+    if further := [key for key, value in config.items() if value and key not in KNOWN_SETTINGS.split()]:
         raise ValueError(f"it has {further[0]!r:.40}, which is more than plain LoRA")
-    if (start := config.get("init_lora_weights", True)) not in _PLAIN_STARTS:
+    if (start := config.get("init_lora_weights", True)) not in PLAIN_STARTS:
         raise ValueError(f"its init_lora_weights is {start!r:.40}, so it may be for other base weights")
 
 
@@ -95,7 +95,7 @@ def _tensors(folder: Path) -> dict[str, np.ndarray]:
         raise ValueError(f"cannot read its {_WEIGHTS}: {error}") from None
 
 
-def _scale(config: Mapping[str, Any], module: str, rank: int) -> float:
+def scaling(config: Mapping[str, Any], module: str, rank: int) -> float:
     stated, alpha = (
         _setting(config, "r", "rank_pattern", module),
         _setting(config, "lora_alpha", "alpha_pattern", module),

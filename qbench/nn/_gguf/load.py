@@ -92,8 +92,8 @@ class Builder:
         for name, projections in experts.items():
             replace(model, name, self._experts(model.get_submodule(name), projections))
         self.tensors.check_all_used(self.family.model_type)
+        pooling.attach(model)
         if self.family.is_embedder:
-            pooling.attach(model)
             return model.eval()
         generation = model.generation_config
         if generation.pad_token_id is None and generation.eos_token_id is not None:

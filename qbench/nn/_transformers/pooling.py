@@ -14,9 +14,10 @@ from qbench_kernels.files import atomic_write
 
 
 def attach(model: Any) -> None:
-    """Have a BERT without a pooler pool as its config says, also once it has been saved."""
+    """Have a model keep its config's pooling when it is saved. BERT also pools so, in its pooler's place."""
     if getattr(model.config, "pooling", "none") != "none":
-        model.register_forward_hook(pool, with_kwargs=True)
+        if hasattr(model, "pooler"):
+            model.register_forward_hook(pool, with_kwargs=True)
         vars(model)["save_pretrained"] = functools.partial(save_with_pooling, model)
 
 
@@ -24,9 +25,11 @@ def attach(model: Any) -> None:
 def save_with_pooling(model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> None:
     """Also write sentence-transformers' list of steps. Without one, that takes the mean of the tokens."""
     type(model).save_pretrained(model, save_directory, *args, **kwargs)
+    kinds = {"Transformer": "", "Pooling": "1_Pooling"}
+    kinds |= {"Normalize": "2_Normalize"} if getattr(model.config, "normalize_embeddings", False) else {}
     steps = [
         {"idx": n, "name": str(n), "path": path, "type": f"sentence_transformers.models.{kind}"}
-        for n, (kind, path) in enumerate([("Transformer", ""), ("Pooling", "1_Pooling")])
+        for n, (kind, path) in enumerate(kinds.items())
     ]
     pooling = {"word_embedding_dimension": model.config.hidden_size, "pooling_mode": model.config.pooling}
     Path(save_directory, "1_Pooling").mkdir(exist_ok=True)
