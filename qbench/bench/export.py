@@ -46,9 +46,9 @@ def is_qmatmul(entry: Entry) -> bool:
 
 
 def is_throughput(entry: Entry) -> bool:
-    return (
-        entry.parameters.get("benchmark") == "throughput"
-        and {"model", "test", "tokens", "depth", "kind"} <= entry.parameters.keys()
+    given = entry.parameters
+    return given.get("benchmark") == "throughput" and any(
+        {"model", "test", "kind", *sizes} <= given.keys() for sizes in (("tokens", "depth"), ("requests",))
     )
 
 
@@ -71,8 +71,24 @@ def subject(entries: Sequence[Entry]) -> str:
 
 def model_test(parameters: Mapping[str, Any]) -> str:
     """The label of a throughput entry, as in `model.gguf: generating 32`."""
-    test = "a prompt of" if parameters["test"] == "prompt" else "generating"
-    return printable(f"{parameters['model']}: {test} {parameters['tokens']}")
+    if "requests" in parameters:
+        test = f"{parameters['requests']} request{'s' * (parameters['requests'] != 1)}"
+    else:
+        test = f"{'a prompt of' if parameters['test'] == 'prompt' else 'generating'} {parameters['tokens']}"
+    return printable(f"{parameters['model']}: {test}")
+
+
+def model_figures(entry: Entry) -> dict[str, str]:
+    """By heading, those that only some tests of `qbench throughput` have. The others are empty."""
+    counters = entry.counters if is_throughput(entry) else {}
+    waits = {"first token": "first_token_median", "99%": "first_token_p99"}
+    return {heading: duration(counters[key]) if key in counters else "" for heading, key in waits.items()}
+
+
+def cost(entry: Entry) -> float:
+    """A timed entry's seconds, for each token if it has those: a case's engines may get unlike amounts."""
+    assert entry.timing
+    return entry.timing.median / (entry.work.get("tokens") or 1)
 
 
 def case_of(entry: Entry) -> tuple[str, str]:
@@ -96,7 +112,7 @@ def summary(entries: Sequence[Entry]) -> tuple[list[str], dict[str, list[str]]]:
     rows = {}
     for group in by_case(entries).values():
         timed = [(entry, entry.timing) for entry in group if entry.timing]
-        best = min((timing.median for _, timing in timed), default=0)
+        best = min((cost(entry) for entry, _ in timed), default=0)
         for entry, timing in timed:
             seconds, peak = timing.median, entry.counters.get("peak_bytes")
             rates = {name: digits(amount / seconds / 1e9) for name, amount in entry.work.items() if seconds}
@@ -104,10 +120,11 @@ def summary(entries: Sequence[Entry]) -> tuple[list[str], dict[str, list[str]]]:
                 "median": duration(seconds),
                 "+-": f"{timing.spread:.0%}" if len(timing.samples) > 1 else "-",
                 "samples": str(len(timing.samples)),
-                "vs best": f"{seconds / best:.2f}x" if best and len(timed) > 1 else "",
+                "vs best": f"{cost(entry) / best:.2f}x" if best and len(timed) > 1 else "",
                 "tokens/s": digits(tokens / seconds)
                 if (tokens := entry.work.get("tokens")) and seconds
                 else "",
+                **model_figures(entry),
                 "GB/s": rates.get("bytes", ""),
                 "GOPS": rates.get("operations", ""),
                 "limit": roofline_share(entry),

@@ -40,12 +40,13 @@ def _traced_growth(run: Callable[[], object]) -> int:
 
 
 def resident_growth(run: Callable[[], object]) -> int:
-    """Zero where the system cannot say."""
+    """Of one call, or zero where the system cannot say."""
     trim_heap()  # or the call would reuse freed pages unseen
     try:
         (_PROCESS / "clear_refs").write_text("5")  # resets the high-water mark
         before = _high_water_mark()
     except OSError:
+        run()
         return 0
     result = run()
     growth = _high_water_mark() - before

@@ -90,7 +90,8 @@ def token_rates(entries: Sequence[Entry]) -> dict[str, dict[str, dict[str, Rate]
         given, tokens = entry.parameters, entry.work.get("tokens", 0)
         if entry.timing and tokens > 0 and min(entry.timing.samples) > 0:
             title = export.model_test(given)
-            group = "\n".join(export.printable(f"{key} {given.get(key)}") for key in ("depth", *varied))
+            shown = [key for key in ("depth", *varied) if key in given]
+            group = "\n".join(export.printable(f"{key} {given[key]}") for key in shown)
             fast, slow = np.percentile(entry.timing.samples, [25, 75]).tolist()
             panels[title][group][label(entry)] = Rate(tokens / seconds, tokens / slow, tokens / fast)
     return panels

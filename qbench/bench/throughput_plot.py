@@ -29,7 +29,7 @@ def figure(panels: Mapping[str, _Groups], styles: Mapping[str, Mapping[str, str]
     for title, plot in plots.items():
         groups, width = panels[title], min(0.4, 0.84 / len(engines))
         for place, rates in enumerate(groups.values()):
-            peers = [rate.median for name, rate in rates.items() if name != _OURS]
+            peers = [rate.median for name, rate in rates.items() if not name.startswith(_OURS)]
             for name, rate in rates.items():
                 x = place + (engines.index(name) - (len(engines) - 1) / 2) * width
                 handles[name] = plot.bar(x, rate.median, 0.94 * width, color=styles[name]["color"])
@@ -45,7 +45,7 @@ def figure(panels: Mapping[str, _Groups], styles: Mapping[str, Mapping[str, str]
         plot.yaxis.set_major_formatter(ticker.FuncFormatter(lambda value, _: f"{value:,g}"))
         plot.grid(axis="x", visible=False)
     heading = " on ".join(filter(None, ["Throughput", hardware]))
-    has_ratios = _OURS in engines and len(engines) > 1
+    has_ratios = _OURS in engines and not all(name.startswith(_OURS) for name in engines)
     whole.suptitle(heading + ", with the speed-up over the best peer" * has_ratios, fontweight="bold")
     figures.legend(whole, {name: handles[name] for name in engines if name in handles})
     return whole

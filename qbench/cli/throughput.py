@@ -27,8 +27,15 @@ def throughput(
     generate: Annotated[list[str] | None, _counts("Tokens to generate; 0 for no such test.", "32")] = None,
     depth: Annotated[list[str] | None, _counts("Tokens that are in the cache before a test.", "0")] = None,
     batch: Annotated[list[str] | None, _counts("Sequences that run together.", "1")] = None,
+    requests: Annotated[
+        list[str] | None,
+        typer.Option(metavar="N", help="Time so many requests of mixed lengths instead, beside the peers."),
+    ] = None,
     threads: Annotated[list[str] | None, _counts("For every engine.", "all cores")] = None,
-    iters: Annotated[int, typer.Option(min=1, metavar="N", help="Timed runs of each test.")] = 10,
+    iters: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="Timed runs of each test. Default: 10, or 3 with --requests."),
+    ] = None,
     peers: Annotated[
         bool, typer.Option("--peers", help="Also time llama.cpp, ik_llama.cpp and transformers in float32.")
     ] = False,
@@ -47,7 +54,7 @@ def throughput(
 ) -> None:
     """Time whole models' prompts and generation, beside llama.cpp.
 
-    --prompt, --generate, --depth, --batch and --threads take lists, as in --depth 0,4096.
+    --prompt, --generate, --depth, --batch, --requests and --threads take lists, as in --depth 0,4096.
     """
     import qbench
     from qbench._errors import import_for_models
@@ -55,36 +62,47 @@ def throughput(
     from qbench.bench.settings import Settings
     from qbench.cli import throughput_table
     from qbench.suites import throughput as suite
+    from qbench.suites import throughput_requests
     from qbench_kernels.codegen.threads import MAX_THREADS
 
-    prompts, generations = (
-        list(filter(None, options.parse_counts(texts, flag, with_zero=True)))
-        for texts, flag in ((prompt or "512", "--prompt"), (generate or "32", "--generate"))
-    )
-    if not prompts and not generations:
-        raise ValueError("--prompt and --generate are both 0, which leaves nothing to time")
+    tests = {"--prompt": prompt, "--generate": generate, "--depth": depth, "--batch": batch}
+    if requests and (others := [flag for flag, given in tests.items() if given]):
+        raise ValueError(f"--requests is a test of its own, so it takes no {others[0]}")
     counts = options.parse_counts(threads, "--threads") if threads else [qbench.get_num_threads()]
     if max(counts) > MAX_THREADS:
         raise ValueError(f"--threads must be at most {MAX_THREADS}, not {max(counts)}")
     if ik_lib and not ik_lib.is_file():
         raise ValueError(f"there is no ik_llama.cpp library or program at {ik_lib}")
-    spec = suite.ThroughputSpec(
-        prompts=prompts,
-        generations=generations,
-        depths=options.parse_counts(depth or "0", "--depth", with_zero=True),
-        batches=options.parse_counts(batch or "1", "--batch"),
-        threads=counts,
-        models=suite.open_models(sources),
-        peers=peers or ik_lib is not None,
-        ik_library=ik_lib,
-        samples=iters,
-    )
+    if requests:
+        sizes = options.parse_counts(requests, "--requests")
+        if max(sizes) > throughput_requests.MOST_REQUESTS:
+            raise ValueError(f"--requests must be at most {throughput_requests.MOST_REQUESTS:,}")
+        benchmark = throughput_requests.benchmark(suite.open_models(sources), sizes, counts, ik_lib)
+    else:
+        prompts, generations = (
+            list(filter(None, options.parse_counts(texts, flag, with_zero=True)))
+            for texts, flag in ((prompt or "512", "--prompt"), (generate or "32", "--generate"))
+        )
+        if not prompts and not generations:
+            raise ValueError("--prompt and --generate are both 0, which leaves nothing to time")
+        benchmark = suite.ThroughputSpec(
+            prompts=prompts,
+            generations=generations,
+            depths=options.parse_counts(depth or "0", "--depth", with_zero=True),
+            batches=options.parse_counts(batch or "1", "--batch"),
+            threads=counts,
+            models=suite.open_models(sources),
+            peers=peers or ik_lib is not None,
+            ik_library=ik_lib,
+        ).benchmark()
     import_for_models("transformers")
-    cases = spec.benchmark().instances()
-    settings = Settings(iters, warmup=0, only=options.parse_list(only), roofline=True)
+    benchmark.samples = iters or (3 if requests else 10)
+    cases = benchmark.instances()
+    settings = Settings(benchmark.samples, warmup=0, only=options.parse_list(only), roofline=True)
+    models = dict.fromkeys(case.config.parameters["model"] for case in cases)
     print(output.machine_line(counts), end="\n\n", flush=True)
 
-    with recording.recorded(" ".join(["throughput", *spec.models]), outputs, save=not no_save) as saved:
+    with recording.recorded(" ".join(["throughput", *models]), outputs, save=not no_save) as saved:
         try:
             with output.progress() as show, contextlib.closing(runner.results(cases, settings)) as results:
                 for number, case in enumerate(cases, 1):

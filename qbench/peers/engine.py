@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import abc
 import tempfile
-from typing import BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 
 class Failure(Exception):
     """An engine has raised an error, or its process has ended."""
+
+
+class Outcome(NamedTuple):
+    result: Any
+    seconds: float
+    peak_bytes: int
 
 
 class Engine(abc.ABC):

@@ -9,18 +9,31 @@ import ctypes
 import os
 import re
 import subprocess
+import time
+from collections.abc import Sequence
 from ctypes import POINTER, c_bool, c_char_p, c_float, c_int8, c_int32, c_size_t, c_uint8, c_uint32, c_void_p
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from qbench.peers.engine import Engine
 from qbench.peers.interface import Unavailable
+from qbench.peers.serving import Answer, Request
 
 IK_VARIABLE = "IK_LLAMA_LIB"
 _BATCH_TOKENS = 2048  # in one call, which both cut into steps of 512, as llama-bench has it
 _CONTEXT_STEP = 256  # to which both round the length of a sequence
+_SLOTS, _STEP_TOKENS = 64, 512  # the most requests and tokens in a step, as in qbench
+
+
+class Piece(NamedTuple):
+    """Some tokens of a sequence, in a batch."""
+
+    sequence: int
+    past: int
+    tokens: Sequence[int]
+    wants_output: bool = True  # of its last token
 
 
 class _Llama(Engine):
@@ -41,6 +54,9 @@ class _Llama(Engine):
         """The library's own, for calls of so many tokens."""
         raise NotImplementedError
 
+    def _forget(self, sequence: int) -> None:
+        raise NotImplementedError
+
     def _output(self, index: int) -> Any:
         return self._api.llama_get_logits_ith(self._handle, index)
 
@@ -59,27 +75,72 @@ class _Llama(Engine):
 
     def run(self, ids: np.ndarray, steps: int) -> np.ndarray | None:
         for start in range(0, ids.shape[1], self._columns):
-            outputs = self._decode(ids[:, start : start + self._columns].tolist())
+            outputs = self._step(ids[:, start : start + self._columns].tolist())
         for _ in range(steps - 1):
-            outputs = self._decode([[int(logits.argmax())] for logits in outputs])
+            outputs = self._step([[int(logits.argmax())] for logits in outputs])
         return np.stack(outputs) if steps == 1 else None
 
-    def _decode(self, rows: list[list[int]]) -> list[np.ndarray]:
+    def _step(self, rows: list[list[int]]) -> list[np.ndarray]:
+        outputs = self._decode([Piece(sequence, self._length, row) for sequence, row in enumerate(rows)])
+        self._length += len(rows[0])
+        return outputs
+
+    def reserve_for(self, requests: Sequence[Request]) -> None:
+        longest = max(len(prompt) + new_tokens for prompt, new_tokens in requests)
+        self._reserve(min(_SLOTS, len(requests)), longest)
+
+    def last_logits(self, prompt: list[int]) -> np.ndarray:
+        (logits,) = self._decode([Piece(0, 0, prompt)])
+        self._forget(0)
+        return logits.copy()
+
+    def serve(self, requests: Sequence[Request]) -> list[Answer]:
+        """Continuous batching: a token of each answer, and then prompts until the step is full.
+
+        A split cache cuts a step wherever a slot is idle. So the longest answers take the first slots.
+        """
+        start, texts, waits = time.perf_counter(), [list(each.prompt) for each in requests], {}
+        waiting = sorted(range(len(requests)), key=lambda number: requests[number].new_tokens)
+        running: dict[int, int] = {}  # each slot's request
+        read = [0] * len(requests)
+        while waiting or running:
+            for slot in range(self._sequences):
+                if waiting and slot not in running:
+                    running[slot] = waiting.pop()
+            pieces, room = [], _STEP_TOKENS
+            for slot, number in running.items():  # the oldest first
+                if tokens := texts[number][read[number] :][:room]:
+                    is_last = read[number] + len(tokens) == len(texts[number])
+                    pieces.append(Piece(slot, read[number], tokens, is_last))
+                    read[number], room = read[number] + len(tokens), room - len(tokens)
+            pieces.sort()
+            for piece, logits in zip(
+                (each for each in pieces if each.wants_output), self._decode(pieces), strict=True
+            ):
+                number = running[piece.sequence]
+                texts[number].append(int(logits.argmax()))
+                waits.setdefault(number, time.perf_counter() - start)
+                if len(texts[number]) == len(requests[number].prompt) + requests[number].new_tokens:
+                    self._forget(piece.sequence)
+                    del running[piece.sequence]
+        return [Answer(texts[n][len(each.prompt) :], waits[n]) for n, each in enumerate(requests)]
+
+    def _decode(self, pieces: Sequence[Piece]) -> list[np.ndarray]:
         batch: Any = self._batch
-        length = len(rows[0])
-        batch.n_tokens = len(rows) * length
         tokens, positions, counts, owners, wanted = (
             getattr(batch, name) for name in ("token", "pos", "n_seq_id", "seq_id", "logits")
         )
-        for sequence, row in enumerate(rows):
-            for column, token in enumerate(row):
-                at = sequence * length + column
-                tokens[at], positions[at], wanted[at] = token, self._length + column, column == length - 1
-                counts[at], owners[at][0] = 1, sequence
+        at, ends = 0, []
+        for sequence, past, own, wants_output in pieces:
+            for position, token in enumerate(own, past):
+                tokens[at], positions[at], counts[at], wanted[at] = token, position, 1, False
+                owners[at][0], at = sequence, at + 1
+            if wants_output:
+                wanted[at - 1] = True
+                ends.append(at - 1)
+        batch.n_tokens = at
         if status := self._api.llama_decode(self._handle, batch):
             raise Unavailable(f"llama_decode gave the status {status}")
-        self._length += length
-        ends = range(length - 1, batch.n_tokens, length)
         return [np.ctypeslib.as_array(self._output(end), (self._width,)) for end in ends]
 
     def _save(self, file: BinaryIO) -> None:
@@ -105,13 +166,16 @@ def _pointer(data: np.ndarray) -> Any:
 class LlamaCpp(_Llama):
     """It repacks its weights by default."""
 
-    def __init__(self, path: Path, threads: int, *, flash_attention: bool, is_embedder: bool) -> None:
+    def __init__(
+        self, path: Path, threads: int, *, flash_attention: bool, is_embedder: bool, is_unified: bool = False
+    ) -> None:
         import llama_cpp as api
 
         loading = api.llama_model_default_params()
         loading.n_gpu_layers = 0
         super().__init__(api, path, loading)
         self._threads, self._flash_attention, self._is_embedder = threads, flash_attention, is_embedder
+        self._is_unified = is_unified  # one cache for all sequences, in place of one each
         vocabulary = api.llama_vocab_n_tokens(api.llama_model_get_vocab(self._model))
         self._width = api.llama_model_n_embd(self._model) if is_embedder else vocabulary
 
@@ -119,6 +183,7 @@ class LlamaCpp(_Llama):
         api, options = self._api, self._api.llama_context_default_params()
         options.n_threads = options.n_threads_batch = self._threads
         options.n_batch, options.swa_full, options.op_offload = _BATCH_TOKENS, False, False
+        options.kv_unified = self._is_unified
         options.flash_attn_type = (
             api.LLAMA_FLASH_ATTN_TYPE_ENABLED if self._flash_attention else api.LLAMA_FLASH_ATTN_TYPE_DISABLED
         )
@@ -131,6 +196,9 @@ class LlamaCpp(_Llama):
         if self._is_embedder:
             return self._api.llama_get_embeddings_ith(self._handle, index)
         return super()._output(index)
+
+    def _forget(self, sequence: int) -> None:
+        self._api.llama_memory_seq_rm(self._api.llama_get_memory(self._handle), sequence, -1, -1)
 
     def _clear(self) -> None:
         self._api.llama_memory_clear(self._api.llama_get_memory(self._handle), False)
@@ -171,6 +239,7 @@ _IK_SIGNATURES: dict[str, tuple[Any, ...]] = {
     "llama_get_logits_ith": (POINTER(c_float), c_void_p, c_int32),
     "llama_init_from_model": (c_void_p, c_void_p, _IkOptions),
     "llama_kv_cache_clear": (None, c_void_p),
+    "llama_kv_cache_seq_rm": (c_bool, c_void_p, c_int32, c_int32, c_int32),
     "llama_model_default_params": (_IkLoading,),
     "llama_model_load_from_file": (c_void_p, c_char_p, _IkLoading),
     "llama_n_vocab": (c_int32, c_void_p),
@@ -205,6 +274,9 @@ class IkLlama(_Llama):
         options.n_threads = options.n_threads_batch = self._threads
         options.n_batch = _BATCH_TOKENS
         return options
+
+    def _forget(self, sequence: int) -> None:
+        self._api.llama_kv_cache_seq_rm(self._handle, sequence, -1, -1)
 
     def _clear(self) -> None:
         self._api.llama_kv_cache_clear(self._handle)

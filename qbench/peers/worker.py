@@ -23,7 +23,7 @@ import psutil
 from qbench._measure import timing
 from qbench.bench import memory
 from qbench.bench.failures import explain
-from qbench.peers.engine import Engine, Failure
+from qbench.peers.engine import Engine, Failure, Outcome
 from qbench.peers.interface import Unavailable
 
 _COMPLAINT = re.compile(r"^.*(error|assert|fatal).*", re.IGNORECASE | re.MULTILINE)  # in a library's log
@@ -70,6 +70,18 @@ class Session:
         start = time.perf_counter()
         self._engine.run(*self._test)
         return time.perf_counter() - start
+
+    def perform(self, method: str, *arguments: Any) -> Outcome:
+        """Time one call of the engine's own method."""
+        found: list[Any] = []
+
+        def timed() -> None:
+            held, start = _resident(), time.perf_counter()
+            found.extend([held, getattr(self._engine, method)(*arguments), time.perf_counter() - start])
+
+        growth = memory.resident_growth(timed)
+        held, result, seconds = found
+        return Outcome(result, seconds, max(held + growth, _resident()) - self._baseline)
 
 
 def _resident() -> int:

@@ -13,7 +13,7 @@ from qbench._errors import blaming
 from qbench._hub import gguf_path
 from qbench.bench import grid
 from qbench.bench.definition import Benchmark
-from qbench.bench.lineup import Entrant, Lineup
+from qbench.bench.lineup import Entrant, Kept, Lineup, Variant
 from qbench.gguf import open_gguf
 from qbench.peers import llama_engines
 from qbench.peers.interface import Unavailable
@@ -33,7 +33,6 @@ class ThroughputSpec:
     threads: Sequence[int]
     peers: bool = False
     ik_library: Path | None = None
-    samples: int = 10
 
     def benchmark(self) -> Benchmark:
         """In the order that loads each model once for a thread count, and reads each context once."""
@@ -51,7 +50,7 @@ class ThroughputSpec:
                 self.models, self.threads, self.batches, self.depths, tests
             )
         )
-        return Benchmark("throughput", self._lineup, tuple(grid.configs(*rows)), samples=self.samples)
+        return Benchmark("throughput", self._lineup, tuple(grid.configs(*rows)))
 
     def _lineup(self, model: str, test: str, tokens: int, depth: int, batch: int, threads: int) -> Lineup:
         found = self.models[model]
@@ -59,23 +58,33 @@ class ThroughputSpec:
         case = Case(found, threads, batch, depth, tokens, is_prompt=test == "prompt", room=int(room))
         engines: dict[str, Callable[[], list[Setting]]] = {OURS: lambda: [Setting("torch_engines:Qbench")]}
         if self.peers:
-            engines["llama.cpp"] = functools.partial(_llama_cpp, found)
-            engines["ik_llama.cpp"] = functools.partial(_ik_llama, found, self.ik_library)
+            engines["llama.cpp"] = functools.partial(llama_cpp, found)
+            engines["ik_llama.cpp"] = functools.partial(ik_llama, found, self.ik_library)
             engines["transformers"] = lambda: [
                 Setting("torch_engines:Transformers", "float32", in_floats=True)
             ]
-        return Lineup(
-            {
-                name: Entrant(
-                    functools.partial(case.variants, name, settings),
-                    {"kind": "ours" if name == OURS else "peer"},
-                )
-                for name, settings in engines.items()
-            },
-            subject=(model, threads),
-            case=f"throughput/{model}/{test}:{tokens}/depth:{depth}/batch:{batch}/threads:{threads}",
-            checks_itself=False,
-        )
+        return lineup(model, f"{test}:{tokens}/depth:{depth}/batch:{batch}", threads, engines, case.variants)
+
+
+def lineup(
+    model: str,
+    test: str,
+    threads: int,
+    engines: Mapping[str, Callable[[], list[Setting]]],
+    variants: Callable[[str, Callable[[], list[Setting]], Kept], list[Variant]],
+) -> Lineup:
+    return Lineup(
+        {
+            name: Entrant(
+                functools.partial(variants, name, settings),
+                {"kind": "ours" if name.startswith(OURS) else "peer"},
+            )
+            for name, settings in engines.items()
+        },
+        subject=(model, threads),
+        case=f"throughput/{model}/{test}/threads:{threads}",
+        checks_itself=False,
+    )
 
 
 def open_models(sources: Sequence[str]) -> dict[str, Model]:
@@ -88,16 +97,19 @@ def open_models(sources: Sequence[str]) -> dict[str, Model]:
     return models
 
 
-def _llama_cpp(model: Model) -> list[Setting]:
+def llama_cpp(model: Model, *, with_unified: bool = False) -> list[Setting]:
     if not importlib.util.find_spec("llama_cpp"):
         raise Unavailable('not installed (pip install ".[peers]")')
+    options = {"flash": {"flash_attention": True}, "plain": {"flash_attention": False}}
+    if with_unified:  # Without flash attention, each token would be multiplied by all sequences' keys.
+        options["flash, unified"] = {"flash_attention": True, "is_unified": True}
     return [
-        Setting("llama_engines:LlamaCpp", name, {"flash_attention": is_on, "is_embedder": model.is_embedder})
-        for name, is_on in (("flash", True), ("plain", False))
+        Setting("llama_engines:LlamaCpp", name, own | {"is_embedder": model.is_embedder})
+        for name, own in options.items()
     ]
 
 
-def _ik_llama(model: Model, named: Path | None) -> list[Setting]:
+def ik_llama(model: Model, named: Path | None) -> list[Setting]:
     library = llama_engines.ik_library(named)
     if model.is_embedder:
         raise Unavailable("qbench drives only its language models")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -17,7 +17,7 @@ from qbench._memory import available_memory
 from qbench.bench.definition import Skip
 from qbench.bench.lineup import Kept, Variant
 from qbench.peers import worker
-from qbench.peers.engine import Failure
+from qbench.peers.engine import Failure, Outcome
 from qbench.peers.interface import Unavailable
 from qbench.suites.model_work import Model
 
@@ -36,6 +36,56 @@ class Setting:
     in_floats: bool = False
 
 
+class Process:
+    """A setting's worker. A failure to load is kept too, since it would come again in every case."""
+
+    def __init__(
+        self, setting: Setting, nbytes: float, arguments: Sequence[Any], stack: contextlib.ExitStack
+    ) -> None:
+        self._worker: worker.Worker | Exception
+        self.remark = ""
+        try:
+            _check_room("the model", nbytes)
+            self._worker = stack.enter_context(contextlib.closing(worker.Worker()))
+            engine = f"qbench.peers.{setting.engine}"
+            self.remark = self._worker.call("load", engine, *arguments, **setting.options)
+        except (Unavailable, Failure) as error:
+            self._worker = error
+
+    @classmethod
+    def of(cls, kept: Kept, key: Hashable, setting: Setting, model: Model, threads: int) -> Process:
+        nbytes = model.file_bytes + 4 * model.parameters * setting.in_floats
+        return kept(key, functools.partial(cls, setting, nbytes, (model.path.absolute(), threads)))
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        with skipping():
+            if isinstance(self._worker, Exception):
+                raise self._worker
+            return self._worker.call(method, *arguments)
+
+    def perform(self, method: str, *arguments: Any) -> Outcome:
+        return self.call("perform", method, *arguments)
+
+
+class Reference:
+    """The first engine's logits, which are ours unless that has failed."""
+
+    def __init__(self) -> None:
+        self._first: tuple[str, np.ndarray] | None = None
+
+    def compared(self, name: str, outputs: np.ndarray) -> float:
+        """The least NMSE among the texts."""
+        if not np.isfinite(outputs).all():
+            raise Mismatch("its logits are NaN or infinite")
+        # Softmax ignores what all logits have in common, which would hide their differences here.
+        found = outputs - outputs.mean(-1, keepdims=True, dtype=np.float64)
+        first, wanted = self._first = self._first or (name, found)
+        error = min(comparison.check({"": a}, {"": b}, math.inf) for a, b in zip(found, wanted, strict=True))
+        if error > _TOLERANCE:
+            raise Mismatch(f"other logits than {first}: an NMSE of {error:.1e}, above {_TOLERANCE}")
+        return error
+
+
 @dataclass
 class Case:
     model: Model
@@ -49,7 +99,7 @@ class Case:
 
     def __post_init__(self) -> None:
         self._length, self._steps = (self.tokens, 1) if self.is_prompt else (1, self.tokens)
-        self._reference: tuple[str, np.ndarray] | None = None
+        self._reference = Reference()
 
     def variants(self, name: str, settings: Callable[[], Sequence[Setting]], kept: Kept) -> list[Variant]:
         model, end = self.model, self.depth + self.tokens
@@ -57,7 +107,7 @@ class Case:
             raise Skip("an embedder has no cache, and generates nothing")
         if end > model.context:
             raise Skip(f"{end:,} tokens are past the model's context length of {model.context:,}")
-        with _skipping():
+        with skipping():
             _check_room("the cache", model.cache_bytes(self.sequences, end))
             return [self._variant(name, setting, kept) for setting in settings()]
 
@@ -65,25 +115,19 @@ class Case:
         work = self.model.work(
             self.sequences, self.depth, self._length, self._steps, in_floats=setting.in_floats
         )
-        process, remark = kept((name, setting.name), functools.partial(self._load, setting))
+        process = Process.of(kept, (name, setting.name), setting, self.model, self.threads)
         counters: dict[str, float] = {}
-
-        def call(method: str, *arguments: Any) -> Any:
-            with _skipping():
-                if isinstance(process, Exception):
-                    raise process
-                return process.call(method, *arguments)
 
         def check() -> float:
             context, *texts = self._ids()
-            outputs, counters["peak_bytes"] = call("examine", context, self.room, texts, self._steps)
-            return self._compared(name, np.stack(outputs))
+            outputs, counters["peak_bytes"] = process.call("examine", context, self.room, texts, self._steps)
+            return self._reference.compared(name, np.stack(outputs))
 
         return Variant(
-            functools.partial(call, "seconds"),
+            functools.partial(process.call, "seconds"),
             times_itself=True,
             check=check,
-            layout=setting.name or remark,
+            layout=setting.name or process.remark,
             counters=counters,
             work={"tokens": self.sequences * self.tokens},
             nbytes=work.nbytes,
@@ -93,36 +137,12 @@ class Case:
             arithmetic="int8" if work.operations > work.float_operations else "float32",
         )
 
-    def _load(self, setting: Setting, stack: contextlib.ExitStack) -> tuple[worker.Worker | Exception, str]:
-        """A failure is kept too, since it would come again in every case."""
-        model, engine = self.model, f"qbench.peers.{setting.engine}"
-        try:
-            _check_room("the model", model.file_bytes + 4 * model.parameters * setting.in_floats)
-            process = stack.enter_context(contextlib.closing(worker.Worker()))
-            return process, process.call(
-                "load", engine, model.path.absolute(), self.threads, **setting.options
-            )
-        except (Unavailable, Failure) as error:
-            return error, ""
-
     def _ids(self) -> list[np.ndarray]:
         """The context, and then each text. They are drawn by position, so all tests have the same context."""
         texts = _TEXTS_WITH_EXPERTS if self.model.has_experts else 1
         shape = self.depth + texts * self._length, self.sequences
         ids = np.random.default_rng(0).integers(self.model.vocabulary, size=shape).T
         return [each.copy() for each in np.hsplit(ids, range(self.depth, shape[0], self._length))]
-
-    def _compared(self, name: str, outputs: np.ndarray) -> float:
-        """The least NMSE among the texts, against the first engine, which is ours unless that has failed."""
-        if not np.isfinite(outputs).all():
-            raise Mismatch("its logits are NaN or infinite")
-        # Softmax ignores what all logits have in common, which would hide their differences here.
-        found = outputs - outputs.mean(-1, keepdims=True, dtype=np.float64)
-        first, wanted = self._reference = self._reference or (name, found)
-        error = min(comparison.check({"": a}, {"": b}, math.inf) for a, b in zip(found, wanted, strict=True))
-        if error > _TOLERANCE:
-            raise Mismatch(f"other logits than {first}: an NMSE of {error:.1e}, above {_TOLERANCE}")
-        return error
 
 
 def _check_room(what: str, nbytes: float) -> None:
@@ -131,7 +151,7 @@ def _check_room(what: str, nbytes: float) -> None:
 
 
 @contextlib.contextmanager
-def _skipping() -> Iterator[None]:
+def skipping() -> Iterator[None]:
     try:
         yield
     except Unavailable as error:

@@ -10,7 +10,7 @@ from family_models import family_model, save_checkpoint
 from gguf_samples import run as command
 
 import qbench
-from qbench.bench import plot_data, store
+from qbench.bench import export, plot_data, store
 from qbench.peers import llama_engines, torch_engines, worker
 from qbench.peers.engine import Failure
 from qbench.peers.interface import Unavailable
@@ -89,6 +89,34 @@ def test_a_run_goes_through_show_compare_and_report(run, folder):
     assert {path.stem for path in (folder / "plots").iterdir()} == {"throughput", "roofline"}
 
 
+def test_requests_are_stored_exported_compared_and_plotted(run, here, folder):
+    status, out, _ = run(
+        "throughput mixtral.gguf --requests 10 --iters 1 --threads 1 --csv", folder / "a.csv"
+    )
+    found = entries()
+    together, alone = (
+        found[f"mixtral.gguf/requests:10/threads:1/{name}"] for name in ("qbench", "qbench one at a time")
+    )
+    assert status == 0
+    assert [each.work["tokens"] for each in (together, alone)] == pytest.approx([10 * 92, 8 * 92])
+    rates = [each.work["tokens"] / each.timing.median for each in (together, alone)]
+    waits = [together.counters[f"first_token_{name}"] for name in ("median", "p99")]
+    assert 0 < waits[0] <= waits[1] < together.timing.median
+    assert f"qbench runs at {rates[0] / rates[1]:.2f}x the speed of qbench one at a time" in out
+    assert re.search("llama.cpp +not installed", out)
+    for table in (out, run("show")[1]):
+        assert re.search(" +".join(map(export.duration, waits)), table)
+    row = next(csv.DictReader((folder / "a.csv").read_text().splitlines()))
+    assert float(row["first_token_p99"]) == waits[1]
+    assert run("compare latest latest")[1].count(" 1.000 ") == 2
+
+    panels = plot_data.token_rates(list(found.values()))
+    assert [each.median for each in panels["mixtral.gguf: 10 requests"][""].values()] == pytest.approx(rates)
+    pytest.importorskip("matplotlib")
+    assert run("report -o", folder / "a.html", "--plots", folder / "plots")[0] == 0
+    assert {path.stem for path in (folder / "plots").iterdir()} == {"throughput"}
+
+
 def test_each_peer_gets_a_row_and_so_does_what_cannot_run(run, here):
     status, out, _ = run(f"throughput mixtral.gguf bert.gguf {TINY} --depth 0,250 --peers")
     timed = [re.sub("/batch.*/", " ", name) for name, entry in entries().items() if entry.timing]
@@ -120,7 +148,7 @@ def test_a_setting_that_fails_is_named_beside_the_one_that_is_timed(run, here, m
         Setting("torch_engines:Transformers", "plain"),
         Setting("torch_engines:Qbench", "odd", {"x": 1}),
     ]
-    monkeypatch.setattr(throughput, "_llama_cpp", lambda model: settings)
+    monkeypatch.setattr(throughput, "llama_cpp", lambda model: settings)
     load = worker.Session.load
 
     def refusing(self, *arguments, **options):
@@ -177,6 +205,10 @@ def test_iks_library_is_found_from_its_program(folder, monkeypatch):
         ("mixtral.gguf --batch 0", "--batch takes positive integers"),
         ("mixtral.gguf --prompt 0 --generate 0", "nothing to time"),
         ("mixtral.gguf --threads 100000", "--threads must be at most"),
+        ("mixtral.gguf --requests 0", "--requests takes positive integers"),
+        ("mixtral.gguf --requests 1000000000", "--requests must be at most"),
+        ("mixtral.gguf --requests 4 --depth 8", "takes no --depth"),
+        ("bert.gguf --requests 4", "an embedder generates nothing"),
         ("mixtral.gguf --only qbnch", "did you mean qbench"),
         ("mixtral.gguf --prompt 8 --batch 1000000000000", "the cache takes"),
         ("mixtral.gguf --depth 1000000000000", "past the model's context length"),

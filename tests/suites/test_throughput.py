@@ -11,8 +11,9 @@ from gguf_samples import run
 from torch.utils.flop_counter import FlopCounterMode
 
 import qbench
-from qbench.peers import llama_engines, torch_engines
+from qbench.peers import llama_engines, serving, torch_engines
 from qbench.suites.model_work import Model
+from qbench.suites.throughput_requests import mixed_requests
 
 IDS = np.random.default_rng(1).integers(256, size=(2, 26))
 DEPTH = 20  # past every window
@@ -43,12 +44,11 @@ def llama_cpp(path, threads):
     return llama_engines.LlamaCpp(path, threads, flash_attention=True, is_embedder=is_embedder)
 
 
+needs_llama_cpp = pytest.mark.skipif(not importlib.util.find_spec("llama_cpp"), reason="absent")
 ENGINES = [
     torch_engines.Qbench,
     torch_engines.Transformers,
-    pytest.param(
-        llama_cpp, marks=pytest.mark.skipif(not importlib.util.find_spec("llama_cpp"), reason="absent")
-    ),
+    pytest.param(llama_cpp, marks=needs_llama_cpp),
 ]
 
 
@@ -77,6 +77,45 @@ def test_generation_takes_the_steps_that_it_is_credited_with(family):
     engine.rewind()
     engine.run(IDS[:, :1], 8)
     assert [cache.get_seq_length() for cache in engine._cache.values()] == [DEPTH + 8]
+
+
+def test_requests_have_the_stated_lengths_and_any_pair_has_the_mix_of_all():
+    requests = mixed_requests(1001, 50)
+    lengths = np.array([(len(prompt), new_tokens) for prompt, new_tokens in requests])
+    assert (len(requests), *lengths.min(0), *lengths.max(0)) == (1001, 4, 8, 60, 112)
+    assert (lengths[:-1].reshape(-1, 2, 2).mean(1) == (32, 60)).all()
+    assert requests[:7] == mixed_requests(7, 50)
+
+
+def test_every_run_of_requests_reads_every_token_once(family, steps):
+    path, requests = family("phi3_short", "q8_0")[1], mixed_requests(4, 256)
+    together, alone = (
+        kind(path, qbench.get_num_threads()) for kind in (serving.Qbench, serving.QbenchOneAtATime)
+    )
+    prompts, limits = zip(*requests, strict=True)
+    wanted = qbench.Engine(path).generate(prompts, max_tokens=limits, ignore_eos=True)
+    for engine, widest in ((together, 4), (together, 4), (alone, 1)):
+        steps.clear()
+        assert [each.tokens for each in engine.serve(requests)] == [each.tokens for each in wanted]
+        assert (sum(map(sum, steps)), max(map(len, steps))) == (4 * 92 - 4, widest)
+        assert sum(count > 1 for step in steps for count in step) == 4  # the prompts, and no draft
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("is_unified", [False, True])
+def test_llama_cpp_fills_its_steps_and_reuses_its_slots(family, monkeypatch, is_unified):
+    model, path, _ = family("mixtral")
+    monkeypatch.setattr(llama_engines, "_SLOTS", 3)
+    monkeypatch.setattr(llama_engines, "_STEP_TOKENS", 40)
+    engine = llama_engines.LlamaCpp(path, 1, flash_attention=True, is_embedder=False, is_unified=is_unified)
+    requests, sizes, decode = mixed_requests(6, 256), [], engine._decode
+    engine._decode = lambda pieces: sizes.append([len(each.tokens) for each in pieces]) or decode(pieces)
+    engine.reserve_for(requests)
+    for (prompt, new_tokens), (tokens, _) in zip(requests, engine.serve(requests), strict=True):
+        logits = model(torch.tensor([prompt + tokens[:-1]])).logits[0, len(prompt) - 1 :]
+        assert len(tokens) == new_tokens
+        assert np.mean(logits.argmax(-1).numpy() == tokens) > 0.85  # its cache is in float16
+    assert (sum(map(sum, sizes)), sum(sizes[0]), max(map(len, sizes))) == (6 * 92 - 6, 40, 3)
 
 
 def test_the_float_peer_has_no_layer_of_ours(family):
