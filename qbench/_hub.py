@@ -10,6 +10,7 @@ import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from qbench._errors import import_for_models
 from qbench._repository import Repository, files_in
@@ -40,6 +41,12 @@ def gguf_path(name: str | os.PathLike[str]) -> Path:
     if not (path := expanded(name)).exists():
         raise NotFoundError(f"there is no file {path}")
     return path
+
+
+def portable_name(name: Any) -> Any:
+    """A path from the root, so that it means the same in another working folder. Anything else as it is."""
+    is_path = isinstance(name, str | os.PathLike) and not _hub_name(name)
+    return str(expanded(name).absolute()) if is_path else name
 
 
 def fetch_if_gguf(name: str) -> str:

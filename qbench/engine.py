@@ -1,4 +1,4 @@
-"""`Engine`, which generates from a GGUF file. It never imports torch."""
+"""`Engine`, which generates, embeds and reranks with a GGUF file. It never imports torch."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from array import array
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from qbench._capturing import load_graph
 from qbench._checks import check_precision
 from qbench._decoding import options
@@ -19,27 +21,36 @@ from qbench._decoding.call import Call
 from qbench._decoding.drafts import Drafter
 from qbench._decoding.runner import Runner
 from qbench._decoding.scheduler import Scheduler
+from qbench._embedding.embedder import Embedder
+from qbench._embedding.reader import Reader
 from qbench._errors import blaming
+from qbench._families import pooled
 from qbench._families.tokens.codec import Codec
 from qbench._families.tokens.special import PREFIX, SpecialTokens
 from qbench._families.weights import FileWeights
 from qbench._heap import without_collections
-from qbench._hub import gguf_path
+from qbench._hub import gguf_path, portable_name
 from qbench.gguf import open_gguf
 
 __all__ = ["Completion", "Engine"]
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+_PICKLE_VERSION = 1
+_NO_TOKENS = "it is an embedding model, which predicts no tokens"
 
 
 class Engine:
-    """A language model on the CPU, from a GGUF file or a Hub name such as `org/repo:Q4_K_M`.
+    """A model on the CPU, from a GGUF file or a Hub name such as `org/repo:Q4_K_M`.
 
     `context` limits the tokens of a prompt and its answer together, and is the model's own by default.
+    An embedder cuts its texts to that length.
     `draft` guesses at coming tokens, and changes only the speed. It is "lookup", a smaller model, or None.
     `adapter` is a PEFT folder or a llama.cpp LoRA file.
     Threads may share an engine and its steps, and a forked child may go on using it.
+    It pickles as the name of its file and its options.
     """
+
+    _embedder: Embedder | None = None
 
     def __init__(
         self,
@@ -54,12 +65,25 @@ class Engine:
         context = None if context is None else options.count("context", context, 1)
         path = gguf_path(model)
         with without_collections(), open_gguf(path) as file, blaming(f"cannot load {os.fsdecode(model)}"):
-            weights = _language_model(file)
-            special = SpecialTokens(file.metadata, weights.config["vocab_size"])
+            weights = FileWeights.of(file)
             graph, named = load_graph(path, weights, precision, adapter)
-            self._codec, self._no_text = _codec_of(file.metadata)
             if context and context > graph.context:
                 raise ValueError(f"a context of {context:,} is past the model's own, {graph.context:,}")
+            self._arguments = {
+                "model": portable_name(model),
+                "context": context,
+                "precision": precision,
+                "draft": draft if draft == "lookup" else portable_name(draft),
+                "adapter": portable_name(adapter),
+            }
+            if pooled.is_pooled(weights.config):
+                if draft not in ("lookup", None):
+                    raise ValueError(f"{_NO_TOKENS}, and so takes no draft")
+                self._embedder = Embedder(Reader(graph, named), weights, context)
+                self._context = self._embedder.context
+                return
+            special = SpecialTokens(file.metadata, weights.config["vocab_size"])
+            self._codec, self._no_text = _codec_of(file.metadata)
             self._runner = Runner(graph, named)
             vocabulary = _vocabulary(file.metadata, graph.vocabulary)
         self._context, drafter = context or graph.context, None
@@ -73,6 +97,25 @@ class Engine:
     @property
     def context(self) -> int:
         return self._context
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"version": _PICKLE_VERSION, **self._arguments}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if (version := state.pop("version")) > _PICKLE_VERSION:
+            raise ValueError(f"this engine was pickled in version {version}, which needs a newer qbench")
+        Engine.__init__(self, **state)
+
+    def embed(self, texts: Iterable[str | Sequence[int]], normalize: bool | None = None) -> np.ndarray:
+        """A float32 vector for each text, with the same bits whatever other texts are beside it.
+
+        `normalize` scales each to length one. None does as the model says.
+        """
+        return self._embedder_for("embed").embed(texts, normalize)
+
+    def score(self, query: str, documents: Iterable[str]) -> np.ndarray:
+        """A reranker's float32 logit for each document. The higher, the better it answers the query."""
+        return self._embedder_for("score").score(query, documents)
 
     def generate(
         self,
@@ -93,6 +136,7 @@ class Engine:
         `max_tokens` and `seed` are one value, or one for each prompt. With the default precision, an answer
         is the same, bit for bit, whatever other prompts are beside it.
         """
+        self._check_generates()
         rules = self._rules((temperature, top_k, top_p, min_p), stop, ignore_eos, logprobs)
         return self._scheduler.complete(
             Call(self._requests(options.prompts(prompts), max_tokens, seed), rules)
@@ -113,10 +157,20 @@ class Engine:
         logprobs: bool = False,
     ) -> Generator[str, None, Completion]:
         """One prompt's answer in pieces, as they become certain. The generator returns its `Completion`."""
+        self._check_generates()
         self._codec_for("there is no text to stream")
         rules = self._rules((temperature, top_k, top_p, min_p), stop, ignore_eos, logprobs)
         call = Call(self._requests([prompt], max_tokens, seed), dataclasses.replace(rules, is_streamed=True))
         return self._scheduler.stream(call)
+
+    def _embedder_for(self, method: str) -> Embedder:
+        if self._embedder is None:
+            raise ValueError(f"{method} needs an embedder or a reranker, and this model generates text")
+        return self._embedder
+
+    def _check_generates(self) -> None:
+        if self._embedder:
+            raise ValueError(f"this model cannot generate: {_NO_TOKENS}")
 
     def _codec_for(self, consequence: str) -> Codec:
         if self._codec is None:
@@ -173,8 +227,8 @@ def _draft_runner(model: str | os.PathLike[str], wanted: Sequence[str | int]) ->
 
 
 def _language_model(file: Any) -> FileWeights:
-    if (weights := FileWeights.of(file)).family.is_embedder:
-        raise ValueError("it is an embedding model, which predicts no tokens")
+    if pooled.is_pooled((weights := FileWeights.of(file)).config):
+        raise ValueError(_NO_TOKENS)
     return weights
 
 

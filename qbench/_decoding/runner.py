@@ -22,7 +22,7 @@ from qbench_kernels.locks import lock_of
 
 MOST_TOKENS = 512  # in one native call, which bounds the arena
 OVERFLOW = 'a key or a value is too large for the float16 cache; use precision="float"'
-_pack_slots = struct.Struct("Q8x8Q").pack
+_pack_slots = struct.Struct("Q8x9Q").pack
 
 
 class Feed(NamedTuple):
@@ -42,7 +42,7 @@ class Runner:
     def __init__(self, graph: StepGraph, weights: Weights) -> None:
         self.graph, self.cache = graph, Cache(graph.cached)
         derived = {each.node: np.zeros(sizes.at(each.node.numel, 0), np.float32) for each in graph.prologue}
-        self._call(Program(graph.prologue, {}, weights, derived), (1,), [0] * 7)
+        self._call(Program(graph.prologue, {}, weights, derived), (1,), [0] * 8)
         self.program = Program(graph.operations, graph.slots, weights, derived)
 
     def run(
@@ -91,7 +91,7 @@ class Runner:
             wanted = ragged.describe(kept_runs) if 0 < len(kept_rows) < len(ids) else whole
             inputs = [each.buffer_info()[0] for each in (ids, positions, furthest, whole, wanted, kept_rows)]
             extent = (len(ids), len(kept_rows), len(feeds), 1 << ((longest - 1) // SEGMENT).bit_length())
-            self._call(self.program, extent, [*inputs, memory.address(logits)])
+            self._call(self.program, extent, [*inputs, 0, memory.address(logits)])
         if ragged.has_overflowed(whole):
             raise ValueError(OVERFLOW)
         return contexts

@@ -15,6 +15,7 @@ from qbench._graph.fusion import Operation
 from qbench._graph.nodes import Weight
 from qbench_kernels.attention import pages
 from qbench_kernels.attention.attend import AttentionTasks
+from qbench_kernels.attention.both_ways import BothWays
 from qbench_kernels.attention.convolution import Convolution
 from qbench_kernels.attention.delta_rule import DeltaRule
 from qbench_kernels.attention.pages import Attention
@@ -128,6 +129,8 @@ def _dispatch(operation: Operation, panels_of: Callable[[Weight], Panels]) -> tu
             return _append, (cached.shape,), [cached.table, cached.offset]
         case nodes.Attend(cached=cached):
             return _attend, (cached.shape,), [*[0] * (len(views) == 3), cached.table, cached.offset]
+        case nodes.AttendBothWays():
+            return _attend_both_ways, (node.attention,), ()
         case nodes.Recur(cached=cached):
             return _recur, (cached.shape,), [cached.offset]
     raise TypeError(f"no kernel computes a {type(node).__name__}")
@@ -247,6 +250,11 @@ def _attend(on: Target, shape: Attention, *operands: Address) -> Lowered:
     yield Piece(
         Task([tasks.combine([y, step, sinks, _TEMPORARY])], on.rows), 4 * size * (tasks.splits > 1), True
     )
+
+
+def _attend_both_ways(on: Target, shape: BothWays, *operands: Address) -> Lowered:
+    work = 8 * min(on.rows, _TYPICAL_DEPTH) * on.rows * shape.heads * shape.size
+    yield Piece(shape.task(on.isa, on.rows, operands), work)
 
 
 def _recur(on: Target, shape: Convolution | DeltaRule, y: Address, step: Address, *rest: Address) -> Lowered:

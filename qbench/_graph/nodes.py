@@ -17,6 +17,7 @@ import numpy as np
 
 from qbench._graph import guards
 from qbench._graph.guards import BATCH_SOURCE, UnsupportedError
+from qbench_kernels.attention.both_ways import BothWays
 from qbench_kernels.attention.convolution import Convolution
 from qbench_kernels.attention.delta_rule import DeltaRule
 from qbench_kernels.attention.pages import Attention
@@ -207,6 +208,13 @@ class Attend(Mixer):
 @dataclass(eq=False, repr=False)
 class Recur(Mixer):
     """A convolution or the delta rule. Its further operands are its kernel's."""
+
+
+@dataclass(eq=False, repr=False)
+class AttendBothWays(Operator):
+    """An encoder's mixer, which keeps nothing. Its operands are the step, the queries, keys and values."""
+
+    attention: BothWays
 
 
 def _arithmetic(function: str, *, reflected: bool = False) -> Callable[[View, Any], View]:

@@ -1,4 +1,4 @@
-"""A decoder's step, from token ids to logits, and the passes that make it from a traced graph.
+"""A model's step, from token ids to logits or hidden states, and the passes that make it from a traced graph.
 
 The model is traced on a batch of single tokens, so its graph takes any tokens of any sequences. That is right
 only if tokens meet in mixers alone, which `build` checks.
@@ -31,6 +31,7 @@ class StepInputs(NamedTuple):
     runs: Input  # the description of the ragged step
     kept_runs: Input  # and of its tokens whose logits are wanted
     kept_rows: Input  # the places of those among all
+    types: Input  # which part of a pair each token is in; only an encoder reads them
 
     @classmethod
     def new(cls) -> StepInputs:
@@ -38,7 +39,8 @@ class StepInputs(NamedTuple):
         runs, kept_runs = (Input((), (), index, dtype="int64") for index in (3, 4))
         kept_rows = Input((BATCH,), (), 5, dtype="int32")
         kept_rows.kept_tokens_only = True
-        return cls(*numbers, runs, kept_runs, kept_rows)  # type: ignore[call-arg]
+        types = Input((BATCH, 1), (), 6, dtype="int32")
+        return cls(*numbers, runs, kept_runs, kept_rows, types)  # type: ignore[call-arg]
 
 
 @dataclass(frozen=True)
@@ -49,16 +51,21 @@ class StepGraph:
     operations: list[Operation]
     slots: dict[Node, int]
     weights: dict[str, str]  # the dtype of each
-    cached: list[Cached]
-    vocabulary: int
+    cached: list[Cached]  # none in an encoder, whose steps hold whole texts
+    vocabulary: int  # the numbers in a token's output: its logits, or its hidden state
     embeddings: int  # the number that ids have to stay below
     position_rows: int  # and positions, if they index a table; or else zero
+    type_rows: int  # and token types
+    padding_id: int | None = None  # of a model that counts positions on from it, as RoBERTa does
     context: int = MOST_POSITIONS
     short_context: int | None = None  # the positions that LongRoPE's short factors serve
 
 
-def build(inputs: StepInputs, logits: View, writers: Sequence[Mixer]) -> StepGraph:
-    """`writers` are the nodes that write to the cache, in order. A graph that is no step is a ValueError."""
+def build(inputs: StepInputs, logits: View, writers: Sequence[Node]) -> StepGraph:
+    """`writers` are the nodes that write to the cache, or an encoder's attention, in order.
+
+    A graph that is no step is a ValueError.
+    """
     if not set(traced := nodes.ancestors([logits])).issuperset(writers):
         raise ValueError("a layer's result is not used")
     limits = _index_limits(traced)
@@ -86,10 +93,11 @@ def build(inputs: StepInputs, logits: View, writers: Sequence[Mixer]) -> StepGra
             for node in every
             if isinstance(each := getattr(node, "weight", node), Weight)
         },
-        [node.cached for node in writers],
+        [node.cached for node in writers if isinstance(node, Mixer)],
         sizes.per_token(logits.numel),
         limits.get(inputs.ids, MOST_POSITIONS),
         limits.get(inputs.positions, 0),
+        limits.get(inputs.types, 0),
     )
 
 
@@ -97,8 +105,8 @@ def _is_large(node: Node) -> bool:
     return sizes.at(node.numel, 0) > MOST_COPIED
 
 
-def _keep_wanted_tokens(traced: Sequence[Node], last: Mixer, inputs: StepInputs) -> None:
-    """What follows the last write to the cache runs only for the tokens whose logits are wanted."""
+def _keep_wanted_tokens(traced: Sequence[Node], last: Node, inputs: StepInputs) -> None:
+    """What follows the last writer runs only for the tokens whose output is wanted."""
     kept: dict[Node, Node] = {inputs.runs: inputs.kept_runs}
 
     def rerouted(view: View) -> View:

@@ -1,4 +1,4 @@
-"""Capturing a decoder's step: torch code in, and a graph that names its weights out."""
+"""Capturing a model's step: torch code in, and a graph that names its weights out."""
 
 from __future__ import annotations
 
@@ -32,6 +32,7 @@ class Tokens(NamedTuple):
     ids: Any
     positions: Any
     furthest: Any  # the greatest position of each token's text
+    types: Any
 
 
 # Takes a weight's name, the weight, and the dtype in which the model is to see it. Gives what the model gets.
@@ -73,10 +74,10 @@ def capture_step(
     tracer = _DecoderTracer(inputs := StepInputs.new(), cache_dtype)
     with _capture.plain_torch(), torch.device("cpu"):
         numbers = torch.arange(_EXAMPLE_TOKENS)
-        examples = (numbers, numbers, torch.full_like(numbers, _EXAMPLE_TOKENS - 1))
+        examples = (numbers, numbers, torch.full_like(numbers, _EXAMPLE_TOKENS - 1), numbers * 0)
         tracer.inputs = [
             TracedTensor(tracer, node.view(), example[:, None].clone())
-            for node, example in zip(inputs, examples, strict=False)
+            for node, example in zip((*inputs[:3], inputs.types), examples, strict=True)
         ]
         token = guards.current_guards.set(conditions := Guards((), _EXAMPLE_TOKENS))
         try:
@@ -89,6 +90,11 @@ def capture_step(
         wanted = model_with(_plainly)(Tokens(*(each[None] for each in examples)))
     if conditions.fixed_by or any(conditions.broken_by(count) for count in (1, 1 << 20)):
         raise ValueError(f"the model depends on the number of tokens ({conditions.fixed_by})")
-    if not tracer.mixers.writers or not _capture.is_close(found.example.flatten(), wanted.flatten(), 1e-3):
+    writers, both_ways = tracer.mixers.writers, tracer.mixers.both_ways
+    if writers and both_ways:
+        raise ValueError("only some of its layers attend both ways")
+    # An encoder's classification head gives a row for the first token alone.
+    rows = found.example[:1] if both_ways and wanted.ndim == 2 else found.example
+    if not (writers or both_ways) or not _capture.is_close(rows.flatten(), wanted.flatten(), 1e-3):
         raise ValueError("tokens meet elsewhere than in attention")
-    return step.build(inputs, logits, tracer.mixers.writers), tracer.weights
+    return step.build(inputs, logits, writers or both_ways), tracer.weights

@@ -1,4 +1,4 @@
-"""The only operators of a decoder's step in which tokens meet: attention, convolution and the delta rule.
+"""The only operators of a step in which tokens meet: attention, convolution and the delta rule.
 
 The functions are what the traced model calls. On real tensors each is only a stand-in, which depends on all
 of its operands but keeps the tokens apart.
@@ -12,8 +12,9 @@ from typing import Any
 import torch
 
 from qbench._graph.guards import RefusedError
-from qbench._graph.nodes import Append, Attend, Cached, Mixer, Recur, View
+from qbench._graph.nodes import Append, Attend, AttendBothWays, Cached, Mixer, Recur, View
 from qbench.runtime._proxies import TracedTensor
+from qbench_kernels.attention.both_ways import BothWays
 from qbench_kernels.attention.convolution import Convolution
 from qbench_kernels.attention.delta_rule import DeltaRule
 from qbench_kernels.attention.pages import Attention
@@ -30,6 +31,14 @@ def attention(
     if k.shape != v.shape or k.shape[-1] != q.shape[-1]:
         raise RefusedError("queries, keys and values have heads of different sizes")
     return (q + (k + v).repeat_interleave(q.shape[1] // k.shape[1], 1)).transpose(1, 2).contiguous()
+
+
+def attention_both_ways(q: Any, k: Any, v: Any, *, scale: float, reach: int) -> Any:
+    """As `attention`, for an encoder."""
+    if isinstance(q, TracedTensor):
+        options = {"scale": scale, "reach": reach}
+        return q.tracer.create_proxy("call_function", attention_both_ways, (q, k, v), options)
+    return attention(q, k, v, None, layer=0, scale=scale, window=0, softcap=0.0)
 
 
 def convolution(x: Any, weight: Any, *, layer: int) -> Any:
@@ -52,6 +61,7 @@ class Mixers:
 
     def __init__(self, runs: View, cache_dtype: str) -> None:
         self.writers: list[Mixer] = []  # the nodes that write to the cache, in order
+        self.both_ways: list[AttendBothWays] = []
         self._runs, self._cache_dtype = runs, cache_dtype
         self._page_bytes: dict[int, int] = {}  # by window, in the order of their tables
         self._state_bytes = 0
@@ -61,6 +71,7 @@ class Mixers:
     def operators(self) -> dict[str, Callable[..., View]]:
         lowerings: dict[Any, Any] = {
             attention: self._attend,
+            attention_both_ways: self._attend_both_ways,
             convolution: self._convolve,
             delta_rule: self._advance,
         }
@@ -95,6 +106,12 @@ class Mixers:
             raise RefusedError("layers that share their keys and values attend in different ways")
         operands = self._operands(append.view(), q, sinks)
         return Attend((q.shape[0], 1, heads, size), operands, append.cached).view()
+
+    def _attend_both_ways(self, q: View, k: View, v: View, *, scale: float, reach: int) -> View:
+        heads, kv_heads, size = _numbers(q.shape[1], k.shape[1], q.shape[3])
+        shape = BothWays(heads, kv_heads, size, scale, reach)
+        self.both_ways.append(AttendBothWays((q.shape[0], 1, heads, size), self._operands(q, k, v), shape))
+        return self.both_ways[-1].view()
 
     def _convolve(self, x: View, weight: View, *, layer: int) -> View:
         channels, taps = _numbers(*weight.shape)

@@ -1,4 +1,4 @@
-"""All threading: one process-wide thread count, and the two ways to spread serial kernels over it."""
+"""All threading: one process-wide thread count, and the ways to spread serial kernels over it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ import importlib.util
 import operator
 import os
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -28,9 +29,18 @@ _BIND_TO_PRIMARY = 2  # omp_proc_bind_primary: all threads share the first one's
 _count = 0
 
 
+class _ThisThread(threading.local):
+    works_alone = False
+
+
+_this_thread = _ThisThread()
+
+
 def get_num_threads() -> int:
     """The number of threads that qbench's CPU kernels use."""
     global _count
+    if _this_thread.works_alone:
+        return 1
     _count = _count or min(_openmp_setting("OMP_NUM_THREADS") or cores.worth_using(usable_cpus()), _limit())
     return _count
 
@@ -101,6 +111,35 @@ def for_each_chunk(work: Callable[[slice], None], rows: int, cols: int, *, multi
         list(pool.map(work, chunks))
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def on_each_thread(work: Callable[[], Iterator[None]]) -> None:
+    """Run the generator once on each thread, this one too. Within it, kernels use only that thread.
+
+    After an error or Ctrl-C, the others stop at their next yield.
+    """
+    has_failed, others = threading.Event(), get_num_threads() - 1
+
+    def run() -> None:
+        try:
+            _this_thread.works_alone = True
+            for _ in work():
+                if has_failed.is_set():
+                    break
+        except BaseException:
+            has_failed.set()
+            raise
+        finally:
+            _this_thread.works_alone = False
+
+    with ThreadPoolExecutor(max(1, others), initializer=_unpin) as pool:
+        try:
+            started = [pool.submit(run) for _ in range(others)]
+            run()
+            for each in started:
+                each.result()
+        finally:
+            has_failed.set()
 
 
 class Team(ctypes.Structure):

@@ -16,20 +16,25 @@ _BROKEN = "\ufffd"  # what a decoder writes for bytes that are not a whole chara
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 
 
+def built(metadata: Mapping[str, Any]) -> tuple[Vocabulary, Any]:
+    """A file's vocabulary, and its tokenizer from the `tokenizers` library."""
+    import_for_models("tokenizers")
+    from qbench._families.tokens.backend import build
+
+    try:
+        vocabulary = Vocabulary(metadata)
+        return vocabulary, build(vocabulary)
+    except (Warning, MemoryError):
+        raise
+    except Exception as error:  # the tokenizers library raises Exception itself
+        raise ValueError(f"cannot build the tokenizer: {error}") from None
+
+
 class Codec:
     """Nothing in it changes after it is built, so threads and forked children can share it."""
 
     def __init__(self, metadata: Mapping[str, Any]) -> None:
-        import_for_models("tokenizers")
-        from qbench._families.tokens.backend import build
-
-        try:
-            vocabulary = Vocabulary(metadata)
-            self._tokenizer = build(vocabulary)
-        except (Warning, MemoryError):
-            raise
-        except Exception as error:  # the tokenizers library raises Exception itself
-            raise ValueError(f"cannot build the tokenizer: {error}") from None
+        vocabulary, self._tokenizer = built(metadata)
         templates = vocabulary.chat_template
         self._template = templates.get("default") if isinstance(templates, dict) else templates
         self._named = {name: self._tokenizer.id_to_token(at) for name, at in vocabulary.named_roles().items()}

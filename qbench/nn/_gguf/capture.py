@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
+from qbench._families import pooled
 from qbench._families.weights import FileWeights
 from qbench._graph.step import StepGraph
 from qbench.gguf import open_gguf
@@ -24,7 +25,8 @@ def capture_file(path: str, precision: str, ranks: Mapping[str, int]) -> tuple[s
         weights = FileWeights.of(file)
         model = Builder(weights, precision, torch.device("cpu"), torch.float32).build()
         factors = {name: room_for(model.get_submodule(name), rank, precision) for name, rank in ranks.items()}
-        graph, own, _ = capture(model, precision, factors)
+        is_headless = pooled.is_pooled(weights.config) and not pooled.is_reranker(weights.config)
+        graph, own, _ = capture(model, precision, factors, is_headless=is_headless)
     for name, dtype in graph.weights.items():
         if ".lora_" in name:
             continue

@@ -36,15 +36,20 @@ class Captured(NamedTuple):
 
 
 @without_collections()
-def capture(model: Any, precision: str, factors: Mapping[str, StepFactors]) -> Captured:
-    """Raises ValueError, with the reason, for a model that has to run as transformers wrote it."""
+def capture(
+    model: Any, precision: str, factors: Mapping[str, StepFactors], *, is_headless: bool = False
+) -> Captured:
+    """Raises ValueError, with the reason, for a model that has to run as transformers wrote it.
+
+    A headless step gives the last hidden states of the base model, in place of logits.
+    """
     _check_modules(model)
     # A bfloat16 model may need that type's range.
     cache_dtype = "bfloat16" if model.dtype is torch.bfloat16 else "float16"
     copies: list[TraceableModel] = []
 
     def copy_with(naming: Naming) -> TraceableModel:
-        copies.append(TraceableModel(model, naming, factors))
+        copies.append(TraceableModel(model, naming, factors, is_headless))
         return copies[-1]
 
     try:
@@ -56,7 +61,9 @@ def capture(model: Any, precision: str, factors: Mapping[str, StepFactors]) -> C
     except Exception as error:  # a model's code can fail on a proxy in any way
         raise ValueError(f"it cannot be captured: {error}") from error
     context, short = graph.position_rows or _context(model.config), rotary.short_context(model.config)
-    graph = dataclasses.replace(graph, context=min(context, MOST_POSITIONS), short_context=short)
+    padding = _padding_id(model)
+    context = min(context - (0 if padding is None else padding + 1), MOST_POSITIONS)
+    graph = dataclasses.replace(graph, context=context, short_context=short, padding_id=padding)
     return Captured(graph, weights, copies[0].output_class)
 
 
@@ -77,6 +84,8 @@ class Step(Runner):
     def __init__(self, model: Any, precision: str) -> None:
         self.adapter = LiveAdapter(model, _precision_of(model, precision))
         graph, weights, self.output_class = capture(model, precision, self.adapter.factors)
+        if not graph.cached:
+            raise ValueError("its attention is not plainly causal")
         super().__init__(graph, weights)
         self.layout = CacheLayout(self.cache, model.dtype)
 
@@ -88,6 +97,12 @@ def new_cache(model: Any) -> Any:
 def _precision_of(model: Any, default: str) -> str:
     precisions = {module.precision for module in model.modules() if hasattr(module, "precision")}
     return "float" if "float" in (precisions or {default}) else "int8"
+
+
+def _padding_id(model: Any) -> int | None:
+    """Of a model whose positions count on from it."""
+    embeddings = getattr(model.base_model, "embeddings", None)
+    return embeddings.padding_idx if hasattr(embeddings, "create_position_ids_from_input_ids") else None  # type: ignore[union-attr]
 
 
 def _context(config: Any) -> int:

@@ -38,19 +38,22 @@ _L2_EPSILON = 1e-6  # of the delta rule's queries and keys
 
 
 class TraceableModel:
-    """Called, it gives the logits. It computes in float32, whatever the model's dtype is.
+    """Called, it gives the logits, or with `is_headless` the last hidden states.
 
+    It computes in float32, whatever the model's dtype is.
     `factors` has a low-rank change for some layers, by name. They take the place of PEFT's wrappers.
     """
 
     output_class: Any
 
-    def __init__(self, model: Any, naming: Naming, factors: Mapping[str, StepFactors]) -> None:
+    def __init__(
+        self, model: Any, naming: Naming, factors: Mapping[str, StepFactors], is_headless: bool
+    ) -> None:
         transformers = import_for_models("transformers")
         transformers.AttentionInterface.register(_ATTENTION, _attention)
         transformers.AttentionMaskInterface.register(_ATTENTION, _mask)
         self._naming, self._names = naming, {module: name for name, module in model.named_modules()}
-        self._factors = factors
+        self._factors, self._is_headless = factors, is_headless
         self._original_config, self._config = model.config, copy.copy(model.config)
         _private.set_attention(self._config, _ATTENTION)
         self._model = self._clone(model)
@@ -63,9 +66,12 @@ class TraceableModel:
             "position_ids": tokens.positions,
             "attention_mask": tokens.ids >= 0,
         }
-        output = self._model.forward(**inputs, use_cache=False, return_dict=True)
+        if getattr(self._config, "type_vocab_size", 0):
+            inputs["token_type_ids"] = tokens.types
+        model: Any = self._model.base_model if self._is_headless else self._model
+        output = model.forward(**inputs, use_cache=False, return_dict=True)
         self.output_class = type(output)
-        return output.logits
+        return output.last_hidden_state if self._is_headless else output.logits
 
     def _clone(self, module: Any) -> nn.Module:
         clone = self._plain_clone(module.base_layer if adapter.is_lora(module) else module)
@@ -159,16 +165,25 @@ class _Causal:
         return self
 
 
-def _mask(*, mask_function: Any, local_size: int | None = None, **_: Any) -> _Causal:
+@dataclass(frozen=True)
+class _BothWays:
+    """Stands for an encoder's mask."""
+
+    reach: int
+
+
+def _mask(*, mask_function: Any, local_size: int | None = None, **_: Any) -> _Causal | _BothWays:
     window, reach = local_size or 0, local_size or 8
+    sees_ahead = bool(mask_function(0, 0, torch.tensor(0), torch.tensor(1)))
     for query in torch.tensor([3 * reach // 2, 3 * reach - 2]):
         # Where a mask can change: at the start, at a chunk's edges, at the window's edge and at the query.
-        edges = torch.stack([0 * query, query // reach * reach, query - reach, query])
+        edges = torch.stack([0 * query, query // reach * reach, query - reach, query, query + reach])
         keys = (edges[:, None] + torch.arange(-2, 3)).clamp(min=0).flatten()
         wanted = (keys <= query) & (query - keys < (window or 3 * reach))
+        wanted = (query - keys).abs() <= (window or 5 * reach) if sees_ahead else wanted
         if not torch.equal(mask_function(0, 0, query, keys).expand_as(keys), wanted):
             raise ValueError("its mask is neither causal nor a sliding window")
-    return _Causal(window)
+    return _BothWays(window) if sees_ahead else _Causal(window)
 
 
 def _attention(
@@ -176,7 +191,7 @@ def _attention(
     query: Any,
     key: Any,
     value: Any,
-    attention_mask: _Causal,
+    attention_mask: _Causal | _BothWays,
     *,
     dropout: float = 0.0,
     scaling: float | None = None,
@@ -186,9 +201,11 @@ def _attention(
     **options: Any,
 ) -> tuple[Any, None]:
     _refuse_options("attention", options)
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    if isinstance(attention_mask, _BothWays) and not (dropout or softcap) and s_aux is None:
+        return _mixers.attention_both_ways(query, key, value, scale=scale, reach=attention_mask.reach), None
     if dropout or not getattr(module, "is_causal", True) or not isinstance(attention_mask, _Causal):
         raise ValueError("its attention is not plainly causal")
-    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     settings = {
         "layer": module.layer_idx,
         "scale": scale,
