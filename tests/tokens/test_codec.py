@@ -55,6 +55,8 @@ def test_a_chat_has_its_bos_once(start, adds, count):
         ("{{ raise_exception('no') }}", TURNS, ValueError, "template failed: no"),
         ("{{ nothing }}", TURNS, ValueError, "gave no text"),
         ("{{ messages[0].content }}", [{"content": "\ud800"}], ValueError, "not valid UTF-8"),
+        ("llama2-sys", TURNS, ValueError, "only llama.cpp's name"),
+        ("mistral-v7", [{"role": "tool", "content": "a"}], ValueError, "each role must be"),
         ("a", [], ValueError, "empty"),
         ("a", ["hello"], TypeError, "must be a dict"),
     ],
@@ -62,6 +64,57 @@ def test_a_chat_has_its_bos_once(start, adds, count):
 def test_a_chat_that_cannot_be_encoded_says_why(template, turns, error, message):
     with pytest.raises(error, match=message):
         Codec(metadata_of(KINDS["bytes"], template)).encode_chat(turns)
+
+
+TOOLS = [{"type": "function", "function": {"name": name, "parameters": {}}} for name in ("the", "find_it")]
+
+
+@pytest.mark.parametrize("tools", [None, [], TOOLS[:1], TOOLS])
+@pytest.mark.parametrize("key", ["tokenizer.chat_template", "tokenizer.chat_template.tool_use"])
+def test_tools_reach_the_template_that_transformers_picks(key, tools, tmp_path):
+    metadata = metadata_of(KINDS["bytes"], "plain") | {key: "{{ tools | tojson }}{{ messages[1].content }}"}
+    qbench.save_gguf(tmp_path / "m.gguf", {}, metadata)
+    apply, tokenizer = (
+        transformers.PreTrainedTokenizerFast.apply_chat_template,
+        load_tokenizer(tmp_path / "m.gguf"),
+    )
+    assert Codec(metadata).encode_chat(TURNS, tools) == apply(tokenizer, TURNS, tools=tools).input_ids
+
+
+@pytest.mark.parametrize(
+    ("tools", "error", "message"),
+    [
+        (TOOLS, ValueError, "ignores tools"),
+        (TOOLS[:1], ValueError, "ignores tools"),  # whose name is in a message
+        (TOOLS[0], TypeError, "must be a list"),
+        ([{"type": "function"}], TypeError, "a tool must be a dict such as"),
+    ],
+)
+def test_tools_that_the_model_would_not_see_are_an_error(tools, error, message):
+    codec = Codec(metadata_of(KINDS["bytes"], "{# no tools #}{{ messages[1].content }}"))
+    with pytest.raises(error, match=message):
+        codec.encode_chat(TURNS, tools)
+
+
+# From llama.cpp's llama_chat_apply_template.
+NAMED = {
+    "mistral-v1": " [INST] S\n\nU [/INST]  A </s> [INST] V [/INST]",
+    "mistral-v3": "[INST] S\n\nU[/INST] A</s>[INST] V[/INST]",
+    "mistral-v3-tekken": "[INST]S\n\nU[/INST] A </s>[INST]V[/INST]",
+    "mistral-v7": "[SYSTEM_PROMPT] S[/SYSTEM_PROMPT][INST] U[/INST]  A </s>[INST] V[/INST]",
+    "mistral-v7-tekken": "[SYSTEM_PROMPT]S[/SYSTEM_PROMPT][INST]U[/INST] A </s>[INST]V[/INST]",
+    "chatml": "<|im_start|>system\nS<|im_end|>\n<|im_start|>user\nU<|im_end|>\n<|im_start|>assistant\n A "
+    "<|im_end|>\n<|im_start|>user\nV<|im_end|>\n<|im_start|>assistant\n",
+}
+
+
+@pytest.mark.parametrize("name", NAMED)
+def test_a_template_that_is_only_a_name_is_llama_cpps(name):
+    said = [("system", "S"), ("user", "U"), ("assistant", " A "), ("user", "V")]
+    codec = Codec(metadata_of(KINDS["SentencePiece"], name))
+    assert codec.encode_chat([{"role": role, "content": text} for role, text in said]) == codec.encode(
+        NAMED[name]
+    )
 
 
 def test_a_damaged_vocabulary_says_why():

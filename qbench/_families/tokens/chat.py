@@ -20,6 +20,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from qbench._families.tokens.named_templates import check_is_no_name
 from qbench_kernels.locks import once
 
 SECONDS = 5  # for each call
@@ -41,9 +42,10 @@ def render(
     """With `continued`, each text stops at the end of the last message's content, or of the field named."""
     if len(template) > TEMPLATE_CHARACTERS:
         raise ValueError(f"the chat template is longer than the limit of {TEMPLATE_CHARACTERS:,} characters")
+    check_is_no_name(template)
     variables = {"tools": None, "documents": None, "add_generation_prompt": False, **variables}
-    request = json.dumps([template, conversations, continued, variables], default=_as_json)
-    answer = _worker(os.getpid()).ask(request)
+    request = json.dumps([conversations, continued, variables], default=_as_json)
+    answer = _worker(os.getpid()).ask(template, request)
     if "error" not in answer:
         return [Rendered(*result) for result in answer["results"]]
     if answer["from_jinja"]:  # as a template raises it to refuse a conversation
@@ -98,12 +100,16 @@ class _Worker:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._process: Any = None
+        self._template: str | None = None  # the one that the process has
 
-    def ask(self, request: str) -> dict[str, Any]:
+    def ask(self, template: str, request: str) -> dict[str, Any]:
         with self._lock:
             if self._process is None or self._process.poll() is not None:
                 self._start()
             try:
+                if template != self._template:
+                    self._process.stdin.write(f"{json.dumps(template)}\n")
+                    self._template = template
                 self._process.stdin.write(f"{request}\n")
                 self._process.stdin.flush()
                 if line := self._process.stdout.readline():
@@ -114,6 +120,7 @@ class _Worker:
                 raise
 
     def _start(self) -> None:
+        self._template = None
         self._process = subprocess.Popen(
             # It is given our path, so it can skip `site`, which takes a third of its time to start.
             [sys.executable, "-P", "-S", Path(__file__).with_name("chat_worker.py"), str(SECONDS)],

@@ -1,5 +1,7 @@
 """The process that runs chat templates: it reads a request on each line, and answers it on one.
 
+A line that holds only a text sets the template for the requests that follow.
+
 It is run as a script and imports only jinja2, so that it starts quickly. Templates are written for
 transformers, so they find the same tags, filters and variables here.
 """
@@ -10,9 +12,10 @@ import contextlib
 import faulthandler
 import functools
 import json
+import signal
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -150,9 +153,9 @@ def _render(
     return _cut_at_mark(output, unfinished) if continued else output, generation.spans
 
 
-def _answer(request: str) -> dict[str, Any]:
+def _answer(source: str, request: str) -> dict[str, Any]:
     try:
-        source, conversations, continued, variables = json.loads(request)
+        conversations, continued, variables = json.loads(request)
         results = [_render(source, messages, continued, variables) for messages in conversations]
         most = _GROWTH * len(request) + ADDED_CHARACTERS * len(conversations)
         if sum(len(text) for text, _ in results) > most:
@@ -173,12 +176,29 @@ def _serve(seconds: float) -> None:
         with contextlib.suppress(ValueError):  # the limit is lower already
             resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
     print("ready", flush=True)
+    source = ""
     for request in sys.stdin:
-        # A watchdog in C, which ends this process even in the middle of one long operation.
-        faulthandler.dump_traceback_later(seconds, exit=True)
-        answer = _answer(request)
-        faulthandler.cancel_dump_traceback_later()
+        if request.startswith('"'):
+            source = json.loads(request)
+            continue
+        with _ending_after(seconds):
+            answer = _answer(source, request)
         print(json.dumps(answer), flush=True)
+
+
+@contextlib.contextmanager
+def _ending_after(seconds: float) -> Iterator[None]:
+    """Either way ends this process even in the middle of one long operation."""
+    if sys.platform == "win32":
+        faulthandler.dump_traceback_later(seconds, exit=True)
+        yield
+        faulthandler.cancel_dump_traceback_later()
+    else:  # the other way starts a thread, which takes longer than most templates
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)  # a parent may have ignored it, or blocked it
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+        yield
+        signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 if __name__ == "__main__":

@@ -10,10 +10,18 @@ from typing import Any
 
 from qbench._errors import import_for_models
 from qbench._families.tokens import chat
+from qbench._families.tokens.pre_tokenizers import SPACE
+from qbench._families.tokens.special import TokenType
 from qbench._families.tokens.vocabulary import Vocabulary
 
 _BROKEN = "\ufffd"  # what a decoder writes for bytes that are not a whole character
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
+_MARKER = re.compile(r"<.+>|\[.+\]")  # such as <think>, which is added but not special
+# Byte-level BPE writes a byte that Latin-1 can print as itself, and the others from U+0100 on.
+_PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+_BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + at): byte for at, byte in enumerate(sorted(set(range(256)).difference(_PRINTABLE)))
+}
 
 
 def built(metadata: Mapping[str, Any]) -> tuple[Vocabulary, Any]:
@@ -36,7 +44,9 @@ class Codec:
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         vocabulary, self._tokenizer = built(metadata)
         templates = vocabulary.chat_template
-        self._template = templates.get("default") if isinstance(templates, dict) else templates
+        self._templates = templates if isinstance(templates, dict) else {"default": templates or ""}
+        self._alphabet = vocabulary.pre.alphabet if vocabulary.model == "gpt2" else vocabulary.model
+        self._unused = vocabulary.of_types(TokenType.UNUSED)
         self._named = {name: self._tokenizer.id_to_token(at) for name, at in vocabulary.named_roles().items()}
         self._bos = vocabulary.first if self.encode("")[:1] == [vocabulary.first] else None
         added = self._tokenizer.get_added_tokens_decoder()
@@ -46,21 +56,32 @@ class Codec:
         """With a BOS and an EOS where the file asks for them."""
         return self._ids(text, framed=True)
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        """The conversation, and what starts the assistant's answer."""
-        if not self._template:
+    def encode_part(self, text: str) -> list[int]:
+        """Without a BOS or an EOS."""
+        return self._ids(text, framed=False)
+
+    def encode_chat(
+        self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]] | None = None
+    ) -> list[int]:
+        """The conversation, and what starts the assistant's answer. `tools` are in OpenAI's form."""
+        for_tools = self._templates.get("tool_use") if tools is not None else None
+        if not (template := for_tools or self._templates.get("default")):
             raise ValueError("this model has no chat template")
         if not messages:
             raise ValueError("the conversation is empty")
         if wrong := [message for message in messages if not isinstance(message, Mapping)]:
             raise TypeError(f"a message must be a dict with a role and a content, not {wrong[0]!r:.40}")
+        names = [] if tools is None else _names_of(tools)
         # Templates expect a field to be absent where APIs give None.
         turns = [{key: value for key, value in each.items() if value is not None} for each in messages]
-        try:
-            (rendered,) = chat.render(self._template, [turns], self._named | {"add_generation_prompt": True})
-        except Exception as error:  # a template is a program, which can fail in any way
-            raise ValueError(f"the model's chat template failed: {error}") from None
-        if not (ids := self._ids(rendered.text, framed=False)):
+        text = self._rendered(template, turns, tools)
+        if names:
+            # A name in the text shows that the template wrote it, unless it can have come from elsewhere.
+            others = f"{template}{turns}"
+            is_shown = any(name in text and name not in others for name in names)
+            if not is_shown and text == self._rendered(template, turns, [] if for_tools else None):
+                raise ValueError("the model's chat template ignores tools, so the model would not see them")
+        if not (ids := self.encode_part(text)):
             raise ValueError("the model's chat template gave no text")
         # Some templates leave the BOS to the tokenizer, as llama.cpp lets them.
         return ids if self._bos is None or ids[0] == self._bos else [self._bos, *ids]
@@ -72,12 +93,65 @@ class Codec:
     def stream(self, prompt: Sequence[int]) -> TextStream:
         return TextStream(self.decode, self._tokenizer.id_to_token, prompt)
 
+    @property
+    def words_start_with_a_space(self) -> bool:
+        """Even a text's first, as in SentencePiece."""
+        return self._alphabet not in ("bytes", "letters")
+
+    def token_bytes(self) -> list[bytes]:
+        """What each token adds to a text, and nothing for one that is special, a marker or unused."""
+        if self._alphabet == "bert":
+            raise ValueError("the tokens of a WordPiece vocabulary do not spell exact text")
+        texts = list(map(self._tokenizer.id_to_token, range(self._tokenizer.get_vocab_size())))
+        spell = {"bytes": _from_letters, "letters": str.encode}.get(self._alphabet, _from_piece)
+        found = list(map(spell, texts))
+        for at, each in self._tokenizer.get_added_tokens_decoder().items():
+            if each.special or _MARKER.fullmatch(each.content):
+                found[at] = b""
+            elif self._alphabet == "bytes":
+                found[at] = each.content.encode()
+        for at in self._unused:
+            found[at] = b""
+        return found
+
+    def _rendered(self, template: str, turns: list[dict[str, Any]], tools: Any) -> str:
+        variables = self._named | {"add_generation_prompt": True, "tools": tools}
+        try:
+            return chat.render(template, [turns], variables)[0].text
+        except Exception as error:  # a template is a program, which can fail in any way
+            raise ValueError(f"the model's chat template failed: {error}") from None
+
     def _ids(self, text: str, *, framed: bool) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError:
             raise ValueError("the prompt is not valid UTF-8") from None
         return self._tokenizer.encode(text, add_special_tokens=framed).ids
+
+
+def _names_of(tools: Any) -> list[str]:
+    if not isinstance(tools, list | tuple):
+        raise TypeError(f"tools must be a list, not {type(tools).__name__}")
+    functions = [tool.get("function", tool) if isinstance(tool, Mapping) else None for tool in tools]
+    for tool, function in zip(tools, functions, strict=True):
+        if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+            form = '{"type": "function", "function": {"name": ..., "parameters": ...}}'
+            raise TypeError(f"a tool must be a dict such as {form}, not {tool!r:.40}")
+    return [function["name"] for function in functions if function]
+
+
+def _from_piece(text: str) -> bytes:
+    return (
+        bytes.fromhex(byte[1]) if (byte := _BYTE_TOKEN.fullmatch(text)) else text.replace(SPACE, " ").encode()
+    )
+
+
+def _from_letters(text: str) -> bytes:
+    """A token with a character that is no byte's letter is plain text."""
+    try:
+        return bytes(map(_BYTE_OF_LETTER.__getitem__, text))
+    except KeyError:
+        return text.encode()
 
 
 class TextStream:

@@ -18,7 +18,7 @@ from qbench._families.tokens.pipeline import (
     is_bounded,
     without_pipeline,
 )
-from qbench._families.tokens.special import TokenType
+from qbench._families.tokens.special import SpecialTokens, TokenType
 from qbench._families.tokens.vocabulary import Vocabulary
 
 _NOT_OPTIONS = ("type", "vocab", "merges", "dropout")
@@ -42,10 +42,12 @@ def with_pipeline(
     known = {at: text for at, text in known.items() if text not in elsewhere}
     spellings = {at: text for at, text in known.items() if tokens[at] != text}
     added: dict[int, Any] = dict.fromkeys(known.keys() & set(vocabulary.of_types(*backend.MATCHED)))
+    ends = SpecialTokens(metadata, len(tokens)).ends
     for token in source["added_tokens"]:
         if (at := token["id"]) in known:
             is_shown = vocabulary.types[at] == TokenType.USER_DEFINED  # such as gpt-oss's channels
-            added[at] = {flag: token[flag] for flag in FLAGS} | ({"special": False} if is_shown else {})
+            is_hidden = at in ends or (token["special"] and not is_shown)
+            added[at] = {flag: token[flag] for flag in FLAGS} | {"special": is_hidden}
     options = {key: value for key, value in model.items() if key not in _NOT_OPTIONS}
     if "max_input_chars_per_word" in options:
         options["max_input_chars_per_word"] = min(options["max_input_chars_per_word"], LONGEST_WORD)

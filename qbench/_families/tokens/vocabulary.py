@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from qbench._families.tokens.named_templates import TEMPLATES
 from qbench._families.tokens.pipeline import Pipeline
 from qbench._families.tokens.pre_tokenizers import ALWAYS_BOS, PRE_TOKENIZERS, PreTokenizer
 from qbench._families.tokens.special import PREFIX, SpecialTokens, TokenType
@@ -114,6 +115,7 @@ class Vocabulary:
         }
         if not all(isinstance(template, str) for template in named.values()):
             raise ValueError(f"{TEMPLATE} must be text")
+        named = {name: TEMPLATES.get(template, template) for name, template in named.items()}
         return named if named.keys() - {"default"} else named.get("default")
 
     def _pre_tokenizer(self) -> PreTokenizer:
