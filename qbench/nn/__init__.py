@@ -11,6 +11,7 @@ from qbench.nn._gguf.export_adapter import export_adapter
 from qbench.nn._gguf.load import load_gguf
 from qbench.nn._gguf.load_into import load_into
 from qbench.nn._gguf.tokenizer import load_tokenizer
+from qbench.nn._harness import lm_eval_model
 from qbench.nn._sharding.shard import shard
 from qbench.nn.layers import QEmbedding, QLinear
 
@@ -30,6 +31,7 @@ __all__ = [
     "QbenchConfig",
     "export_adapter",
     "export_gguf",
+    "lm_eval_model",
     "load_gguf",
     "load_into",
     "load_tokenizer",

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+import torch
+
 from qbench._errors import import_for_models
 
 # Loading and saving
@@ -79,6 +81,37 @@ def pad_token(generation_config: Any) -> int | None:
 
 def is_from_caller(cache: Any) -> bool:
     return getattr(cache, "_is_user_defined", False)
+
+
+def logits_processors(model: Any, generation_config: Any, prompt_length: int) -> list[Any]:
+    """Those that `generate` would make for one prompt. It writes to the config."""
+    model._prepare_special_tokens(generation_config, device="cpu")
+    return list(model._get_logits_processor(generation_config, prompt_length, device="cpu"))
+
+
+# Continuous batching. `NativeManager` also overrides the manager's `_run_generation_loop`.
+
+
+class BlankModel:
+    """All that a manager's constructor asks of a model, with nothing in it to object to."""
+
+    def __init__(self) -> None:
+        self.config, self.device = import_for_models("transformers").LlamaConfig(), torch.device("cpu")
+
+    def eval(self) -> BlankModel:
+        return self
+
+    def _get_logits_processor(self, _: Any) -> list[Any]:
+        return []
+
+
+def has_kept_manager(model: Any) -> bool:
+    return hasattr(model, "_cached_continuous_batching_manager")
+
+
+def wait_for_requests(manager: Any, seconds: float) -> None:
+    manager._wake_up_loop.wait(seconds)
+    manager._wake_up_loop.clear()
 
 
 # A model's forward

@@ -96,6 +96,19 @@ def _unpin() -> None:
             os.sched_setaffinity(0, cpus)
 
 
+@contextlib.contextmanager
+def torch_on(count: int) -> Iterator[None]:
+    """For this thread's torch operators between two regions of ours.
+
+    With another count than those have, OpenMP would end and start threads at each turn.
+    """
+    with contextlib.ExitStack() as restore:
+        if not ON_WINDOWS and (openmp := _openmp()):
+            restore.callback(openmp.omp_set_num_threads, openmp.omp_get_max_threads())
+            openmp.omp_set_num_threads(count)
+        yield
+
+
 def for_each_chunk(work: Callable[[slice], None], rows: int, cols: int, *, multiple: int = 1) -> None:
     """Call `work`, which releases the GIL, on chunks that cover the rows and start at `multiple`s."""
     step = max(1, _CHUNK_WEIGHTS // max(1, cols * multiple)) * multiple

@@ -10,10 +10,12 @@ import torch
 
 from qbench._decoding.loop import Text, in_lockstep
 from qbench._decoding.sampling import Sampler
+from qbench._graph import throttle
 from qbench.nn import _private
 from qbench.nn._native import lending
 from qbench.nn._native.calls import Batch
 from qbench.nn._native.step import Step
+from qbench_kernels.codegen import threads
 
 _LEAST_ROOM = 256  # tokens; a longer text grows by half
 # transformers applies these last, in this order. Each is known by the attribute that has its setting.
@@ -32,6 +34,15 @@ def sampler_for(processors: Sequence[Any]) -> tuple[Sampler, list[Any]]:
         if left and _kind(left[-1]) == name and _is_plain(left[-1]):
             settings[setting] = getattr(left.pop(), setting)
     return Sampler(**settings), left  # type: ignore[arg-type]
+
+
+def processed(processors: Sequence[Any], ids: np.ndarray, logits: np.ndarray) -> torch.Tensor:
+    text, scores = torch.from_numpy(ids), torch.from_numpy(logits)
+    torch.get_num_threads()  # a thread's first use of torch sets OpenMP's count, and so must not come later
+    with threads.torch_on(throttle.shared(threads.get_num_threads()).threads):  # the count of the steps
+        for processor in processors:
+            scores = processor(text, scores)
+    return scores
 
 
 def _kind(value: Any) -> str:
@@ -120,9 +131,7 @@ class Decoding:
         if self.logits is not None:
             self.logits.append(torch.from_numpy(logits.copy()))
         if self._processors or self.scores is not None:
-            text, scores = torch.from_numpy(ids.copy()), torch.from_numpy(logits)  # which they may keep
-            for processor in self._processors:
-                scores = processor(text, scores)
+            scores = processed(self._processors, ids.copy(), logits)  # which they may keep
             if self.scores is not None:
                 self.scores.append(scores)
             logits = scores.detach().float().numpy()

@@ -116,6 +116,10 @@ class NativeForward(Method):
             self.captured = None  # it would keep old weights alive
         return None if isinstance(found, str) else found
 
+    def step_for_ids(self) -> Step | None:
+        """For a caller who feeds the step itself."""
+        return self.step_for({"input_ids": torch.zeros((1, 1), dtype=torch.long, device=self.model.device)})
+
     @property
     def ran_natively(self) -> bool:
         """In its last call."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +37,7 @@ def attach(model: Any, precision: str) -> None:
     """As attributes of the instance, so that its class stays transformers' own."""
     forward = NativeForward(model, precision)
     ours: dict[str, Any] = {"forward": forward, "generate": NativeGenerate(forward)}
+    ours["init_continuous_batching"] = functools.partial(_init_continuous_batching, forward)
 
     def reduce(protocol: int) -> tuple[Any, ...]:
         """So that even a shallow copy gets methods of its own."""
@@ -51,6 +53,22 @@ def attach(model: Any, precision: str) -> None:
 def new_model(kind: Any, precision: str) -> Any:
     attach(model := object.__new__(kind), precision)
     return model
+
+
+@torch.no_grad()
+def _init_continuous_batching(
+    forward: NativeForward,
+    generation_config: Any = None,
+    continuous_batching_config: Any = None,
+    workload_hints: Any = None,
+) -> Any:
+    """Where `generate_batch` gets its manager from."""
+    from qbench.nn._native.batching import NativeManager  # which needs transformers
+
+    model, configs = forward.model.eval(), (generation_config, continuous_batching_config)
+    if _private.has_kept_manager(model) or (step := forward.step_for_ids()) is None:
+        return type(model).init_continuous_batching(model, *configs, workload_hints)
+    return NativeManager(forward, step, *configs)
 
 
 class NativeGenerate(Method):

@@ -82,7 +82,8 @@ class Step(Runner):
     """The runner of one model, with what its callers need to speak transformers' language."""
 
     def __init__(self, model: Any, precision: str) -> None:
-        self.adapter = LiveAdapter(model, _precision_of(model, precision))
+        self.precision = _precision_of(model, precision)
+        self.adapter = LiveAdapter(model, self.precision)
         graph, weights, self.output_class = capture(model, precision, self.adapter.factors)
         if not graph.cached:
             raise ValueError("its attention is not plainly causal")
