@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gc
+
 import psutil
 
 from qbench_kernels import cgroups
@@ -15,3 +17,9 @@ def available_memory() -> int:
         if (address_space := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
             limits.append(address_space - process.memory_info().vms)
     return max(0, min(limits))
+
+
+def collect_if_short_of(nbytes: int) -> None:
+    """Before weights of this size load. A deleted model has cycles, and so stays until a collection."""
+    if 2 * nbytes > available_memory():  # repacked weights can take nearly twice their file's size
+        gc.collect()

@@ -44,10 +44,10 @@ def backward(case: Case, leaves: dict[int, Any]) -> Case:
     if not outputs:
         raise ValueError("nothing in the result requires a gradient, so there is no backward pass to time")
     own = _leaves(outputs)
-    is_shared = not leaves or own.keys() == leaves.keys()
     if not leaves:
         leaves.update(own)
-    inputs = list((leaves if is_shared else own).values())
+    paired = _counterparts(leaves, own)
+    inputs = paired or list(own.values())
     generator = torch.Generator().manual_seed(0)
     upstream = [torch.randn(output.shape, generator=generator).to(output) for output in outputs]
     return Case(
@@ -56,9 +56,25 @@ def backward(case: Case, leaves: dict[int, Any]) -> Case:
         ),
         sync=case.sync,
         # Gradients of different tensors cannot be paired, and then the forward results stand in.
-        output=None if is_shared else lambda _: None,
+        output=None if paired else lambda _: None,
         tolerance=case.tolerance,
     )
+
+
+def _counterparts(first: dict[int, Any], own: dict[int, Any]) -> list[Any]:
+    """For each input of the first implementation, the same tensor or its only copy; else empty."""
+
+    def counterpart(key: int, leaf: Any) -> int | None:
+        copies = (
+            other
+            for other, each in own.items()
+            if (each.device, each.dtype) == (leaf.device, leaf.dtype) and each.equal(leaf)
+        )
+        found = [key] if key in own else list(copies)
+        return found[0] if len(found) == 1 else None
+
+    keys = [counterpart(*each) for each in first.items()]
+    return [own[key] for key in keys if key] if len(keys) == len(own) and set(keys) == set(own) else []
 
 
 def _leaves(outputs: Sequence[Any]) -> dict[int, Any]:

@@ -145,7 +145,8 @@ def test_callers_run_at_once_each_on_a_case_of_its_own():
     assert [len(set(column)) for column in zip(*seen, strict=True)] == [3, 3]
 
 
-def test_backward_is_timed_apart_and_its_gradients_are_checked(clock):
+@pytest.mark.parametrize("is_copied", [False, True])
+def test_backward_is_timed_apart_and_its_gradients_are_checked(clock, is_copied):
     class Double(torch.autograd.Function):
         @staticmethod
         def forward(_, x, slope):
@@ -159,7 +160,8 @@ def test_backward_is_timed_apart_and_its_gradients_are_checked(clock):
     @bench.benchmark(backward=True)
     def f():
         x = bench.random(4)
-        return {"right": lambda: Double.apply(x, 2), "wrong": lambda: Double.apply(x, 3)}
+        y = x.detach().clone().requires_grad_() if is_copied else x
+        return {"right": lambda: Double.apply(x, 2), "wrong": lambda: Double.apply(y, 3)}
 
     found = itertools.chain(*runner.results(f.instances(), runner.Settings(clock=clock)))
     medians = {entry.name: entry.timing and entry.timing.median for entry in found}

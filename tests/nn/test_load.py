@@ -1,5 +1,6 @@
 import copy
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from oracle import decode, random_payload
 from tiny_models import IDS, float_model, nmse, rewritten, write
 
 import qbench
+from qbench._heap import without_collections
 from qbench.nn import QEmbedding, QLinear, load_gguf, load_tokenizer, quantize_module
 
 
@@ -173,3 +175,14 @@ def test_the_tokenizer_comes_from_the_file(llama, tmp_path):
     for key, message in {"tokens": "holds no tokenizer", "model": "cannot build"}.items():
         with pytest.raises(ValueError, match=message):
             load_tokenizer(rewritten(llama[0], tmp_path / "m.gguf", {f"tokenizer.ggml.{key}": None}))
+
+
+def test_a_deleted_model_makes_room_for_the_next(tmp_path, monkeypatch):
+    path = write(tmp_path / "m.gguf", float_model("llama"))
+    with without_collections():
+        old = weakref.ref(load_gguf(path))
+        load_gguf(path)
+        assert old() is not None  # there is memory to spare
+        monkeypatch.setattr("qbench._memory.available_memory", lambda: path.stat().st_size)
+        load_gguf(path)
+        assert old() is None

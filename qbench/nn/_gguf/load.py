@@ -20,6 +20,7 @@ from qbench._families.settings import Config
 from qbench._families.weights import FileWeights, stays_regrouped
 from qbench._heap import without_collections
 from qbench._hub import gguf_path
+from qbench._memory import collect_if_short_of
 from qbench.gguf import open_gguf
 from qbench.nn import _private
 from qbench.nn._gguf.origin import Origin
@@ -49,6 +50,7 @@ def load_gguf(
     check_dtype(dtype)
     device = torch.device(checked_device(f"cuda:{device}" if type(device) is int else device))
     with open_gguf(gguf_path(path)) as file, without_collections():
+        collect_if_short_of(sum(info.nbytes for info in file.tensors.infos.values()))
         try:
             builder = Builder(FileWeights.of(file), precision, device, dtype)
             origin = Origin.of(file, builder.config)
