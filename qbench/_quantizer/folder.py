@@ -23,6 +23,7 @@ _SMALL_FILES = [
     ADAPTER_CONFIG,
     "modules.json",
     "[0-9]*_*/config.json",
+    "*[Pp]ooling/config.json",
     "tokenizer*",
     "sentence_bert_config.json",
     "vocab.json",
@@ -44,6 +45,8 @@ class ModelFolder:
     path: Path  # whichever of the two has the tokenizer
 
     def __init__(self, source: str) -> None:
+        if not expanded(source).is_dir() and not REPOSITORY.fullmatch(source):
+            raise ValueError(f"there is no file or folder {source}")
         self.watched = WatchedFiles()
         self._own = self._base = _Repository(source, self.watched)
         self.name, self.own_path = expanded(source).resolve().name, self._own.path
@@ -63,6 +66,9 @@ class ModelFolder:
                 f"{source} is an adapter, and its {ADAPTER_CONFIG} has no base_model_name_or_path"
             )
         with blaming(f"the base of the adapter {source}"):
+            # The oldest models on the Hub have no owner in their names.
+            if not expanded(name).is_dir() and not REPOSITORY.fullmatch(name if "/" in name else f"a/{name}"):
+                raise ValueError(f"there is no folder {name}; correct base_model_name_or_path")
             base = _Repository(name, self.watched, str(revision) if revision else None)
             if base.has(ADAPTER_CONFIG) and base.path != self.own_path:
                 raise ValueError(f"{name} has an adapter of its own; merge that one first")
@@ -89,8 +95,6 @@ class _Repository:
         self.source, self.path, self._watched = source, expanded(source), watched
         self._is_on_hub = not self.path.is_dir()
         if self._is_on_hub:
-            if not REPOSITORY.fullmatch(source):
-                raise ValueError(f"there is no file or folder {source}")
             self.path = download(source, _SMALL_FILES, revision)
         watched.add(path for each in _SMALL_FILES for path in sorted(self.path.glob(each)) if _is_input(path))
 
@@ -103,17 +107,23 @@ class _Repository:
         return not self._is_on_hub and self.has("config.json") and has_weights
 
     def weight_files(self, kinds: tuple[str, ...]) -> list[Path]:
-        for kind in kinds:
-            index = self.path / f"{kind}.index.json"
-            names = [kind] if self.has(kind) or not index.is_file() else _shards(index)
-            if self._is_on_hub:
+        """Those of the first kind that it has."""
+        listed = {kind: self._names(kind) for kind in kinds}
+        # What was downloaded before needs no Hub.
+        downloaded = [names for names in listed.values() if self._is_on_hub and all(map(self.has, names))]
+        for names in downloaded or listed.values():
+            if self._is_on_hub and not downloaded:
                 download(self.source, list(map(glob.escape, names)), revision=self.path.name)
             if not (missing := [name for name in names if not self.has(name)]):
                 self._watched.add(paths := [self.path / name for name in names])
                 return paths
-            if index.is_file():
+            if missing[0] not in kinds:  # a shard
                 raise ValueError(f"{self.source} has no {missing[0]}")
         raise ValueError(f"{self.source} has no {' or '.join(kinds)}")
+
+    def _names(self, kind: str) -> list[str]:
+        index = self.path / f"{kind}.index.json"
+        return [kind] if self.has(kind) or not index.is_file() else _shards(index)
 
 
 def _is_input(path: Path) -> bool:

@@ -19,6 +19,7 @@ from oracle import nmse
 from safetensors.torch import load_file, save_file
 
 import qbench
+from qbench._quantizer.folder import ModelFolder
 from qbench.gguf import _writer
 from qbench.nn import load_gguf
 
@@ -38,6 +39,11 @@ def adapted(model, base, folder, config=None, **settings):
             values += 0.1 * torch.randn_like(values)
         model.save_pretrained(folder)
         return model(IDS, use_cache=False).logits[0]
+
+
+def edit_settings(folder, **changes):
+    path = folder / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def assert_gives(path, wanted):
@@ -83,11 +89,34 @@ def test_an_adapter_is_merged_whole(convert, tmp_path, monkeypatch, name, change
 
 def test_an_adapter_beside_its_weights(convert, tmp_path):
     save_checkpoint(model := family_model("llama", **TIED), tmp_path)
-    wanted = adapted(model, "moved-away", tmp_path)
+    wanted = adapted(model, tmp_path, tmp_path)
+    edit_settings(tmp_path, base_model_name_or_path="/moved/away")
     torch.save(load_file(tmp_path / "adapter_model.safetensors"), tmp_path / "adapter_model.bin")
     (tmp_path / "adapter_model.safetensors").rename(tmp_path / "unused")
     assert_gives(path := convert(tmp_path), wanted)
     assert "output.weight" not in qbench.open_gguf(path).tensors
+
+
+def test_an_adapter_and_its_pickled_base_by_their_names(convert, tmp_path, monkeypatch):
+    base = save_checkpoint(model := family_model("llama"), tmp_path / "hub" / "base")
+    torch.save(model.state_dict(), base / "pytorch_model.bin")
+    (base / "model.safetensors").unlink()
+    wanted, asked = adapted(model, base, tuned := tmp_path / "hub" / "tuned"), []
+    edit_settings(tuned, base_model_name_or_path="owner/base")
+
+    def download(name, patterns, revision=None):
+        asked.append(patterns)
+        there, here = tmp_path / "hub" / name.removeprefix("owner/"), tmp_path / name
+        here.mkdir(parents=True, exist_ok=True)
+        for path in (path for pattern in patterns for path in there.glob(pattern)):
+            shutil.copy2(path, here)
+        return here
+
+    monkeypatch.setattr("qbench._quantizer.folder.download", download)
+    assert_gives(convert("owner/tuned"), wanted)
+    assert asked[2:] == [["adapter_model.safetensors"], ["model.safetensors"], ["pytorch_model.bin"]]
+    ModelFolder("owner/tuned").weight_files()
+    assert len(asked) == 7  # for the small files alone
 
 
 def test_an_adapter_with_further_tokens_brings_its_tokenizer(convert, tmp_path):
@@ -138,8 +167,7 @@ _QUERY = "base_model.model.model.layers.0.self_attn.q_proj"
 )
 def test_what_cannot_be_merged_is_refused(adapter, convert, tmp_path, settings, tensors, message):
     folder = shutil.copytree(adapter, tmp_path / "adapter")
-    config = json.loads((folder / "adapter_config.json").read_text()) | settings
-    (folder / "adapter_config.json").write_text(json.dumps(config))
+    edit_settings(folder, **settings)
     tensors = load_file(adapter / "adapter_model.safetensors") | tensors
     save_file({k: v for k, v in tensors.items() if v is not None}, folder / "adapter_model.safetensors")
     with pytest.raises(ValueError, match=message):
