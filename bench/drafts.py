@@ -22,12 +22,13 @@ def manual(topic: str, length: int) -> str:
     return " ".join(topics[topic].split())[:length]
 
 
+FUNCTION = inspect.getsource(colorsys.rgb_to_hsv)
 CITIES = [
     {"city": name, "visits": len(name)} for name in ("Quito", "Tunis", "Riga", "Osaka", "Hobart", "Pune")
 ]
 REQUESTS = {
     "editing": [
-        f"Rename `maxc` to `high`, and give the function again.\n```python\n{inspect.getsource(colorsys.rgb_to_hsv)}```",
+        f"Rename `maxc` to `high`, and give the function again.\n```python\n{FUNCTION}```",
         f'Rename the key "visits" to "count". Answer with the JSON alone.\n{json.dumps(CITIES, indent=2)}',
         f"Correct the spelling, and change nothing else:\n\n{manual('global', 700).replace('ion', 'oin')}",
     ],

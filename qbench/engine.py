@@ -19,6 +19,7 @@ from qbench._decoding import options
 from qbench._decoding.answer import Completion, Request, Rules
 from qbench._decoding.call import Call
 from qbench._decoding.drafts import Drafter
+from qbench._decoding.grammar import Grammars
 from qbench._decoding.runner import Runner
 from qbench._decoding.scheduler import Scheduler
 from qbench._embedding.embedder import Embedder
@@ -51,6 +52,7 @@ class Engine:
     """
 
     _embedder: Embedder | None = None
+    _made_grammars: Grammars | None = None
 
     def __init__(
         self,
@@ -63,6 +65,8 @@ class Engine:
     ) -> None:
         check_precision(precision)
         context = None if context is None else options.count("context", context, 1)
+        if not isinstance(draft, str | os.PathLike | None):
+            raise TypeError(f'draft must be "lookup", None or the name of a model, not {draft!r:.40}')
         path = gguf_path(model)
         with without_collections(), open_gguf(path) as file, blaming(f"cannot load {os.fsdecode(model)}"):
             weights = FileWeights.of(file)
@@ -130,6 +134,8 @@ class Engine:
         stop: str | Sequence[str] = (),
         ignore_eos: bool = False,
         logprobs: bool = False,
+        schema: Mapping[str, Any] | str | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
     ) -> list[Completion]:
         """An answer for each prompt: a text, a list of token ids, or a list of chat messages.
 
@@ -137,9 +143,9 @@ class Engine:
         is the same, bit for bit, whatever other prompts are beside it.
         """
         self._check_generates()
-        rules = self._rules((temperature, top_k, top_p, min_p), stop, ignore_eos, logprobs)
+        rules = self._rules((temperature, top_k, top_p, min_p), stop, ignore_eos, logprobs, schema)
         return self._scheduler.complete(
-            Call(self._requests(options.prompts(prompts), max_tokens, seed), rules)
+            Call(self._requests(options.prompts(prompts), max_tokens, seed, tools), rules)
         )
 
     def stream(
@@ -155,12 +161,16 @@ class Engine:
         stop: str | Sequence[str] = (),
         ignore_eos: bool = False,
         logprobs: bool = False,
+        schema: Mapping[str, Any] | str | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
     ) -> Generator[str, None, Completion]:
         """One prompt's answer in pieces, as they become certain. The generator returns its `Completion`."""
         self._check_generates()
         self._codec_for("there is no text to stream")
-        rules = self._rules((temperature, top_k, top_p, min_p), stop, ignore_eos, logprobs)
-        call = Call(self._requests([prompt], max_tokens, seed), dataclasses.replace(rules, is_streamed=True))
+        rules = self._rules((temperature, top_k, top_p, min_p), stop, ignore_eos, logprobs, schema)
+        call = Call(
+            self._requests([prompt], max_tokens, seed, tools), dataclasses.replace(rules, is_streamed=True)
+        )
         return self._scheduler.stream(call)
 
     def _embedder_for(self, method: str) -> Embedder:
@@ -177,30 +187,43 @@ class Engine:
             raise ValueError(f"{self._no_text}, so {consequence}")
         return self._codec
 
-    def _rules(self, sampling: tuple[Any, ...], stop: Any, ignore_eos: bool, logprobs: bool) -> Rules:
+    def _rules(
+        self, sampling: tuple[Any, ...], stop: Any, ignore_eos: bool, logprobs: bool, schema: Any
+    ) -> Rules:
         ends = set() if options.flag("ignore_eos", ignore_eos) else set(self._ends)
         if stops := options.stops(stop):  # a special token is not part of any text
             controls = self._codec_for("no stop string can be found").controls
             ends |= {token for token, text in controls.items() if text in stops}
-        wants_logprobs = options.flag("logprobs", logprobs)
-        return Rules(options.sampler(*sampling), ends, self._banned, wants_logprobs, self._codec, stops)
+        if schema is not None and ignore_eos:
+            raise ValueError("an answer ends where its schema does, so ignore_eos cannot go with one")
+        sampler, wants_logprobs = options.sampler(*sampling), options.flag("logprobs", logprobs)
+        grammar = None if schema is None else self._grammars().compile(schema)
+        return Rules(sampler, ends, self._banned, wants_logprobs, self._codec, stops, grammar)
 
-    def _requests(self, prompts: list[Any], max_tokens: Any, seed: Any) -> list[Request]:
+    def _grammars(self) -> Grammars:
+        if self._made_grammars is None:
+            codec = self._codec_for("no schema can be followed")
+            self._made_grammars = Grammars(codec, self._runner.graph.vocabulary, self._ends)
+        return self._made_grammars
+
+    def _requests(self, prompts: list[Any], max_tokens: Any, seed: Any, tools: Any) -> list[Request]:
         """All are checked before any work starts."""
         limits = options.for_each("max_tokens", max_tokens, len(prompts))
         seeds, requests = options.for_each("seed", seed, len(prompts)), []
         for number, (prompt, limit, own) in enumerate(zip(prompts, limits, seeds, strict=True)):
             with blaming(f"prompts[{number}]") if len(prompts) > 1 else contextlib.nullcontext():
-                room = self._context - len(ids := array("i", self._encode(options.prompt(prompt))))
+                room = self._context - len(ids := array("i", self._encode(options.prompt(prompt), tools)))
             own = secrets.randbits(64) if own is None else own
             requests.append(Request(ids, room if limit is None else min(room, limit), own))
         return requests
 
-    def _encode(self, prompt: Any) -> list[int]:
-        ids = prompt
-        if isinstance(prompt, str) or (prompt and isinstance(prompt[0], Mapping)):
+    def _encode(self, prompt: Any, tools: Any = None) -> list[int]:
+        ids, is_chat = prompt, bool(prompt) and isinstance(prompt[0], Mapping)
+        if tools and not is_chat:
+            raise ValueError("tools go to the chat template, so the prompt must be a list of chat messages")
+        if is_chat or isinstance(prompt, str):
             codec = self._codec_for("a prompt must be a list of token ids")
-            ids = codec.encode(prompt) if isinstance(prompt, str) else codec.encode_chat(prompt)
+            ids = codec.encode_chat(prompt, tools) if is_chat else codec.encode(prompt)
         if not ids:
             raise ValueError("the prompt is empty")
         if len(ids) > self._context:
@@ -214,8 +237,6 @@ def _vocabulary(metadata: Mapping[str, Any], size: int) -> Sequence[str | int]:
 
 
 def _draft_runner(model: str | os.PathLike[str], wanted: Sequence[str | int]) -> Runner:
-    if not isinstance(model, str | os.PathLike):
-        raise TypeError(f'draft must be "lookup", None or the name of a model, not {model!r:.40}')
     path = gguf_path(model)
     with without_collections(), open_gguf(path) as file, blaming(f"cannot draft with {os.fsdecode(model)}"):
         weights = _language_model(file)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qbench._decoding.cache import Context
+from qbench._decoding.grammar import Grammar
 from qbench._decoding.lookup import Lookup
 from qbench._decoding.loop import Text
 from qbench._decoding.sampling import NO_TOKEN, Sampler, log_probability
@@ -44,6 +45,7 @@ class Rules:
     wants_logprobs: bool = False
     codec: Codec | None = None  # without one, answers have no text
     stops: Sequence[str] = ()
+    grammar: Grammar | None = None
     is_streamed: bool = False
 
 
@@ -66,7 +68,7 @@ class Answer(Text):
         self.origin, self.checkpoints = context, set[int]()  # the lengths at which its context is stored
         self.leader: tuple[Answer, int] | None = None  # which is about to have read so many of its tokens
         self.pieces: list[str] = []  # of its text, each of which is certain
-        self.lookup = Lookup()
+        self.lookup, self.constraint = Lookup(), rules.grammar.start() if rules.grammar else None
         self.shadow: Shadow | None = None
         self._chosen: list[tuple[int, float]] = []  # each token, with its log-probability
         self._random, self._draws = random.Random(request.seed), list[float]()
@@ -89,9 +91,11 @@ class Answer(Text):
         """Choose a token from each row, just as without a draft, until one is not the draft's."""
         rules = self.rules
         for row, guess in zip(logits, (*draft, None), strict=True):
-            allowed = row
+            allowed = row.copy() if self.constraint or len(rules.banned) else row
             if len(rules.banned):
-                (allowed := row.copy())[rules.banned] = -np.inf
+                allowed[rules.banned] = -np.inf
+            if self.constraint:
+                self.constraint.mask(allowed)
             token = rules.sampler.choose(allowed, self.draw() if rules.sampler.temperature else 0.0)
             if not math.isfinite(row[token]):
                 raise ValueError(NO_TOKEN)
@@ -126,11 +130,15 @@ class Answer(Text):
     def _take(self, token: int, logprob: float) -> None:
         rules = self.rules
         self._chosen.append((token, logprob))
+        self.anchor = None  # only a prompt's windows are worth keeping
+        if self.constraint:
+            self.constraint.advance(token)
         self.append(token)
-        self._has_stopped = token in rules.ends
+        is_end = token in rules.ends
+        self._has_stopped = is_end or bool(self.constraint and self.constraint.is_complete)
         self.is_done = self._has_stopped or self.count == self.request.room
         if self._stream and (rules.is_streamed or rules.stops or self.is_done):
-            end = self.count - self._has_stopped  # an end token is not part of the text
+            end = self.count - is_end  # an end token is not part of the text
             new = "".join(self._stream.add(token) for token, _ in self._chosen[self._decoded : end])
             self._decoded = end
             if piece := self._before_stops(new + self._stream.finish() if self.is_done else new):

@@ -5,12 +5,13 @@ from __future__ import annotations
 import itertools
 import operator
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
 from qbench._decoding.answer import Answer
 from qbench._decoding.budget import Budget
+from qbench._decoding.cache import Context
 from qbench._decoding.call import Call
 from qbench._decoding.drafts import Drafter
 from qbench._decoding.loop import Part, read
@@ -20,6 +21,7 @@ from qbench._decoding.sharing import Sharing
 _MOST_RUNNING = 64  # answers in one step; more are no faster
 _TOKENS_BESIDE_A_STREAM = 128  # in a step, since somebody waits for each
 _HEADROOM = 64  # tokens of an answer for which there must be memory before it starts
+_STEADY_TOKENS = 32  # that answers may grow by before memory is looked at again, which a spare page covers
 _DECODED = 12  # up to so many unread tokens, an answer that has begun still counts as decoding
 
 
@@ -31,22 +33,32 @@ class Batch:
         self._model = drafter.model if drafter else None
         self.budget = Budget([each.prefixes for each in (self.sharing, self._model) if each])
         self._serials, self._logits = itertools.count(1), np.empty((0, 0), np.float32)
+        # While all answers decode, the last schedule holds, until a call or an answer comes or goes.
+        self._steady_tokens, self._calls, self._running = 0, list[Call](), list[Answer]()
+        self._owners: dict[Answer, Call] = {}
 
-    def step(self, calls: Sequence[Call]) -> None:
+    def step(self, calls: list[Call]) -> None:
         """Schedule, run, update."""
-        owners = {answer: call for call in calls for answer in call.started.values()}
-        running = sorted((each for each in owners if each.serial), key=operator.attrgetter("serial"))
-        self._admit(calls, running, owners)
-        while (parts := self._fill(running)) and not self._fits(parts) and len(running) > 1:
-            running.pop().pause(self.runner.cache.empty)
+        if self._steady_tokens > 0 and calls == self._calls:
+            parts = [Part(answer, answer.unread) for answer in self._running]
+        else:
+            parts = self._schedule(calls)
         if parts:
-            self._run(self._with_drafts(parts), owners)
+            self._run(self._with_drafts(parts))
+        if self._steady_tokens <= 0:
+            for call in calls:
+                for answer in call.collect():
+                    self.release(answer)
+
+    def mend(self, calls: Iterable[Call]) -> None:
+        """After a step that did not end."""
+        self._steady_tokens = 0
         for call in calls:
-            for answer in call.collect():
-                self.release(answer)
+            call.mend(self.runner.cache.empty)
 
     def release(self, answer: Answer) -> None:
         """Keep what it has read for later prompts, as long as there is room."""
+        self._steady_tokens = 0
         self.sharing.remember(answer)
         if self._model:
             self._model.remember(answer)
@@ -54,12 +66,22 @@ class Batch:
 
     def rest(self) -> None:
         """Give memory back to the system."""
-        self._logits = self._logits[:0].copy()
+        self._logits, self._calls, self._running, self._owners = self._logits[:0].copy(), [], [], {}
         for each in (self, self._model):
             if each:
                 each.runner.shrink()
 
-    def _admit(self, calls: Sequence[Call], running: list[Answer], owners: dict[Answer, Call]) -> None:
+    def _schedule(self, calls: list[Call]) -> list[Part[Answer]]:
+        self._calls, self._owners = calls, {each: call for call in calls for each in call.started.values()}
+        running = sorted((each for each in self._owners if each.serial), key=operator.attrgetter("serial"))
+        self._admit(calls, running)
+        while (parts := self._fill(running)) and not self._fits(parts) and len(running) > 1:
+            running.pop().pause(self.runner.cache.empty)
+        is_steady = parts and len(parts) == len(running) and all(map(_is_decoding, parts))
+        self._running, self._steady_tokens = running, _STEADY_TOKENS if is_steady else 0
+        return parts
+
+    def _admit(self, calls: Sequence[Call], running: list[Answer]) -> None:
         """The call with the fewest answers goes first, and one with none need not wait for a place."""
         empty = self.runner.cache.empty
         while waiting := [call for call in calls if call.has_waiting]:
@@ -67,7 +89,7 @@ class Batch:
             is_idle = not any(each.serial for each in call.started.values())
             if len(running) >= _MOST_RUNNING * (2 if is_idle else 1):
                 return
-            owners[answer := call.first_waiting(empty)] = call
+            self._owners[answer := call.first_waiting(empty)] = call
             if answer.is_done:
                 call.collect()
                 continue
@@ -86,7 +108,7 @@ class Batch:
         is_watched = any(each.rules.is_streamed and each.count for each in running)
         room = max(_TOKENS_BESIDE_A_STREAM if is_watched else MOST_TOKENS, 2 * len(running))
         parts = []
-        for answer in sorted(running, key=lambda each: not _is_decoding(each)):
+        for answer in sorted(running, key=lambda each: each.unread > _DECODED or not each.count):
             if count := min(room, self.sharing.readable(answer, running)):
                 parts.append(Part(answer, count))
                 room -= count
@@ -97,39 +119,50 @@ class Batch:
 
     def _with_drafts(self, parts: list[Part[Answer]]) -> list[Part[Answer]]:
         """A step that has a prompt's chunk is bound by arithmetic already."""
-        if not (
-            self._drafter and all(_is_decoding(text) and count == text.unread for text, count, _ in parts)
-        ):
+        if not (self._drafter and all(map(_is_decoding, parts))):
             return parts
         drafts = self._drafter.propose([part.text for part in parts], sum(part.tokens for part in parts))
         return [Part(text, count, draft) for (text, count, _), draft in zip(parts, drafts, strict=True)]
 
-    def _run(self, parts: Sequence[Part[Answer]], owners: dict[Answer, Call]) -> None:
-        befores, start = [part.text.context for part in parts], time.perf_counter()
-        rows = [1 + len(draft) if count == text.unread else 0 for text, count, draft in parts]
+    def _run(self, parts: Sequence[Part[Answer]]) -> None:
+        befores, tokens, ends, rows = [], 0, [], 0
+        for answer, count, draft in parts:
+            befores.append(answer.context)
+            tokens += count + len(draft)
+            ends.append(rows := rows + (1 + len(draft) if count == answer.unread else 0))
+        start = time.perf_counter()
         try:
-            logits = read(self.runner, parts, self._room_for_logits(sum(rows)))
+            logits = read(self.runner, parts, self._room_for_logits(rows))
         except (ValueError, MemoryError) as error:
             if len(parts) == 1 and not parts[0].draft:
-                return owners[parts[0].text].fail(parts[0].text, error)
+                return self._fail(parts[0].text, error)
             for answer, count, _ in parts:  # the fault is one answer's, or only a wrong guess's
-                self._run([Part(answer, count)], owners)
+                self._run([Part(answer, count)])
             return
-        if self._drafter and all(rows) and all(part.text.count for part in parts):
-            self._drafter.costs.record(
-                sum(n + len(draft) for _, n, draft in parts), time.perf_counter() - start
-            )
-        for (answer, _, draft), before, end in zip(parts, befores, itertools.accumulate(rows), strict=True):
-            self.sharing.note_read(answer, is_guessed=bool(draft))
-            try:
-                if answer.unread <= 0:
-                    answer.advance(logits[end - 1 - len(draft) : end], draft)
-            except ValueError as error:
-                owners[answer].fail(answer, error)
-            if answer.unread <= 0:  # it has read guesses that it did not take
-                cache = self.runner.cache
-                kept = cache.trimmed(answer.context, len(answer.ids) - 1) or before
-                answer.context = cache.rewound(answer.context, kept)
+        if self._drafter and self._steady_tokens > 0:
+            self._drafter.costs.record(tokens, time.perf_counter() - start)
+        for (answer, _, draft), before, end in zip(parts, befores, ends, strict=True):
+            if not draft and answer.context.length in answer.checkpoints:
+                self.sharing.prefixes.store(answer.context)
+            if answer.unread <= 0:
+                self._update(answer, before, logits[end - 1 - len(draft) : end], draft)
+        self._steady_tokens -= 1 + max(0, rows - len(parts))
+
+    def _update(self, answer: Answer, before: Context, logits: np.ndarray, draft: Sequence[int]) -> None:
+        try:
+            answer.advance(logits, draft)
+        except Exception as error:  # which is its own caller's, and not that of the thread that runs the step
+            self._fail(answer, error)
+        if answer.is_done:
+            self._steady_tokens = 0
+        if answer.unread <= 0:  # it has read guesses that it did not take
+            cache = self.runner.cache
+            kept = cache.trimmed(answer.context, len(answer.ids) - 1) or before
+            answer.context = cache.rewound(answer.context, kept)
+
+    def _fail(self, answer: Answer, error: Exception) -> None:
+        self._owners[answer].fail(answer, error)
+        self._steady_tokens = 0
 
     def _room_for_logits(self, rows: int) -> np.ndarray:
         """New memory for each step would cost a page fault for every 1,024 logits."""
@@ -138,5 +171,5 @@ class Batch:
         return self._logits[:rows]
 
 
-def _is_decoding(answer: Answer) -> bool:
-    return bool(answer.count) and answer.unread <= _DECODED
+def _is_decoding(part: Part[Answer]) -> bool:
+    return part.tokens == part.text.unread <= _DECODED and part.text.count > 0

@@ -26,7 +26,6 @@ class Call:
         self.pieces: list[str] = []  # of the text of the last answer that has started
         self.error: Exception | None = None
         self.is_closed = False
-        self.is_torn = False  # a step is changing its answers, or was interrupted in that
         self._bell = queue.SimpleQueue[None]()  # unlike an Event, it has no lock for a fork to catch held
         self._next = 0
 

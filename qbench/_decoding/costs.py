@@ -6,6 +6,7 @@ machine gets busy, so the ratios between them stay right even for sizes that hav
 
 from __future__ import annotations
 
+import collections
 import math
 
 import numpy as np
@@ -20,27 +21,27 @@ _BLENDS = np.stack([np.interp(_EVERY, _LOGS, unit) for unit in np.eye(len(_SIZES
 _DOUBT = 0.05 * np.exp(-np.abs(_LOGS - _LOGS[:, None]) / 2) + 0.002 * np.eye(len(_SIZES))
 _DRIFT = 0.03**2 + 1e-3 * _DOUBT
 _NOISE, _OUTLIER = 0.08**2, 2.0  # a step's variance, and the standard deviations past which it is cut
-_EVERY_NTH = 8  # of a row of equal steps is looked at
+_ALWAYS_SEEN, _LOOKING_SECONDS = 4, 0.025  # past a size's first few steps, quick ones are only sampled
 
 
 class StepCosts:
     def __init__(self, is_timed: bool = True) -> None:
-        """One that is not timed keeps its first guess, in which reading the weights costs eight tokens."""
+        """One that is not timed keeps its first guess, in which reading the weights costs seven tokens."""
         self._logs, self._covariance = np.log((_SIZES + 7) / 8), _DOUBT + 100
-        self._is_timed, self._seen, self._last, self._repeats = is_timed, set[int](), 0, 0
-        self._seconds = np.exp(_BLENDS @ self._logs)
+        self._is_timed, self._counts, self._unseen = is_timed, collections.Counter[int](), 0.0
+        self._seconds = np.exp(np.interp(_EVERY, _LOGS, self._logs))
         self.is_known = not is_timed
 
     def __call__(self, tokens: int) -> float:
         return self._seconds.item(min(tokens, MOST_TOKENS) - 1) * max(1, tokens / MOST_TOKENS)
 
     def record(self, tokens: int, seconds: float) -> None:
-        is_new = tokens not in self._seen  # so its time holds that of preparing it
-        self._seen.add(tokens)
-        if is_new or not self._is_timed or tokens > MOST_TOKENS:
+        self._counts[tokens] = count = self._counts[tokens] + 1
+        self._unseen += seconds
+        # A size's first step also takes the time to prepare it.
+        if count == 1 or not self._is_timed or tokens > MOST_TOKENS:
             return
-        self._repeats, self._last = (self._repeats + 1) * (tokens == self._last), tokens
-        if self._repeats > 2 and self._repeats % _EVERY_NTH:
+        if count > _ALWAYS_SEEN and self._unseen < _LOOKING_SECONDS:
             return
         blend, covariance = _BLENDS[tokens - 1], self._covariance + _DRIFT
         shared = covariance @ blend
@@ -49,4 +50,4 @@ class StepCosts:
         surprise = min(max(math.log(max(seconds, 1e-9)) - blend @ self._logs, -limit), limit)
         self._logs = self._logs + shared * (surprise / variance)
         self._covariance = covariance - np.outer(shared, shared / variance)
-        self._seconds, self.is_known = np.exp(_BLENDS @ self._logs), True
+        self._seconds, self._unseen, self.is_known = np.exp(np.interp(_EVERY, _LOGS, self._logs)), 0.0, True

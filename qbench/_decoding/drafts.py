@@ -64,6 +64,8 @@ class Drafter:
         drafts = [self._looked_up(answer) for answer in answers]
         if self.model:
             self._ask(self.model, drafts, rows)
+        if not any(draft.tokens for draft in drafts):
+            return [[]] * len(drafts)
         lengths, _ = self._choose(drafts, rows)
         return [draft.tokens[:length] for draft, length in zip(drafts, lengths, strict=True)]
 
@@ -72,8 +74,11 @@ class Drafter:
         if (short := self._graph.short_context) and length <= short:  # LongRoPE changes its factors there
             most = min(most, short - length)
         draft = _Draft(answer, most)
-        answer.lookup.follow(answer.ids, len(answer.request.ids))
-        all(draft.add(*guess) for guess in answer.lookup.guesses(most))
+        if answer.constraint and (forced := answer.constraint.draft((), most)):
+            draft.tokens, draft.chances = forced, [1.0] * len(forced)
+        else:
+            answer.lookup.follow(answer.ids, len(answer.request.ids))
+            all(draft.add(*guess) for guess in answer.lookup.guesses(most))
         return draft
 
     def _choose(self, drafts: Sequence[_Draft], rows: int, spent: float = 0.0) -> tuple[list[int], float]:

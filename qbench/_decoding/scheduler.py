@@ -27,6 +27,7 @@ class Scheduler:
         """`controls` are the special tokens."""
         self.batch = Batch(runner, drafter, controls)
         self._calls: dict[Call, int] = {}  # each with the process that waits for it
+        self._torn: list[Call] = []  # whose answers a step is changing, or was interrupted in changing
         self._stepper: tuple[int, int] | None = None  # the process and the thread that are within a step
 
     def complete(self, call: Call) -> list[Completion]:
@@ -93,21 +94,20 @@ class Scheduler:
 
     def _step(self, own: Call) -> None:
         calls = self._sweep()
-        for call in calls:
-            call.is_torn = True
+        self._torn = calls
         self.batch.step(calls)
+        self._torn = []
         for call in calls:
-            call.is_torn = False
             if call is not own and (call.is_over or call.rules.is_streamed or len(call.requests) > 1):
                 call.wake()
 
     def _sweep(self) -> list[Call]:
         """The calls that go on."""
+        if self._torn:
+            self.batch.mend(self._torn)
+            self._torn = []
         process = os.getpid()
         for call, waiter in list(self._calls.items()):
-            if call.is_torn:
-                call.mend(self.batch.runner.cache.empty)
-                call.is_torn = False
             if call.is_over or waiter != process:  # a forked child lacks its parent's other threads
                 for answer in call.started.values():
                     self.batch.release(answer)

@@ -63,12 +63,6 @@ class Sharing:
         past = answer.context.length
         return min([len(answer.ids), *(each for each in answer.checkpoints if each > past)]) - past
 
-    def note_read(self, answer: Answer, *, is_guessed: bool) -> None:
-        if not is_guessed and answer.context.length in answer.checkpoints:
-            self.prefixes.store(answer.context)
-        if answer.unread <= 0:
-            answer.anchor = None
-
     def remember(self, answer: Answer) -> None:
         """As it ends. The checkpoint from which it started stays fresh for the next prompt."""
         self.prefixes.store(answer.origin)

@@ -1,11 +1,14 @@
 """`qbench.Engine` against the float model in transformers."""
 
 import dataclasses
+import itertools
+import json
 import os
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import jsonschema
 import numpy as np
 import pytest
 import torch
@@ -150,6 +153,9 @@ def test_the_context_ends_an_answer_and_refuses_a_longer_prompt(file):
         (["a"], {"temperature": float("nan")}, ValueError, "temperature"),
         (["a"], {"top_p": 0}, ValueError, "top_p"),
         (["a"], {"stop": [""]}, ValueError, "stop string"),
+        (["a"], {"schema": {"type": "thing"}}, ValueError, "schema"),
+        (["a"], {"schema": {}, "ignore_eos": True}, ValueError, "ignore_eos"),
+        (["a"], {"tools": [{}]}, ValueError, "chat messages"),
         (["a"], {"stop": [3]}, TypeError, "stop"),
     ],
 )
@@ -222,3 +228,54 @@ def test_a_new_length_fills_in_the_table_of_another(engine, monkeypatch):
     engine.generate([[1] * 40], max_tokens=1)
     monkeypatch.setattr(program, "Template", None)
     assert len(engine.generate([[2] * 47], max_tokens=1)[0].tokens) == 1
+
+
+def test_closing_a_stream_frees_its_sequence(engine, steps):
+    next(stream := engine.stream(PROMPT, seed=0, **SAMPLED))
+    stream.close()
+    steps.clear()
+    engine.generate([[9]], max_tokens=3)
+    assert steps == [(1,)] * 3
+    engine._scheduler.batch.sharing.prefixes.stored.clear()
+    assert not engine._runner.cache.nbytes
+
+
+def test_streams_may_take_turns_in_one_thread(engine):
+    wanted = [each.text for each in engine.generate([PROMPT] * 2, seed=[0, 1], **SAMPLED)]
+    pieces = itertools.zip_longest(*(engine.stream(PROMPT, seed=n, **SAMPLED) for n in (0, 1)), fillvalue="")
+    assert list(map("".join, zip(*pieces, strict=True))) == wanted
+
+
+def test_answers_follow_a_schema_and_its_forced_tokens_are_drafts(file, engine, steps):
+    schema = {
+        "type": "object",
+        "properties": {"a long name": {"enum": ["left", "right"]}, "n": {"type": "integer", "maximum": 9}},
+        "required": ["a long name", "n"],
+        "additionalProperties": False,
+    }
+    options = {"schema": schema, "temperature": 1.0, "logprobs": True}
+    found = engine.generate(["x"] * 20, seed=range(20), max_tokens=[*[60] * 19, 5], **options)
+    assert found[-1].finish_reason == "length"
+    for answer in (whole := [each for each in found if each.finish_reason == "stop"]):
+        jsonschema.validate(json.loads(answer.text), schema)
+    assert len({each.text for each in whole}) > 5
+    steps.clear()
+    drafted = qbench.Engine(file[0]).generate(["x"], seed=found.index(whole[0]), **options)
+    assert uncached(drafted) == uncached(whole[:1]) and max(steps) > (3,)
+
+
+def test_tools_go_to_the_chat_template(file, tmp_path, steps):
+    template = {"tokenizer.chat_template": "{{ tools[0].function.name }}{{ messages[0].content }}"}
+    engine = qbench.Engine(rewritten(file[0], tmp_path / "m.gguf", template))
+    engine.generate([CHAT], tools=[{"type": "function", "function": {"name": "add"}}], max_tokens=1)
+    assert engine.generate(["addhi"], max_tokens=1)[0].cached_tokens == 4
+
+
+def test_a_draft_model_must_have_the_vocabulary(file, tmp_path, engine):
+    wanted = engine.generate([PROMPT], seed=0, **SAMPLED)
+    assert qbench.Engine(file[0], draft=file[0]).generate([PROMPT], seed=0, **SAMPLED) == wanted
+    tokens = {"tokenizer.ggml.tokens": qbench.open_gguf(file[0]).metadata["tokenizer.ggml.tokens"][::-1]}
+    with pytest.raises(ValueError, match=r"cannot draft with .*: its vocabulary is not the model's"):
+        qbench.Engine(file[0], draft=rewritten(file[0], tmp_path / "m.gguf", tokens))
+    with pytest.raises(TypeError, match="draft must be"):
+        qbench.Engine(file[0], draft=True)

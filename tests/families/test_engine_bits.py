@@ -13,7 +13,9 @@ from tiny_models import rewritten
 
 import qbench
 from qbench import _families
+from qbench._decoding.drafts import Drafter
 from qbench._decoding.runner import Feed
+from qbench._decoding.scheduler import Scheduler
 from qbench._graph import program
 from qbench.nn import load_gguf
 from qbench_kernels.codegen import threads
@@ -39,14 +41,15 @@ def test_every_family_is_here():
 
 
 @pytest.mark.parametrize("name", [*DECODERS, *FURTHER])
-def test_a_family(family, convert, tmp_path, monkeypatch, name):
+def test_a_family(family, convert, tmp_path, monkeypatch, steps, name):
     if name in FURTHER:
         path = convert(save_checkpoint(random_model(name, **FURTHER[name]), tmp_path), "--format=q8_0")
     else:
         path = family(name, "q8_0")[1]
     monkeypatch.setattr(program, "_PARALLEL_WORK", 0)
     assert_answers_match_transformers(path)
-    assert_answers_repeat(engine := qbench.Engine(path))
+    assert_answers_repeat(engine := qbench.Engine(path, draft=None))
+    assert_drafts_and_waiting_change_nothing(engine, steps)
     runner = engine._runner
     runner.graph = dataclasses.replace(runner.graph, context=len(TEXTS[0]))
 
@@ -92,6 +95,23 @@ def assert_answers_repeat(engine):
         assert engine.generate([prompt], **OPTIONS) == [
             dataclasses.replace(answer, cached_tokens=len(prompt) - 1)
         ]
+
+
+def assert_drafts_and_waiting_change_nothing(engine, steps):
+    """The model drafts for itself, and the sampler makes some of the looked-up guesses wrong."""
+    prompts, runner = [*PROMPTS, [7, 8, 9] * 4], engine._runner
+    options = OPTIONS | {"max_tokens": 16, "temperature": 0.3, "seed": 1}
+
+    def answers(small, is_drafted, pages=1000):
+        engine._scheduler = Scheduler(runner, Drafter(runner, small, is_timed=False) if is_drafted else None)
+        budget = engine._scheduler.batch.budget
+        budget.limit = lambda: pages * budget.nbytes_for(1)
+        steps.clear()
+        return [dataclasses.replace(each, cached_tokens=0) for each in engine.generate(prompts, **options)]
+
+    wanted = answers(None, False)
+    assert answers(None, True) == wanted == answers(runner, True)
+    assert answers(runner, True, pages=0) == wanted and max(map(len, steps)) == 1
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "gemma3"])
