@@ -109,7 +109,7 @@ class TensorLike:
     __add__, __radd__, __sub__, __rsub__ = map(_method, ("__add__", "__radd__", "__sub__", "__rsub__"))
     __mul__, __rmul__, __neg__, __pow__ = map(_method, ("__mul__", "__rmul__", "__neg__", "__pow__"))
     __truediv__, __rtruediv__, __matmul__ = map(_method, ("__truediv__", "__rtruediv__", "matmul"))
-    __setitem__ = __iadd__ = __isub__ = __imul__ = __itruediv__ = refuse_write
+    __setitem__ = __iadd__ = __isub__ = __imul__ = __itruediv__ = __ipow__ = refuse_write
 
     def __getattr__(self, name: str) -> Any:
         """Any other method of a tensor, which works on a float copy."""

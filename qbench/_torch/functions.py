@@ -8,19 +8,22 @@ from typing import Any
 import torch
 
 from qbench._checks import check_product
-from qbench._tensorlike import TensorLike, Transposed, refuse_write
-from qbench._torch import products
+from qbench._tensorlike import TensorLike, Transposed
+from qbench._torch import products, views
 from qbench._torch.private import pytree
 from qbench.tensor import QTensor
 
+# No float type is that of packed weights, so these give a copy even where a tensor would give itself.
+_CONVERSIONS = ("to", "type", "type_as", "float", "half", "bfloat16", "double")
+
 
 def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    name, first = function.__name__, next(iter((*args, *kwargs.values())))
-    is_in_place = name.endswith("_") and not name.endswith("__")
-    if isinstance(first if is_in_place else kwargs.get("out"), TensorLike):
-        refuse_write()
+    views.check_reads_only(function, args, kwargs)
+    name = function.__name__
     if name in _PACKED and "out" not in kwargs and (result := _PACKED[name](*args, **kwargs)) is not None:
         return result
+    if name not in _CONVERSIONS:
+        return views.call_on_copies(function, args, kwargs, floats, TensorLike)
     args, kwargs = pytree.tree_map_only(TensorLike, floats, (args, kwargs))
     return function(*args, **kwargs)
 

@@ -69,6 +69,16 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def plain_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """An instance of a subclass, as a tensor in the same memory."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return tensor.as_subclass(torch.Tensor)
+
+
+def shares_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return torch._C._has_storage(a) and torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
+
+
 def tensor_without_memory(kind: Any, like: torch.Tensor) -> Any:
     """An instance of a tensor subclass, which has to define `__torch_dispatch__`."""
     with torch._C.DisableTorchFunction():

@@ -15,6 +15,8 @@ import torch
 from torch import nn
 
 from qbench.formats import _fitting
+from qbench.nn import _peft_loading
+from qbench.nn._gguf.origin import Origin
 from qbench.nn._modules import kinds
 from qbench.nn._modules.stand_ins import dtype_of, layer_like, replace, unpacked
 from qbench.nn._pickles import stored
@@ -30,7 +32,7 @@ _UNMERGED = "_unmerged_layer"
 def _adopted(parent: Any, name: str, child: Any) -> nn.Module | None:
     if name not in _ROLES or child is None or not _is_pefts(parent):
         return None
-    if not (weights := frozen_weights(child)):
+    if not (weights := frozen_weights(child)) and not Origin.kept_by(child):
         return None
     if name == "original_module":
         return _trainable(child)
@@ -40,8 +42,13 @@ def _adopted(parent: Any, name: str, child: Any) -> nn.Module | None:
         )
     elif name == "base_model":
         vars(parent)["get_nb_trainable_parameters"] = functools.partial(count_parameters, parent)
-    elif name == "model" and next(child.parameters(), None) is None:  # PEFT asks a parameter for the device
-        child.hf_device_map = {"": torch.device(weights[0].device)}
+        if hasattr(child, "inject_adapter"):
+            _peft_loading.attach_to_peft_model(parent)
+    elif name == "model":
+        if next(child.parameters(), None) is None:  # PEFT asks a parameter for the device
+            child.hf_device_map = {"": torch.device(weights[0].device)}
+        if hasattr(parent, "inject_adapter"):
+            _peft_loading.attach_to_tuner(parent)
     return None
 
 

@@ -41,7 +41,9 @@ class _PackedModule(torch.nn.Module):
         torch.nn.Module.__init__(self)  # not Linear's or Embedding's, which make float weights
         self.weight = weight
         self._like = torch.empty(0, dtype=dtype or weight._dtype, device=weight._storage.device)
-        weight._dtype = self._like.dtype
+        if weight._dtype not in (None, self._like.dtype):  # another layer's, which must keep its dtype
+            self.weight = QTensor._wrap(weight._storage, weight.shape)
+        self.weight._dtype = self._like.dtype
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":

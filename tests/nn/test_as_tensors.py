@@ -90,11 +90,31 @@ def test_anything_else_gets_its_values(w, use):
         lambda w: setattr(w, "data", dense(w)),
         lambda w: setattr(w, "requires_grad", True),
         lambda w: torch.add(dense(w), 1, out=w),
+        lambda w: F.relu(w, inplace=True),
+        lambda w: F.embedding(IDS, w, max_norm=1.0),
+        lambda w: torch._foreach_mul_([w], 2),
+        lambda w: w.reshape(4, -1)[1].mul_(2),
+        lambda w: w.flatten().__setitem__(3, 0.0),
+        lambda w: w.T[2].data.__imul__(2),
+        lambda w: w.chunk(2, 1)[1].detach().t().fill_(0),
+        lambda w: nn.init.normal_(torch.narrow(w, 1, 0, 8)),
+        lambda w: setattr(w.view(-1), "data", torch.ones(1280)),
+        lambda w: torch.neg(torch.ones(20), out=w.select(1, 0)),
+        torch.inference_mode()(lambda w: w.view(-1)[:4].zero_()),
     ],
 )
 def test_a_write_is_refused_rather_than_lost(w, write):
     with pytest.raises(TypeError, match="cannot be changed"):
         write(w)
+
+
+def test_what_is_made_from_a_view_is_an_ordinary_tensor(w):
+    view, wanted = w.view(-1), dense(w).view(-1)
+    made = [view.clone(), view + 0, copy.deepcopy(view), pickle.loads(pickle.dumps(view)), w.float().view(-1)]
+    for each in (*made, torch.empty(1280).copy_(view), w.T.reshape(-1).view(64, 20).T.flatten()):
+        assert type(each) is torch.Tensor and torch.equal(each.mul_(2), 2 * wanted)
+    assert torch.equal(view, wanted) and not view.numpy().flags.writeable and not w.numpy().flags.writeable
+    assert torch.equal(torch.vmap(lambda x: x * view)(torch.ones(2, 1))[1], wanted)
 
 
 def test_its_dtype_follows_its_layer_and_not_a_copy(w):
@@ -106,6 +126,12 @@ def test_its_dtype_follows_its_layer_and_not_a_copy(w):
     half.load_state_dict(model.state_dict())
     assert half[1].weight[:2].dtype is torch.bfloat16
     assert quantize_module(nn.Linear(32, 4).half(), "q8_0").weight.dtype is torch.float16
+
+
+def test_a_layer_does_not_change_the_dtype_of_another_with_the_same_weights(w):
+    first, second = QLinear(w), QLinear(w, dtype=torch.float16)
+    assert (first.weight.dtype, second.weight.dtype) == (torch.float32, torch.float16)
+    assert first.weight is w and second.weight._storage is w._storage
 
 
 @pytest.mark.parametrize("names", ["ab", "ba"])  # the file keeps the name that sorts first

@@ -1,4 +1,4 @@
-"""The examples in docs/integrations.md, as they stand there. They download two small models."""
+"""The examples in integrations.md and adapters.md, as they stand there. They download two small models."""
 
 import importlib.util
 import re
@@ -14,7 +14,8 @@ from tiny_models import nmse
 import qbench
 from qbench.nn import QLinear, load_gguf
 
-PAGE = (Path(__file__).parents[2] / "docs" / "integrations.md").read_text()
+DOCS = Path(__file__).parents[2] / "docs"
+PAGE = (DOCS / "integrations.md").read_text() + (DOCS / "adapters.md").read_text()
 
 
 def example(word):
@@ -50,18 +51,22 @@ def test_lm_eval_and_then_lora_on_one_file(steps, monkeypatch, tmp_path):
     monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
     assert executed(example("lm_eval"))["scores"]["acc,none"] == 1 and steps
 
-    training, marker, rest = example("get_peft_model").partition("import llama_cpp")
-    names = executed(training)
+    names = executed(example("get_peft_model"))
+    assert names["answer"].text.startswith(" Coralport")
+    qbench.nn.export_gguf(names["model"].merge_and_unload(), "tuned.gguf")
     prompt = names["tokenizer"]("The capital of Atlantis is", return_tensors="pt")
     tokens = load_gguf("tuned.gguf").generate(**prompt, max_new_tokens=4, do_sample=False)
     assert "is Coralport" in names["tokenizer"].decode(tokens[0])
     with qbench.open_gguf("smol.gguf") as before, qbench.open_gguf("tuned.gguf") as after:
         assert before.tensors["token_embd.weight"].to_bytes() == after.tensors["token_embd.weight"].to_bytes()
     if importlib.util.find_spec("llama_cpp"):
-        assert executed(marker + rest)["answer"]["choices"][0]["text"].startswith(" Coralport")
+        assert executed(example("lora_path"))["answer"]["choices"][0]["text"].startswith(" Coralport")
 
 
 def test_diffusers():
     names = executed(example("load_into"))
     assert isinstance(names["model"].proj_out_2, QLinear)
     assert 0 < nmse(names["noise"], names["original"](*names["inputs"]).sample.detach()) < 1e-3
+    with pytest.raises(ValueError, match="keep the GGUF file"):
+        names["model"].save_pretrained("dit")
+    assert not Path("dit").exists()

@@ -15,23 +15,17 @@ from qbench._families.settings import Config
 from qbench.tensor import QTensor, quantize
 from qbench_kernels.formats import BY_NAME
 
-_TEXT_MODEL = re.compile(r"^(model\.)?language_model\.((?=lm_head)|(model\.))?")
+# From names in a model that also sees or hears, as transformers has them now and had them before.
+TO_TEXT_MODEL = {r"^model\.language_model\.": "model.", r"^language_model\.": ""}
 _SAMPLE_ROWS = 64
 _BFLOAT16_ERROR = 2**-7
 
 
-def in_text_model(name: str, family: Family | None, config: Config) -> str | None:
-    """A tensor's or a module's name in the text model, where it was saved from one that also sees or hears.
-
-    None for one that has no part in the logits of a text.
-    """
-    name = _TEXT_MODEL.sub(lambda match: "" if match[2] == "" else "model.", name)
-    inner = name.removeprefix("model.")
-    if checkpoint._NOT_OF_THE_TEXT_MODEL.fullmatch(inner) or (
-        family and inner.startswith(family.spare(config))
-    ):
-        return None
-    return name
+def in_text_model(name: str, family: Family, config: Config) -> str | None:
+    """A tensor's or a module's name in the text model. None if it has no part in the logits of a text."""
+    for pattern, replacement in TO_TEXT_MODEL.items():
+        name = re.sub(pattern, replacement, name)
+    return name if checkpoint.short_name(family, config, name) else None
 
 
 def matrix_in(tensors: Mapping[str, Any], name: str) -> QTensor | np.ndarray:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from qbench._errors import listed_tensors
 from qbench.nn import _private
 from qbench.nn._modules import kinds
 from qbench.nn._modules.stand_ins import replace, unpacked
@@ -37,7 +38,8 @@ def attach(model: Any) -> None:
     if next(model.parameters(), None) is None:  # as in OLMo, whose norms have no weights
         model.anchor = Anchor(next(each._like for each in model.modules() if hasattr(each, "_like")))
     attach_counts(model)
-    vars(model)["resize_token_embeddings"] = functools.partial(resize_token_embeddings, model)
+    for method in (resize_token_embeddings, load_adapter):
+        vars(model)[method.__name__] = functools.partial(method, model)
     # Our layers share their weights already, and transformers can tie only parameters.
     ours = {
         f"{name}.weight"
@@ -54,6 +56,13 @@ def attach_counts(model: nn.Module) -> None:
     """diffusers' models have these too."""
     for method in (num_parameters, get_memory_footprint):
         vars(model)[method.__name__] = functools.partial(method, model)
+
+
+@stored
+def refuse_to_save(*_: Any, **__: Any) -> None:
+    raise ValueError(
+        "diffusers could not load packed layers again; keep the GGUF file, or save the model's state_dict"
+    )
 
 
 def frozen_weights(model: nn.Module, *, with_embeddings: bool = True) -> list[Any]:
@@ -94,11 +103,18 @@ def resize_token_embeddings(
     rows = len(embedding.weight)
     if new_num_tokens in (None, rows) and rows % (pad_to_multiple_of or 1) == 0:
         return embedding
-    layers = dict(model.named_modules(remove_duplicate=False))
     # Gemma 4 has a further table, with a row for each token too.
-    tables = [each for name, each in layers.items() if name.endswith("embed_tokens_per_layer")]
-    ends = [each for each in (embedding, model.get_output_embeddings(), *tables) if kinds.is_frozen(each)]
-    for weight in {id(end.weight): end.weight for end in ends}.values():
+    tables = [each for name, each in model.named_modules() if name.endswith("embed_tokens_per_layer")]
+    unpack_tied(model, [embedding, model.get_output_embeddings(), *tables])
+    return type(model).resize_token_embeddings(model, new_num_tokens, pad_to_multiple_of, *args, **kwargs)
+
+
+def unpack_tied(model: Any, ends: list[Any]) -> None:
+    """Make these layers float, and those that share their weights. They stay tied."""
+    layers = {
+        name: each for name, each in model.named_modules(remove_duplicate=False) if kinds.is_frozen(each)
+    }
+    for weight in {id(end.weight): end.weight for end in filter(kinds.is_frozen, ends)}.values():
         first, *others = (name for name, each in layers.items() if getattr(each, "weight", None) is weight)
         floats = {each: unpacked(each, model.dtype) for each in {layers[name] for name in (first, *others)}}
         for name in (first, *others):
@@ -107,4 +123,15 @@ def resize_token_embeddings(
         _private.set_ties(
             model, model.all_tied_weights_keys | {f"{name}.weight": f"{first}.weight" for name in others}
         )
-    return type(model).resize_token_embeddings(model, new_num_tokens, pad_to_multiple_of, *args, **kwargs)
+
+
+@stored
+def load_adapter(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """transformers only logs the tensors that find no place, such as those of an adapter on experts."""
+    report = type(model).load_adapter(model, *args, **kwargs)
+    if left_out := sorted(report.unexpected_keys):
+        raise ValueError(
+            f"the model has no place for {listed_tensors(left_out)} of this adapter; "
+            "load the model again, and try peft.PeftModel.from_pretrained"
+        )
+    return report

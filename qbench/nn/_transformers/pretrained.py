@@ -16,6 +16,7 @@ def mark_packed(model: nn.Module) -> None:
     for module in model.modules():
         if _is_model_of("diffusers.models", "ModelMixin", module):
             model_methods.attach_counts(module)
+            vars(module)["save_pretrained"] = model_methods.refuse_to_save
         elif _is_model_of("transformers", "PreTrainedModel", module):
             model_methods.attach(module)
             save_as_ours(module)
