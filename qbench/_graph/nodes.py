@@ -146,7 +146,7 @@ class RowMajorExperts(Operator):
 
 @dataclass(eq=False, repr=False)
 class LowRank(Operator):
-    """Its operands are (tokens, columns), factors of (rank, columns) and (rank, rows), and (rank,) scales."""
+    """Its operands are (tokens, columns), two factors as `low_rank.task` takes them, and their scales."""
 
 
 @dataclass(eq=False, repr=False)

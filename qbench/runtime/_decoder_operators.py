@@ -29,15 +29,15 @@ def _linear(input: View, weight: View, bias: View | None = None) -> View:
     return result if bias is None else result + bias
 
 
-def low_rank(x: Any, a: Any, b: Any, scales: Any) -> Any:
+def low_rank(x: Any, a: Any, b: Any, scales: Any, rows: int) -> Any:
     """An adapter's change to a linear layer's result, which is one operator where it is traced."""
     if isinstance(a, TracedTensor):
-        return a.tracer.create_proxy("call_function", low_rank, (x, a, b, scales), {})
-    return (x @ a.float().T * scales) @ b.float()
+        return a.tracer.create_proxy("call_function", low_rank, (x, a, b, scales, rows), {})
+    return (x @ a.float().T * scales) @ b.float().transpose(0, 1).flatten(1)[:, :rows]
 
 
-def _low_rank(x: View, a: View, b: View, scales: View) -> View:
-    return nodes.LowRank((*x.shape[:-1], b.shape[1]), (x.contiguous, a, b, scales)).view()
+def _low_rank(x: View, a: View, b: View, scales: View, rows: int) -> View:
+    return nodes.LowRank((*x.shape[:-1], rows), (x.contiguous, a, b, scales)).view()
 
 
 def _float_experts(x: View, weight: View, ids: View) -> View:

@@ -17,7 +17,9 @@ from qbench_kernels.codegen.vector import CACHE_LINE, F32, Function, Value, Vari
 from qbench_kernels.cpu import row_major
 from qbench_kernels.cpu.loops import ceil_div
 
+PANEL = 64  # of the result's rows, which lie together in `b` so that it is read as one stream
 _TILE_VECTORS = 4
+_PREFETCH_BYTES = 2048
 _ITEM_TILES = 8
 
 
@@ -26,15 +28,15 @@ def task(
 ) -> Task:
     """`shape` is rows, columns, rank and tokens. The operands are y, x, a, b and the scales.
 
-    `a` is (rank, columns) and `b` is (rank, rows), both of `dtype`.
+    `a` is (rank, columns) and `b` is (panels, rank, PANEL), both of `dtype`.
     """
     rows, cols, rank, tokens = shape
     tile = row_major.tile_size(isa, tokens)
     block = tile * min(_ITEM_TILES, -(-tokens // (tile * threads)))
     token_items = -(-tokens // block)
     # Each part of the rows repeats the first product, which pays only where that is the smaller one.
-    row_items, width = max(1, min(threads // token_items, rows // (2 * cols))), _TILE_VECTORS * isa.lanes
-    chunk = -(-rows // (row_items * width)) * width
+    row_items = max(1, min(threads // token_items, rows // (2 * cols)))
+    chunk = -(-rows // (row_items * PANEL)) * PANEL
     function = native.address(_multiply, isa, dtype, tile)
     call = Call(function, [*operands, *absolute(*shape, chunk, block)], 1, 4 * tile * rank)
     return Task([call], -(-rows // chunk) * token_items)
@@ -87,10 +89,11 @@ def _expand(
     f, size = row.f, floats.SIZES[dtype]
     cells = list(itertools.product(range(len(ys)), range(vectors)))
     sums = {cell: Variable(f.constant(F32 * lanes, 0)) for cell in cells}
+    panel = given.b + (row // PANEL * PANEL * given.rank + row % PANEL) * size
     with f.range(given.rank) as index:
-        start = given.b + (index * given.rows + row) * size
+        start = panel + index * (PANEL * size)
         for ahead in range(0, vectors * lanes * size, CACHE_LINE):
-            (start + 4 * CACHE_LINE + ahead).prefetch()
+            (start + _PREFETCH_BYTES + ahead).prefetch()
         weights = [floats.load(isa, start + v * lanes * size, dtype, lanes) for v in range(vectors)]
         for t, own in enumerate(reduced):
             factor = (own + index * 4).load(F32).splat(lanes)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qbench._families.parts import Part
+from qbench_kernels.graph.low_rank import PANEL
 
 
 class Factors(NamedTuple):
@@ -46,32 +47,40 @@ class StepFactors(NamedTuple):
     Each of the rank's components is scaled by a power of two, so that none overflows or underflows.
     """
 
-    a: np.ndarray  # (rank, inputs)
-    b: np.ndarray  # (rank, outputs)
+    a: np.ndarray  # (rank, inputs), or for an embedding (inputs, rank)
+    b: np.ndarray  # (panels of outputs, rank, PANEL), or for an embedding (outputs, rank)
     scales: np.ndarray  # float32, (rank,)
-    is_embedding: bool  # whose factors lie transposed in memory, so that a token's values are one row
 
     @classmethod
     def zeros(
         cls, rank: int, inputs: int, outputs: int, precision: str, *, is_embedding: bool
     ) -> StepFactors:
         dtype = np.float16 if precision == "int8" and not is_embedding else np.float32
-        a, b = (np.zeros((rank, size), dtype, "F" if is_embedding else "C") for size in (inputs, outputs))
-        return cls(a, b, np.zeros(rank, np.float32), is_embedding)
+        shapes = (
+            [(inputs, rank), (outputs, rank)]
+            if is_embedding
+            else [(rank, inputs), (-(-outputs // PANEL), rank, PANEL)]
+        )
+        return cls(np.zeros(shapes[0], dtype), np.zeros(shapes[1], dtype), np.zeros(rank, np.float32))
 
     def fill(self, changes: Sequence[Factors]) -> None:
         """With the sum of the changes, whose ranks together may fall short of its own."""
         start = 0
-        for a, b, scale, _ in changes:
+        for array in self:
+            array.fill(0)
+        for a, b, scale, is_embedding in changes:
             own = slice(start, start := start + len(a))
-            (self.a[own], of_a), (self.b[own], of_b) = _normalized(a), _normalized(b.T)
+            (a, of_a), (b, of_b) = _normalized(a), _normalized(b.T)
             self.scales[own] = np.ldexp(float(scale), of_a + of_b)
-        self.a[start:] = self.b[start:] = self.scales[start:] = 0
+            if is_embedding:
+                self.a[:, own], self.b[:, own] = a.T, b.T
+            else:
+                padded = np.pad(b, ((0, 0), (0, -b.shape[1] % PANEL)))
+                self.a[own], self.b[:, own] = a, padded.reshape(len(b), -1, PANEL).swapaxes(0, 1)
 
     def named(self, module: str) -> dict[str, np.ndarray]:
-        """Contiguous, and under the names that a graph gives them."""
-        a, b = (self.a.T, self.b.T) if self.is_embedding else (self.a, self.b)
-        return {f"{module}.lora_a": a, f"{module}.lora_b": b, f"{module}.lora_scales": self.scales}
+        """Under the names that a graph gives them."""
+        return {f"{module}.lora_{key}": array for key, array in self._asdict().items()}
 
 
 def step_weights(adapter: Mapping[str, Factors], precision: str) -> dict[str, np.ndarray]:

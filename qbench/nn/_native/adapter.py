@@ -122,4 +122,5 @@ def adapted_forward(layer: Any, name: str, factors: StepFactors, naming: Naming)
         return lambda ids: (
             forward(ids) + F.linear(F.embedding(ids, a) * scales, b) * float(embedding_scale(layer))
         )
-    return lambda x: forward(x) + low_rank(x, a, b, scales)
+    # The change comes first, since it is one item, around which threads can share out the product.
+    return lambda x: low_rank(x, a, b, scales, layer.out_features) + forward(x)
