@@ -84,9 +84,11 @@ class StepFactors(NamedTuple):
 
 
 def step_weights(adapter: Mapping[str, Factors], precision: str) -> dict[str, np.ndarray]:
-    weights = {}
+    weights: dict[str, np.ndarray] = {}
     for module, each in adapter.items():
-        own = StepFactors.zeros(*each.a.shape, len(each.b), precision, is_embedding=each.is_embedding)
+        own = StepFactors.zeros(
+            each.rank, each.a.shape[1], len(each.b), precision, is_embedding=each.is_embedding
+        )
         own.fill([each])
         weights |= own.named(module)
     return weights

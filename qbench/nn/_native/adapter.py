@@ -29,7 +29,7 @@ def is_lora(module: nn.Module) -> bool:
     return layers is not None and type(module) in (layers.Linear, layers.Embedding)
 
 
-def base_modules(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
+def base_modules(module: Any, name: str = "") -> Iterator[tuple[str, nn.Module]]:
     """As `named_modules`, but without what a LoRA wrapper has beside its layer."""
     yield name, module
     for key, child in [("base_layer", module.base_layer)] if is_lora(module) else module.named_children():

@@ -30,7 +30,7 @@ class Fingerprint:
         self._tensors = [
             tensor for each in modules for tensor in (*each.parameters(False), *each.buffers(False))
         ]
-        self._arrays = [
+        self._arrays: list[Any] = [
             each.detach().view(-1).view(torch.uint8).numpy() for each in filter(_is_copied, self._tensors)
         ]
         self._saved_tables = [table.copy() for table in self._tables]
