@@ -203,7 +203,9 @@ def edit(folder, **changes):
 
 def contents(path):
     file = qbench.open_gguf(path)
-    metadata = {key: value for key, value in file.metadata.items() if key != "general.name"}
+    # transformers picks a tokenizer's class, and with it the pipeline, by the model type.
+    apart = ("general.name", "tokenizer.qbench.pipeline")
+    metadata = {key: value for key, value in file.metadata.items() if key not in apart}
     return metadata, {key: np.array(tensor) for key, tensor in file.tensors.items()}
 
 

@@ -27,7 +27,7 @@ class Embedder:
     def __init__(self, reader: Reader, weights: FileWeights, context: int | None) -> None:
         self._reader, self._pooling = reader, pooled.pooling_of(weights.config, reader.is_causal)
         self._is_reranker = pooled.is_reranker(weights.config)
-        self._normalizes = pooled.normalizes(weights.config, weights.metadata)
+        self._normalizes = pooled.normalizes(weights.config)
         has_vocabulary = f"{PREFIX}tokens" in weights.metadata
         self._encoding = Encoding(weights.metadata, reader.graph.context, context) if has_vocabulary else None
         self.context = self._encoding.length if self._encoding else context or reader.graph.context

@@ -8,10 +8,10 @@ from typing import Any
 from qbench._families import rope
 from qbench._families.family import WINDOW, Family
 from qbench._families.parts import EMBEDDING, OUTPUT
+from qbench._families.pooled import NORMALIZE
 from qbench._families.settings import Config, ConfigKeys, MetadataKeys
 
 POOLINGS = ("none", "mean", "cls", "lasttoken")  # by pooling_type, in sentence-transformers' words
-NORMALIZES = "qbench.normalize_embeddings"  # GGUF has no key for a pooled vector's length of 1
 _MOST_LAYERS = 1 << 12
 
 
@@ -32,7 +32,7 @@ def from_file(family: Family, metadata: Mapping[str, Any], tensors: Mapping[str,
         if family.is_embedder:
             raise keys.refusal("pooling_type", f"below {len(POOLINGS)}, as an embedder's is")
         number = 0
-    config |= _pooled(family, POOLINGS[int(number)], metadata.get(NORMALIZES) is True)
+    config |= _pooled(family, POOLINGS[int(number)], metadata.get(NORMALIZE))
     config |= family.from_file(keys, config, tensors)
     if (experts := keys.size("expert_count", 0, least=0)) and keys.size("expert_used_count") > experts:
         raise keys.refusal("expert_used_count", f"at most {experts}")
@@ -64,7 +64,7 @@ def from_checkpoint(family: Family, given: Mapping[str, Any]) -> Config:
     config["vocab_size"] = keys.size("vocab_size")
     if (pooling := keys.get("pooling", "none")) not in POOLINGS:
         raise ValueError(f"GGUF's pooling is {', '.join(POOLINGS)}, and not {pooling!r:.40}")
-    config |= _pooled(family, pooling, keys.get("normalize_embeddings") is True)
+    config |= _pooled(family, pooling, keys.get("normalize_embeddings"))
     config |= family.from_checkpoint(keys, config)
     if (window := family.unwritten_window(keys, config)) and window < rope.longest_text(config):
         raise ValueError(f"GGUF's {family.architecture} has no sliding window, which this model uses")
@@ -75,7 +75,7 @@ def metadata(family: Family, config: Config) -> dict[str, Any]:
     values = {setting.key: config[setting.name] for setting in family.settings}
     values |= {"vocab_size": config["vocab_size"], **family.to_file(config)}
     values["pooling_type"] = POOLINGS.index(config["pooling"]) if "pooling" in config else None
-    values[NORMALIZES] = config.get("normalize_embeddings")
+    values[NORMALIZE] = config.get("normalize_embeddings")
     return {"general.architecture": family.architecture, "general.type": "model"} | {
         key if key.startswith(("tokenizer.", "qbench.")) else f"{family.architecture}.{key}": value
         for key, value in values.items()
@@ -90,10 +90,10 @@ def _settings(family: Family, keys: MetadataKeys | ConfigKeys) -> Config:
     return config
 
 
-def _pooled(family: Family, pooling: str, normalizes: bool) -> Config:
+def _pooled(family: Family, pooling: str, normalizes: object) -> Config:
     """A decoder has the setting only if it was trained as an embedder."""
     found: Config = {"pooling": pooling} if family.is_embedder or pooling != "none" else {}
-    return found | ({"normalize_embeddings": True} if normalizes else {})
+    return found | ({"normalize_embeddings": normalizes} if found and isinstance(normalizes, bool) else {})
 
 
 def _checked(config: Config) -> Config:

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
 from qbench._families.settings import Config
 
 # Not a key of llama.cpp's, which leaves it to each caller.
@@ -28,6 +25,6 @@ def pooling_of(config: Config, is_causal: bool) -> str:
     return "mean" if config["pooling"] == "none" else str(config["pooling"])
 
 
-def normalizes(config: Config, metadata: Mapping[str, Any]) -> bool:
+def normalizes(config: Config) -> bool:
     """Where the file does not say, pooled vectors are normalized, as llama.cpp's programs do by default."""
-    return bool(metadata.get(NORMALIZE, config["pooling"] != "none"))
+    return bool(config.get("normalize_embeddings", config["pooling"] != "none"))

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from qbench import _families
 from qbench._errors import blaming
-from qbench._families import checkpoint, configs, pooled
+from qbench._families import checkpoint, configs
 from qbench._families.family import Family
 from qbench._quantizer import adapter, prequantized, weight_files
 from qbench._quantizer.folder import ModelFolder
-from qbench._quantizer.pooling import normalizes, pooling_in
+from qbench._quantizer.pooling import pooling_in
 from qbench._quantizer.source import Source
 from qbench._quantizer.vocabulary import tokenizer_metadata
 from qbench.gguf._lazy import LazyTensor
@@ -36,9 +36,6 @@ def from_huggingface(source: str, pre_tokenizer: str | None = None) -> Source:
     with blaming(of_config):
         config = configs.from_checkpoint(family, given)
     metadata = configs.metadata(family, config)
-    if pooling:
-        steps = folder.own_path if pooling_in(folder.own_path, family) else folder.base_path
-        metadata[pooled.NORMALIZE] = normalizes(steps)
     metadata |= tokenizer_metadata(folder, config["vocab_size"], pre_tokenizer)
     stored = _stored(folder, files := folder.weight_files())
     with blaming(source):

@@ -31,10 +31,6 @@ def pooling_in(folder: Path, family: Family) -> Config:
     return found if modes else {}
 
 
-def normalizes(folder: Path) -> bool:
-    return any(kind == "Normalize" for kind, _ in _steps(folder))
-
-
 def _steps(folder: Path) -> list[tuple[str, Path]]:
     """Each one's kind and folder. Without the list, the folders' names have their numbers and kinds."""
     if not (listing := folder / "modules.json").exists():

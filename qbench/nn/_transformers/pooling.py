@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from qbench._families.pooled import normalizes
 from qbench.nn._pickles import stored
 from qbench_kernels.files import atomic_write
 
@@ -26,7 +27,7 @@ def save_with_pooling(model: Any, save_directory: Any, *args: Any, **kwargs: Any
     """Also write sentence-transformers' list of steps. Without one, that takes the mean of the tokens."""
     type(model).save_pretrained(model, save_directory, *args, **kwargs)
     kinds = {"Transformer": "", "Pooling": "1_Pooling"}
-    kinds |= {"Normalize": "2_Normalize"} if getattr(model.config, "normalize_embeddings", False) else {}
+    kinds |= {"Normalize": "2_Normalize"} if normalizes(vars(model.config)) else {}
     steps = [
         {"idx": n, "name": str(n), "path": path, "type": f"sentence_transformers.models.{kind}"}
         for n, (kind, path) in enumerate(kinds.items())
