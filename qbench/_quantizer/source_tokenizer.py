@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import codecs
 import contextlib
-import json
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from qbench._errors import import_for_models
-from qbench._families.tokens.pipeline import steps_of
+from qbench._families.tokens.pipeline import state_of, steps_of
 from qbench._quantizer.folder import ModelFolder
 
 _TEXT_FILES = ("*config.json", "tokenizer.json", "*tokens*.json", "vocab.*", "merges.txt", "chat_template.*")
@@ -20,12 +19,12 @@ _TEXT_FILES = ("*config.json", "tokenizer.json", "*tokens*.json", "vocab.*", "me
 def source_tokenizer(folder: ModelFolder) -> Any:
     """As transformers or sentence-transformers loads it, or None if they cannot."""
     transformers, saved = import_for_models("transformers"), folder.read_json("tokenizer.json")
-    if (folder.path / "tokenizer.model").exists() and not (
+    is_bare = (folder.path / "tokenizer.model").exists() and not (
         saved or folder.read_json("tokenizer_config.json")
-    ):
-        return None  # transformers would guess at settings that SentencePiece's file states
+    )
     with _without_marks(folder.path) as path:
-        tokenizer = _loaded(transformers.AutoTokenizer, path)
+        # Without any settings transformers adds no BOS, which SentencePiece's models are trained with.
+        tokenizer = _loaded(transformers.AutoTokenizer, path, **{"add_bos_token": True} if is_bare else {})
         if saved and (tokenizer is None or _loses_steps(tokenizer.backend_tokenizer, saved)):
             tokenizer = _loaded(transformers.PreTrainedTokenizerFast, path)
     if tokenizer is not None:
@@ -38,9 +37,9 @@ def source_tokenizer(folder: ModelFolder) -> Any:
     return tokenizer
 
 
-def _loaded(loader: Any, path: Path) -> Any:
+def _loaded(loader: Any, path: Path, **settings: Any) -> Any:
     try:
-        tokenizer = loader.from_pretrained(path, trust_remote_code=False)
+        tokenizer = loader.from_pretrained(path, trust_remote_code=False, **settings)
     except Exception:  # of any kind, such as for a class that only the checkpoint's own code has
         return None
     return tokenizer if hasattr(tokenizer, "backend_tokenizer") else None
@@ -52,7 +51,9 @@ def _loses_steps(backend: Any, saved: dict[str, Any]) -> bool:
     So GPT2Tokenizer drops the step that sets SmolLM2's digits apart, with which that model was trained.
     Only a byte-level tokenizer is judged: those of SentencePiece have several right spellings.
     """
-    built = backend.pre_tokenizer and json.loads(backend.pre_tokenizer.__getstate__())
+    built, kind = state_of(backend.pre_tokenizer), type(backend.model).__name__
+    if saved["model"].get("type", kind) != kind:
+        return True
     kept, given = (
         {step["type"] for step in steps_of(stage)} for stage in (built, saved.get("pre_tokenizer"))
     )

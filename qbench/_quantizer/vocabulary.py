@@ -6,6 +6,7 @@ import json
 from typing import Any
 
 from qbench._errors import import_for_models
+from qbench._families.tokens.pipeline import state_of
 from qbench._families.tokens.pre_tokenizers import SPACE
 from qbench._families.tokens.vocabulary import fitting_name
 from qbench._quantizer.folder import ModelFolder
@@ -31,15 +32,23 @@ def tokenizer_metadata(folder: ModelFolder, size: int, pre_tokenizer: str | None
         name = fitting_name(
             folder.name, {each["content"]: each["rstrip"] for each in tokenizer["added_tokens"]}
         )
+        if (source := source_tokenizer(folder)) is not None:
+            tokenizer |= _stages_for_llama_cpp(source.backend_tokenizer)
         found = metadata_from(tokenizer, settings, size, configs=configs, pre_tokenizer=pre_tokenizer)
         metadata = {"general.name": name} | found
-        if (source := source_tokenizer(folder)) is None:
+        if source is None:
             return metadata
         return with_pipeline(metadata, source.backend_tokenizer, source.model_max_length)
     except ValueError as error:
         raise ValueError(f"the tokenizer in {folder.path}: {error}") from None
     except (LookupError, TypeError, AttributeError) as error:
         raise ValueError(f"the tokenizer in {folder.path} is malformed: {error!r}") from None
+
+
+def _stages_for_llama_cpp(backend: Any) -> dict[str, Any]:
+    """Those that a tokenizer's settings or its class may have changed, in ways that GGUF's keys can say."""
+    names = ["post_processor", *["normalizer"] * (type(backend.model).__name__ == "WordPiece")]
+    return {name: state_of(getattr(backend, name)) for name in names}
 
 
 def _from_sentencepiece(folder: ModelFolder) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -91,8 +91,8 @@ def test_the_probe_tells_all_ways_of_cutting_apart():
     assert len(cut) == len(ways)
 
 
-@pytest.mark.parametrize("has_prefix", [True, False])
-def test_tokenizer_model_is_enough(tmp_path, has_prefix):
+@pytest.mark.parametrize(("has_prefix", "rule"), [(True, "identity"), (False, "identity"), (True, "nfkc_cf")])
+def test_tokenizer_model_is_enough(tmp_path, has_prefix, rule):
     sentencepiece, model = pytest.importorskip("sentencepiece"), io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter([PROSE] * 3),
@@ -100,7 +100,7 @@ def test_tokenizer_model_is_enough(tmp_path, has_prefix):
         model_type="bpe",
         vocab_size=340,
         byte_fallback=True,
-        normalization_rule_name="identity",
+        normalization_rule_name=rule,
         remove_extra_whitespaces=False,
         add_dummy_prefix=has_prefix,
         user_defined_symbols=[] if has_prefix else ["<table>", "▁▁", "▁▁▁"],  # as in Gemma
@@ -110,7 +110,7 @@ def test_tokenizer_model_is_enough(tmp_path, has_prefix):
     write(tmp_path, added_tokens={"<|stop|>": 340, "extra": 342})
     _, tokenizer, ends = convert(tmp_path)
     theirs = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
-    texts = [*TEXTS, "a<table>the"]
+    texts = [*TEXTS, "a<table>the"] if rule == "identity" else [PROSE, "THE \ufb01ne \uff57eather"]
     assert tokenizer(texts).input_ids == theirs.encode(texts, add_bos=True)
     assert tokenizer.encode("<|stop|>extra") == [1, 340, 342] and ends == 2
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
+from qbench._families.tokens.limits import without_panics
 from qbench._families.tokens.pipeline import LONGEST_WORD, PIPELINE
 from qbench._families.tokens.pre_tokenizers import SPACE, PreTokenizer
 from qbench._families.tokens.special import TokenType
@@ -25,6 +26,7 @@ _WORDS_ALONE = (
 _LITERAL = "\ufdd0\ufdef\ufdd0"  # of characters that Unicode sets aside for a program's own use
 
 
+@without_panics()
 def build(vocabulary: Vocabulary) -> Any:
     """As llama.cpp reads the file, apart from what its pipeline says."""
     kinds = {"llama": _sentencepiece, "gpt2": _bpe, "gemma4": _bpe, "bert": _wordpiece, "t5": _unigram}

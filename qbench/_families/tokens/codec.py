@@ -10,6 +10,7 @@ from typing import Any
 
 from qbench._errors import import_for_models
 from qbench._families.tokens import chat
+from qbench._families.tokens.limits import check_limits, without_panics
 from qbench._families.tokens.pre_tokenizers import SPACE
 from qbench._families.tokens.special import TokenType
 from qbench._families.tokens.vocabulary import Vocabulary
@@ -126,7 +127,9 @@ class Codec:
             text.encode()
         except UnicodeEncodeError:
             raise ValueError("the prompt is not valid UTF-8") from None
-        return self._tokenizer.encode(text, add_special_tokens=framed).ids
+        check_limits(self._tokenizer, text)
+        with without_panics():
+            return self._tokenizer.encode(text, add_special_tokens=framed).ids
 
 
 def _names_of(tools: Any) -> list[str]:

@@ -16,13 +16,14 @@ from qbench._families.tokens.pipeline import (
     STAGES,
     Pipeline,
     is_bounded,
+    state_of,
     without_pipeline,
 )
 from qbench._families.tokens.special import SpecialTokens, TokenType
 from qbench._families.tokens.vocabulary import Vocabulary
 
 _NOT_OPTIONS = ("type", "vocab", "merges", "dropout")
-_NO_LIMIT = 1 << 40  # transformers writes 1e30 for none
+NO_LIMIT = 1 << 40  # transformers writes 1e30 for none
 
 
 def with_pipeline(
@@ -52,8 +53,9 @@ def with_pipeline(
     if "max_input_chars_per_word" in options:
         options["max_input_chars_per_word"] = min(options["max_input_chars_per_word"], LONGEST_WORD)
     stages = {name: source[name] for name in STAGES}
-    if not is_bounded(stages):  # then llama.cpp's way of cutting has to do
-        stages = {"post_processor": source["post_processor"]}
+    for name in ("pre_tokenizer", "normalizer"):
+        if not is_bounded(stages):  # no reader would run it, so llama.cpp's has to do
+            del stages[name]
     merges = None
     if "merges" in model:
         ids = {text: at for at, text in enumerate(tokens)} | {text: at for at, text in known.items()}
@@ -64,7 +66,7 @@ def with_pipeline(
             or pairs != backend.listed_merges(vocabulary, tokens, ids)
         ):
             merges = np.array([ids[part] for pair in pairs for part in pair], np.int32)
-    max_length = int(max_length) if max_length and 0 < max_length < _NO_LIMIT else None
+    max_length = int(max_length) if max_length and 0 < max_length < NO_LIMIT else None
     frame = vocabulary.first, vocabulary.last
     return metadata | Pipeline(stages, options, spellings, added, frame, max_length, merges).as_metadata()
 
@@ -74,9 +76,5 @@ def is_described_by(metadata: Mapping[str, Any], tokenizer: Any) -> bool:
     with warnings.catch_warnings(action="ignore"):  # they were given when it was loaded
         built = backend.build(Vocabulary(metadata))
     return repr(built.get_added_tokens_decoder()) == repr(tokenizer.get_added_tokens_decoder()) and all(
-        _state(getattr(built, name)) == _state(getattr(tokenizer, name)) for name in STAGES
+        state_of(getattr(built, name)) == state_of(getattr(tokenizer, name)) for name in STAGES
     )
-
-
-def _state(stage: Any) -> Any:
-    return None if stage is None else json.loads(stage.__getstate__())

@@ -107,6 +107,11 @@ def without_pipeline(metadata: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in metadata.items() if key not in (PIPELINE, MERGES)}
 
 
+def state_of(stage: Any) -> dict[str, Any] | None:
+    """A part of a `tokenizers.Tokenizer` as tokenizer.json has it."""
+    return None if stage is None else json.loads(stage.__getstate__())
+
+
 def steps_of(stage: dict[str, Any] | None) -> list[dict[str, Any]]:
     """The parts of a normalizer, a pre-tokenizer or a post-processor."""
     if stage and stage["type"] == "Sequence":

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from qbench._errors import import_for_models
 from qbench._families.tokens import chat
+from qbench._families.tokens.limits import check_limits, without_panics
 from qbench._families.tokens.vocabulary import Vocabulary
 from qbench.nn import _private
 from qbench.nn._pickles import stored
@@ -14,10 +17,21 @@ _transformers = import_for_models("transformers")
 _Backend = _transformers.PreTrainedTokenizerFast
 
 
+def _limited(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def call(self: Any, *arguments: Any, **options: Any) -> Any:
+        check_limits(self.backend_tokenizer, [*arguments, *options.values()])
+        with without_panics():
+            return method(self, *arguments, **options)
+
+    return call
+
+
 # `save_pretrained` writes the class's name, and by this one `AutoTokenizer` finds the base class.
 @stored
 class TokenizersBackend(_Backend):  # type: ignore[misc, valid-type]
     apply_chat_template = chat.bounded(_Backend.apply_chat_template, _transformers.utils.get_json_schema)
+    __call__, encode, tokenize = map(_limited, (_Backend.__call__, _Backend.encode, _Backend.tokenize))
 
     @classmethod
     def around(cls, backend: Any, vocabulary: Vocabulary, *, name_or_path: str) -> TokenizersBackend:

@@ -11,7 +11,7 @@ import numpy as np
 from gguf import TokenType
 
 from qbench._errors import import_for_models
-from qbench._families.tokens.pipeline import PIPELINE
+from qbench._families.tokens.pipeline import PIPELINE, Pipeline, state_of
 from qbench._families.tokens.special import PREFIX, ROLES
 from qbench._families.tokens.vocabulary import Vocabulary, fitting_name
 from qbench._hub import gguf_path
@@ -62,7 +62,10 @@ def metadata_of(tokenizer: Any, size: int) -> dict[str, Any]:
     metadata = _changed(tokenizer, size)
     # llama.cpp knows Phi-3's blanks by the model's name, which the caller writes.
     name = fitting_name("", {each.content: each.rstrip for each in tokenizer.added_tokens_decoder.values()})
-    if PIPELINE not in metadata and fidelity.is_described_by(metadata | {"general.name": name}, backend):
+    if length == tokenizer.init_kwargs.get("model_max_length"):  # which may only be the model's context
+        length = Pipeline.read(metadata, max(size, len(tokenizer))).max_length
+    is_plain = PIPELINE not in metadata and not (length and length < fidelity.NO_LIMIT)
+    if is_plain and fidelity.is_described_by(metadata | {"general.name": name}, backend):
         return metadata
     return fidelity.with_pipeline(metadata, backend, length)
 
@@ -92,8 +95,7 @@ def _settings(tokenizer: Any) -> dict[str, Any]:
     """The keys that a user can change, apart from the tokens."""
     from qbench._families.tokens.conversion import frame, templates
 
-    processor = tokenizer.backend_tokenizer.post_processor
-    framed = frame(processor and json.loads(processor.__getstate__()))
+    framed = frame(state_of(tokenizer.backend_tokenizer.post_processor))
     values = {f"add_{role}_token": role in framed for role in ("bos", "eos")}
     for role, key in ROLES.items():
         if (text := tokenizer.special_tokens_map.get(f"{role}_token")) is not None:
