@@ -49,6 +49,20 @@ def run(files, capsys, monkeypatch):
     return run
 
 
+def test_a_draft_changes_no_text_and_needs_the_engine(run):
+    texts = {
+        run(f"generate q4.gguf --prompt hi --seed 1 --temperature 1 --draft {name}")[:2]
+        for name in ("none", "f16.gguf")
+    }
+    assert len(texts) == 1 and texts.pop()[0] == 0
+    for options, cause in (
+        ("base --draft q4.gguf", "needs a GGUF file"),
+        ("q4.gguf --adapter absent", "absent"),
+    ):
+        status, _, error = run(f"generate {options} --prompt hi")
+        assert status == 2 and cause in error
+
+
 @pytest.mark.parametrize(("option", "ids"), [("", [104, 105]), ("--chat", [259, 104, 105, 261, 259])])
 def test_generate_streams_what_the_float_model_says(run, files, option, ids):
     status, text, report = run(f"generate q4.gguf --prompt hi --max-tokens 5 --precision float {option}")
