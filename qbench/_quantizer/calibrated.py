@@ -18,8 +18,8 @@ from qbench._calibration.calibration import Batch, Calibration, Fitted, Matrix
 from qbench._quantizer.pipeline import Step
 from qbench._quantizer.resuming import ResumeCache
 from qbench._quantizer.source import Source
-from qbench._quantizer.streamed import StoredMatrix, StoredTable, streamed_model
 from qbench.gguf._lazy import LazyTensor, joined
+from qbench.nn._gguf.streamed import StoredMatrix, StoredTable, streamed_model
 from qbench.tensor import QTensor
 
 _BATCH_TOKENS = 2048

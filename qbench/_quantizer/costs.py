@@ -16,8 +16,8 @@ from qbench._quantizer.budget import Budget
 from qbench._quantizer.pipeline import Step
 from qbench._quantizer.sensitivity import Layer, Sensitivity, measure_sensitivity
 from qbench._quantizer.source import Source
-from qbench._quantizer.streamed import read_rows
 from qbench.gguf import _spec
+from qbench.nn._gguf.streamed import read_rows
 
 _SAMPLED_ROWS = 32
 

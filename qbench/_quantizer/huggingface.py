@@ -47,7 +47,8 @@ def from_huggingface(source: str, pre_tokenizer: str | None = None) -> Source:
     with blaming(source):
         tensors = checkpoint.arranged_for_file(family, config, weights)
     folder.watched.check()
-    return Source(metadata, [*checkpoint.tables_for_file(family, config), *tensors], folder.watched.paths)
+    tensors[:0] = checkpoint.tables_for_file(family, config)
+    return Source(metadata, tensors, folder.watched.paths, (folder.own_path, folder.base_path, folder.path))
 
 
 def _stored(folder: ModelFolder, files: list[Path]) -> dict[str, LazyTensor]:

@@ -10,7 +10,7 @@ import torch
 
 from qbench._quantizer.imatrix import InputSums
 from qbench._quantizer.source import Source
-from qbench._quantizer.streamed import StoredMatrix, routers, streamed_model
+from qbench.nn._gguf.streamed import StoredMatrix, routers, streamed_model
 
 _BATCH_TOKENS = 2048  # every weight is read once for each batch
 

@@ -7,12 +7,15 @@ import functools
 import itertools
 import math
 import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from qbench._errors import MissingExtraError, import_for_models
 from qbench._families.mixes import find_mix
+from qbench._families.read_back import Unrounded, check_read_back
 from qbench._families.tensor_types import Override
 from qbench._families.tokens.differences import llama_cpp_differences
 from qbench._hub import expanded, fetch_if_gguf
@@ -20,6 +23,8 @@ from qbench._quantizer import pipeline, resuming
 from qbench._quantizer.budget import Budget, parse_size
 from qbench._quantizer.imatrix import read_imatrix
 from qbench._quantizer.pipeline import Step
+from qbench._quantizer.source import Source
+from qbench.gguf import open_gguf
 from qbench.gguf._writer import checked_target
 from qbench_kernels.codegen.threads import get_num_threads, set_num_threads
 
@@ -68,12 +73,14 @@ def quantize_model(
     pre_tokenizer: str | None = None,
     threads: int | None = None,
     dry_run: bool = False,
+    proof: bool = True,
     progress: Callable[[str], object] = lambda line: None,
 ) -> Report:
     """Quantize a GGUF file or a Hugging Face checkpoint, by path or Hub name, into the GGUF file `out`.
 
     The options are those of `qbench quantize`, and `format` is "q4_k_m" unless there is a `size`.
-    `progress` gets a line for each step. After an error, `out` is as it was.
+    `progress` gets a line for each step. With `proof`, the file is compared with its source before it
+    takes the place of `out`. After an error, `out` is as it was.
     """
     most = None if size is None else parse_size(str(size))
     if most is not None and (format is not None or pure):
@@ -106,6 +113,7 @@ def quantize_model(
             calibrated=calibrate,
         )
         metadata = pipeline.output_metadata(model, mix, imatrix_path)
+        unchecked: list[str] = []
         notes = llama_cpp_differences(metadata)
 
         @functools.cache
@@ -139,7 +147,17 @@ def quantize_model(
         elif mix.needs_importance and not calibrate and most is None:
             notes.append(f"With so few bits, {mix.name} needs --calibrate or --imatrix to be of use.")
         if not dry_run:
-            _write(target, steps, metadata, progress)
+
+            def check(written: Path) -> None:
+                progress("comparing the file with its source")
+                note, unchecked[:] = _prove(written, model, steps, metadata, threads)
+                notes.append(note)
+
+            pipeline.write_gguf(
+                target, steps, metadata, _announcer(steps, progress), check if proof else None
+            )
+    for sentence in unchecked:
+        warnings.warn(sentence, stacklevel=2)
     name = mix.name if most is None else mix.base
     return Report(
         name, pipeline.output_size(steps, metadata), list(map(_reported, steps)), _nmse(steps), notes
@@ -183,14 +201,41 @@ def _using_torch_threads(count: int | None) -> contextlib.AbstractContextManager
     return _using_threads(count, torch.get_num_threads, torch.set_num_threads)
 
 
-def _write(out: Path, steps: list[Step], metadata: dict[str, Any], progress: Callable[[str], object]) -> None:
+def _announcer(steps: list[Step], progress: Callable[[str], object]) -> Callable[[int], None]:
     done = [0, *itertools.accumulate(math.prod(step.source.shape) for step in steps)]
 
     def announce(index: int) -> None:
         step, share = steps[index], done[index] / done[-1]
         progress(f"[{index + 1}/{len(steps)}] {share:4.0%} {step.source.name} to {step.type.name}")
 
-    pipeline.write_gguf(out, steps, metadata, announce)
+    return announce
+
+
+def _prove(
+    written: Path, source: Source, steps: list[Step], metadata: dict[str, Any], threads: int | None
+) -> tuple[str, list[str]]:
+    """Returns a note of what agrees, and warnings of what could not be compared."""
+    with open_gguf(written) as file:
+        check_read_back(
+            file, metadata, [Unrounded(s.source, s.importance, s.fitted is not None) for s in steps]
+        )
+        if not source.folders:
+            return "The file has its source's metadata and tensors, but for rounding. Neither was run.", []
+        try:
+            for package in ("torch", "transformers"):
+                import_for_models(package)
+        except MissingExtraError as error:
+            return "The file has the tensors that were meant.", [f"not checked: all else, since {error}"]
+        from qbench.nn._gguf.proof import prove
+        from qbench.nn._gguf.proof.checkpoint import Checkpoint
+
+        rounded = [step.source for step in steps if step.converts and step.type.name != "f32"]
+        with _using_torch_threads(threads):
+            agreed, unchecked = prove(file, rounded, Checkpoint(*source.folders))
+    return (
+        f"The file agrees with its source in: {', '.join(agreed) or 'nothing that could be checked'}.",
+        unchecked,
+    )
 
 
 def _shortfall_note(shortfall: str, names: list[str]) -> str:

@@ -157,7 +157,11 @@ def output_size(steps: Sequence[Step], metadata: dict[str, Any]) -> int:
 
 
 def write_gguf(
-    path: Path, steps: list[Step], metadata: dict[str, Any], announce: Callable[[int], None]
+    path: Path,
+    steps: list[Step],
+    metadata: dict[str, Any],
+    announce: Callable[[int], None],
+    check: Callable[[Path], object] | None = None,
 ) -> None:
     """Write the file. `announce` gets each step's index as that begins."""
 
@@ -168,7 +172,7 @@ def write_gguf(
     entries = [
         Entry(step.source.name, step.type, step.source.shape, chunks(i)) for i, step in enumerate(steps)
     ]
-    write(path, entries, metadata)
+    write(path, entries, metadata, check)
 
 
 def _chunks(step: Step) -> Iterator[np.ndarray]:

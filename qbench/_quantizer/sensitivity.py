@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 from qbench._errors import import_for_models
 from qbench._quantizer.source import Source
-from qbench._quantizer.streamed import StoredMatrix, StoredTable, streamed_model
+from qbench.nn._gguf.streamed import StoredMatrix, StoredTable, streamed_model
 
 _SKETCH_ROWS = 32
 

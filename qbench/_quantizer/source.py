@@ -19,6 +19,7 @@ class Source:
     metadata: dict[str, Any]
     tensors: list[LazyTensor]
     files: list[Path]
+    folders: tuple[Path, Path, Path] | None = None  # of a checkpoint: its own, its base's and its tokenizer's
 
 
 class WatchedFiles:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -129,7 +130,9 @@ def bare_copy(module: nn.Module, copy_child: Callable[[nn.Module], nn.Module]) -
     twin = object.__new__(type(module))
     children = {name: None if child is None else copy_child(child) for name, child in module._modules.items()}
     vars(twin).update(
-        vars(module) | {hooks: {} for hooks in _FORWARD_HOOKS}, _modules=children, _compiled_call_impl=None
+        vars(module) | {hooks: OrderedDict() for hooks in _FORWARD_HOOKS},
+        _modules=children,
+        _compiled_call_impl=None,
     )
     return twin
 
@@ -138,6 +141,17 @@ def replace_tensors(copy: nn.Module, replacement: Callable[[str, Any], Any]) -> 
     """Give a `bare_copy` other parameters and buffers, which may be any objects."""
     for table in ("_parameters", "_buffers"):
         vars(copy)[table] = {name: replacement(name, old) for name, old in vars(copy)[table].items()}
+
+
+def without_storage(kind: type[Any], shape: Sequence[int], dtype: torch.dtype) -> Any:
+    """A CPU tensor of a subclass whose `__torch_dispatch__` supplies the values."""
+    return torch.Tensor._make_wrapper_subclass(kind, tuple(shape), dtype=dtype, device="cpu")
+
+
+def call_without_overrides(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """For a `__torch_function__` to go on, without turning the results into its own class."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return function(*args, **kwargs)
 
 
 def share_hooks(source: nn.Module, target: nn.Module) -> None:

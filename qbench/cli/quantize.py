@@ -65,6 +65,9 @@ def quantize(
     ] = None,
     threads: Annotated[int | None, typer.Option(help="[default: the physical cores]")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the types, and write nothing.")] = False,
+    no_proof: Annotated[
+        bool, typer.Option("--no-proof", help="Do not compare the file with its source.")
+    ] = False,
 ) -> None:
     """Quantize a model into a GGUF file, and print each tensor's error."""
     from qbench._quantizer.model import quantize_model
@@ -86,6 +89,7 @@ def quantize(
             pre_tokenizer=pre_tokenizer,
             threads=threads,
             dry_run=dry_run,
+            proof=not no_proof,
             progress=lambda line: show(printable(line)),
         )
     _print(report)

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import gc
 import os
 import shutil
 import struct
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -63,7 +64,13 @@ def save_gguf(
     write(Path(os.fsdecode(path)), entries, dict(metadata))
 
 
-def write(path: Path, entries: Sequence[Entry], metadata: dict[str, Any]) -> None:
+def write(
+    path: Path,
+    entries: Sequence[Entry],
+    metadata: dict[str, Any],
+    check: Callable[[Path], object] | None = None,
+) -> None:
+    """`check` gets the finished file under another name. If it raises, `path` stays as it was."""
     alignment = _spec.alignment_of(metadata)
     header = _header(entries, metadata, alignment)
     target = checked_target(path)
@@ -78,6 +85,11 @@ def write(path: Path, entries: Sequence[Entry], metadata: dict[str, Any]) -> Non
             if file.tell() - start != entry.nbytes:
                 raise ValueError(f"tensor {entry.name!r} changed its size while the file was being written")
         file.truncate(padded(file.tell(), alignment))
+        if check:
+            file.flush()
+            check(Path(file.name))
+            if sys.platform == "win32":  # which cannot rename a file that anything still maps
+                gc.collect()
         with contextlib.suppress(OSError):  # there may be no file to take the permissions from
             shutil.copymode(target, file.name)
 

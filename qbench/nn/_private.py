@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
 from qbench._errors import import_for_models
+from qbench_kernels.locks import once
 
 # Loading and saving
 
@@ -23,6 +26,42 @@ def is_built_from_config(module: Any) -> bool:
 
 def was_loaded(parameter: Any) -> bool:
     return getattr(parameter, "_is_hf_initialized", False)
+
+
+def put(model: Any, name: str, tensor: torch.Tensor) -> None:
+    """Make it the parameter or buffer of this name, which transformers will not initialize."""
+    path, _, attribute = name.rpartition(".")
+    if isinstance(getattr(module := model.get_submodule(path), attribute), torch.nn.Parameter):
+        tensor = torch.nn.Parameter(tensor, requires_grad=False)
+    vars(tensor)["_is_hf_initialized"] = True
+    setattr(module, attribute, tensor)
+
+
+@contextlib.contextmanager
+def replacing_next_load(replacement: Callable[..., Any]) -> Iterator[None]:
+    """The next `from_pretrained` of this thread has `replacement(model, files, load)` fill its model.
+
+    `load(model, tensors)` is transformers' own way. Both return its report of missing and unexpected names.
+    """
+    base, waiting = import_for_models("transformers").PreTrainedModel, {threading.get_ident()}
+
+    def load(model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, **options: Any) -> Any:
+        if threading.get_ident() not in waiting:
+            return own(model, state_dict, checkpoint_files, load_config, **options)
+        waiting.clear()
+        return replacement(
+            model, checkpoint_files, lambda to, some: own(to, some, None, load_config)[0]
+        ), None
+
+    with _replacing_lock():
+        own, base._load_pretrained_model = base._load_pretrained_model, staticmethod(load)
+        try:
+            yield
+        finally:
+            base._load_pretrained_model = staticmethod(own)
+
+
+_replacing_lock = once(threading.Lock)
 
 
 def ignore_unexpected_keys(model: Any, patterns: Iterable[str]) -> None:
@@ -130,6 +169,10 @@ def chosen_attention(model: Any) -> str | None:
 
 def set_attention(config: Any, implementation: str) -> None:
     config._attn_implementation = implementation
+
+
+def set_eager(config: Any) -> None:
+    config._attn_implementation = config._experts_implementation = "eager"
 
 
 def is_idle_hook(hook: Any) -> bool:

@@ -1,4 +1,5 @@
 import functools
+import os
 
 import pytest
 from family_models import WITH_MADE_UP, family_model, save_checkpoint
@@ -8,11 +9,16 @@ from tiny_models import float_model, write
 from qbench import _families
 from qbench.nn import load_tokenizer
 
+# The proof has tests of its own. With this variable set, it also follows each conversion of the others.
+QUICK = [] if os.environ.get("QBENCH_TEST_PROOFS") else ["--no-proof"]
+
 
 @pytest.fixture
 def convert(tmp_path):
     def converted(folder, *options):
-        status, _, error = run("quantize", folder, path := tmp_path / "out.gguf", "--format=f32", *options)
+        status, _, error = run(
+            "quantize", folder, path := tmp_path / "out.gguf", "--format=f32", *QUICK, *options
+        )
         if status:
             raise ValueError(error)
         return path
@@ -27,7 +33,7 @@ def family(tmp_path_factory):
     @functools.cache
     def made(name, format="f32"):
         folder = save_checkpoint(model := family_model(name), tmp_path_factory.mktemp("family"))
-        status, _, error = run("quantize", folder, folder / "model.gguf", f"--format={format}")
+        status, _, error = run("quantize", folder, folder / "model.gguf", f"--format={format}", *QUICK)
         assert not status, error
         return model, folder / "model.gguf"
 

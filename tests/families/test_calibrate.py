@@ -10,8 +10,8 @@ from oracle import nmse
 import qbench
 from qbench._quantizer import calibrated, measured, resuming
 from qbench._quantizer.source import from_gguf
-from qbench._quantizer.streamed import StoredMatrix, streamed_model
 from qbench.nn import load_tokenizer
+from qbench.nn._gguf.streamed import StoredMatrix, streamed_model
 
 
 def letters(count, seed):

@@ -28,7 +28,7 @@ def assert_runs_like(path, model, bound=1e-10):
 def test_an_untouched_model_gives_its_file_again(family, name, tmp_path):
     fused = as_llama_cpp_writes(name, family(name)[1], tmp_path / "fused.gguf", "q5_0")
     for path, dtype in ((family(name)[1], torch.float32), (fused, torch.bfloat16)):
-        export_gguf(load_gguf(path, dtype=dtype), tmp_path / "again.gguf")
+        export_gguf(load_gguf(path, dtype=dtype), tmp_path / "again.gguf", proof=False)
         assert (tmp_path / "again.gguf").read_bytes() == path.read_bytes()
 
 
@@ -142,3 +142,32 @@ def test_mistakes_are_named_and_leave_the_old_file(family, tmp_path):
         with pytest.raises((ValueError, TypeError), match=message):
             export_gguf(model, path, **options)
     assert path.read_bytes() == b"old"
+
+
+def test_changes_to_the_config_are_written(family, tmp_path):
+    model, path = load_gguf(family("llama")[1]), tmp_path / "m.gguf"
+    scaled = {"rope_type": "llama3", "rope_theta": 900.0, "factor": 4.0, "low_freq_factor": 1.0}
+    scaled |= {"high_freq_factor": 2.0, "original_max_position_embeddings": 16}
+    model.config.max_position_embeddings, model.config.rope_parameters = 999, scaled
+    export_gguf(model, path)
+    assert_runs_like(path, family_model("llama", rope_parameters=scaled))
+    model = load_gguf(path)
+    assert model.config.max_position_embeddings == 999
+    model.config.rope_parameters = {"rope_type": "default", "rope_theta": 1e4}
+    export_gguf(model, path)
+    assert_runs_like(path, family("llama")[0])
+    (model := load_gguf(path)).config.hidden_act = "relu"
+    with pytest.raises(ValueError, match="relu"):
+        export_gguf(model, path)
+
+
+def test_end_tokens_and_suppressed_ones_are_written(tmp_path):
+    model, path = family_model("llama"), tmp_path / "m.gguf"
+    model.generation_config.update(eos_token_id=[257, 260, 261, 262], suppress_tokens=[7])
+    with pytest.warns(UserWarning, match="llama.cpp will not stop at '<unused3>'"):
+        export_gguf(model, path, tokenizer=byte_tokenizer())
+    settings = (model := load_gguf(path)).generation_config
+    assert (settings.eos_token_id, settings.suppress_tokens) == ([257, 260, 261, 262], [7])
+    settings.eos_token_id = [257, 265]
+    export_gguf(model, path)
+    assert load_gguf(path).generation_config.eos_token_id == [257, 265]

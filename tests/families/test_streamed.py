@@ -15,8 +15,8 @@ import qbench
 from qbench._families.mixes import is_quantizable
 from qbench._quantizer.huggingface import from_huggingface
 from qbench._quantizer.source import from_gguf
-from qbench._quantizer.streamed import StoredMatrix, StoredTable, streamed_model
 from qbench.nn import load_gguf
+from qbench.nn._gguf.streamed import StoredMatrix, StoredTable, streamed_model
 
 
 def assert_same(model, exact):

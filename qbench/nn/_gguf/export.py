@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import os
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,33 +15,41 @@ import numpy as np
 import torch
 from torch import nn
 
-from qbench import _families
 from qbench._errors import blaming
-from qbench._families import checkpoint, configs, mixes, tensor_types
-from qbench._families.family import Family
+from qbench._families import checkpoint, mixes, tensor_types
 from qbench._families.file_tensors import floats
 from qbench._families.parts import Part, fusions
-from qbench._families.settings import Config
-from qbench._families.tokens.vocabulary import fitting_name
+from qbench._families.read_back import Unrounded, check_read_back
+from qbench._families.tokens.differences import llama_cpp_differences
+from qbench._families.weights import stays_regrouped
 from qbench._torch.private import unsaved_buffers
-from qbench.gguf import _lazy, _spec
+from qbench.gguf import _lazy, _spec, open_gguf
 from qbench.gguf._lazy import LazyTensor
 from qbench.gguf._writer import Entry, row_chunks, write
+from qbench.nn._gguf.described import describe
 from qbench.nn._gguf.origin import Origin
-from qbench.nn._gguf.tokenizer import metadata_of
+from qbench.nn._gguf.proof import prove
+from qbench.nn._gguf.proof.in_memory import InMemory
 from qbench.nn._modules.model_layers import QExperts, RegroupedQLinear, ScaledQLinear
+from qbench.nn.layers import QLinear
 from qbench.tensor import QTensor
 
 _Tensors = dict[str, LazyTensor]
 
 
 def export_gguf(
-    model: Any, path: str | os.PathLike[str], *, tokenizer: Any = None, format: str | None = None
+    model: Any,
+    path: str | os.PathLike[str],
+    *,
+    tokenizer: Any = None,
+    format: str | None = None,
+    proof: bool = True,
 ) -> None:
     """Write a model of a family that `load_gguf` runs. Without a `format`, every matrix keeps its type.
 
     `format` is a mix, such as "q4_k_m", for all matrices but those that are packed as in the model's file.
     A model from `load_gguf` keeps its file's metadata and tokenizer. Any other needs a `tokenizer`.
+    With `proof`, the file is compared with the model before it takes the place of `path`.
     """
     if not hasattr(model, "named_modules") or not hasattr(getattr(model, "config", None), "to_dict"):
         raise TypeError(f"model must be a transformers model, not {type(model).__name__}")
@@ -48,14 +57,16 @@ def export_gguf(
     with blaming(f"cannot export {path}"):
         _check_is_plain(model)
         origin = Origin.kept_by(model)
-        family, config, metadata = _described(model, origin, tokenizer)
+        family, config, metadata, tables = describe(model, origin, tokenizer)
         parts = family.parts(config)
         tensors = {each.name: each for each in checkpoint.tensors_for_file(family, config, _held(model))}
         tensors |= {each.name: each for each in _of_special_layers(model, parts)}
+        held = tensors | {each.name: each for each in _regrouped_exactly(model, parts)}
         if origin:
-            tensors = _as_in_file(origin, parts, tensors, model.dtype)
-        else:
-            tensors |= {each.name: each for each in checkpoint.tables_for_file(family, config)}
+            tensors = _as_in_file(origin, parts, _unrounded(origin, parts, tensors, model.dtype))
+            held = _as_in_file(origin, parts, held)
+        tensors = {name: each for name, each in tensors.items() if name not in tables}
+        tensors |= {name: LazyTensor.of(name, table) for name, table in tables.items() if table is not None}
         before = origin.types if origin else {}
         within = {part.name: before[name] for name, members in fusions(parts, before) for part in members}
         types = _types(tensors, metadata, before | within, mix)
@@ -65,7 +76,22 @@ def export_gguf(
         entries = [
             Entry(name, types[name], each.shape, _chunks(each, types[name])) for name, each in tensors.items()
         ]
-        write(path, entries, metadata)
+        remarks = [] if tokenizer is None else llama_cpp_differences(metadata)
+
+        def check(written: Path) -> None:
+            with open_gguf(written) as file:
+                check_read_back(file, metadata, list(map(Unrounded, tensors.values())))
+                # The file may have fewer digits of a tensor than the model, or more.
+                exact = [
+                    held[name]
+                    for name in (tensors.keys() & held.keys()) - tables.keys()
+                    if held[name] is not tensors[name] or types[name] is not held[name].type
+                ]
+                remarks.extend(prove(file, exact, InMemory(model, tokenizer)).unchecked)
+
+        write(path, entries, metadata, check if proof else None)
+    for remark in remarks:
+        warnings.warn(remark, stacklevel=2)
 
 
 def _check_is_plain(model: nn.Module) -> None:
@@ -74,31 +100,6 @@ def _check_is_plain(model: nn.Module) -> None:
             raise ValueError("it has adapters; call merge_and_unload first, and export what that returns")
         if hasattr(module, "split"):
             raise ValueError(f"it is sharded, so {name} has only a part of its weights")
-
-
-def _described(model: Any, origin: Origin | None, tokenizer: Any) -> tuple[Family, Config, dict[str, Any]]:
-    size = len(model.get_input_embeddings().weight)
-    if origin:
-        metadata = origin.metadata()
-        family, config = _families.of_file(metadata), origin.config | {"vocab_size": size}
-        if size != origin.config["vocab_size"]:
-            if tokenizer is None:
-                raise ValueError("its vocabulary has another size than its file's, so pass its tokenizer")
-            metadata[f"{family.architecture}.vocab_size"] = size
-    elif tokenizer is None:
-        raise ValueError("a model that is not from load_gguf needs its tokenizer")
-    else:
-        family, given = _families.of_checkpoint(model.config.to_dict())
-        config = configs.from_checkpoint(family, given)
-        metadata = configs.metadata(family, config)
-    if tokenizer is not None:
-        own = ("tokenizer.ggml.token_type_count",)  # the model's, whatever its name says
-        metadata = {key: v for key, v in metadata.items() if key in own or not key.startswith("tokenizer.")}
-        metadata |= metadata_of(tokenizer, size)
-        added = {each.content: each.rstrip for each in tokenizer.added_tokens_decoder.values()}
-        if name := fitting_name(str(metadata.get("general.name", "")), added):
-            metadata["general.name"] = name
-    return family, config, metadata
 
 
 def _held(model: nn.Module) -> Iterator[LazyTensor]:
@@ -140,8 +141,24 @@ def _of_special_layers(model: nn.Module, parts: list[Part]) -> Iterator[LazyTens
             yield LazyTensor.of(f"{part.stem}.scale", module.scale_bits.view(torch.float32))
 
 
-def _as_in_file(origin: Origin, parts: list[Part], tensors: _Tensors, dtype: torch.dtype) -> _Tensors:
-    """Undo what loading did to the tensors that have not changed since, and restore their order."""
+def _regrouped_exactly(model: nn.Module, parts: list[Part]) -> Iterator[LazyTensor]:
+    """The floats of packed weights whose blocks span groups of columns. The file has them rounded again."""
+    for part in parts:
+        module = _module(model, part)
+        if part.column_groups and type(module) is QLinear and stays_regrouped(module.weight, part):
+            packed = LazyTensor.of(part.name, module.weight)
+
+            def read(
+                rows: slice, packed: LazyTensor = packed, groups: Any = part.column_groups
+            ) -> np.ndarray:
+                return _lazy.regrouped(packed.floats(packed.read(rows)), groups)
+
+            yield LazyTensor(part.name, _spec.PLAIN["f32"], part.shape, read)
+
+
+def _unrounded(origin: Origin, parts: list[Part], tensors: _Tensors, dtype: torch.dtype) -> _Tensors:
+    """Undo what loading did to the tensors that have not changed since."""
+    tensors = dict(tensors)
     for part in (*(part.bias for part in parts), *parts):
         stored = origin.unrounded.get(part.name)
         if (
@@ -150,13 +167,18 @@ def _as_in_file(origin: Origin, parts: list[Part], tensors: _Tensors, dtype: tor
             and _is_unchanged(part, stored, tensors[part.name], dtype)
         ):
             tensors[part.name] = LazyTensor.of(part.name, stored)
+    return tensors
+
+
+def _as_in_file(origin: Origin, parts: list[Part], tensors: _Tensors) -> _Tensors:
+    """Fused and ordered as they were, and with those that the model does without."""
     fused = dict(fusions(parts, origin.types))
     for name, members in sorted(fused.items(), key=lambda item: not item[0].endswith(".weight")):
         weight = f"{name.rpartition('.')[0]}.weight"
         if (name == weight or weight in tensors) and (whole := _fused(name, members, tensors)):
             tensors = {key: each for key, each in tensors.items() if key not in [m.name for m in members]}
             tensors[name] = whole
-    tensors |= {name: LazyTensor.of(name, tensor) for name, tensor in origin.spare.items()}
+    tensors = tensors | {name: LazyTensor.of(name, tensor) for name, tensor in origin.spare.items()}
     return {name: tensors[name] for name in origin.types if name in tensors} | tensors
 
 

@@ -107,7 +107,7 @@ class Builder:
     def _empty_model(self) -> Any:
         """Only what transformers computes from the config, such as RoPE's frequencies, has memory."""
         transformers, is_embedder = import_for_models("transformers"), self.family.is_embedder
-        config = _transformers_config(
+        config = transformers_config(
             self.config | tokens.special_ids(self.weights.metadata, self.config["vocab_size"])
         )
         kind = transformers.AutoModel if is_embedder else transformers.AutoModelForCausalLM
@@ -192,7 +192,7 @@ def _as_tensor(array: np.ndarray) -> torch.Tensor:
     return copy
 
 
-def _transformers_config(arguments: Config) -> Any:
+def transformers_config(arguments: Config) -> Any:
     configs = import_for_models("transformers").AutoConfig
     try:
         return configs.for_model(**arguments)

@@ -1,4 +1,4 @@
-"""A Source as a transformers model in float32, whose matrices are read only when they are used.
+"""A file's tensors as a transformers model in float32, whose matrices are read only when they are used.
 
 The layers here work in the file's layout, so what is measured at them holds for the file's tensors.
 """
@@ -6,8 +6,8 @@ The layers here work in the file's layout, so what is measured at them holds for
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -18,7 +18,6 @@ from qbench._families.file_tensors import floats
 from qbench._families.mixes import is_quantizable
 from qbench._families.parts import Part
 from qbench._families.weights import FileWeights
-from qbench._quantizer.source import Source
 from qbench.gguf._lazy import LazyTensor
 from qbench.gguf._writer import row_chunks
 from qbench.nn._gguf.load import Builder
@@ -26,6 +25,13 @@ from qbench.nn._modules.model_layers import regrouped
 from qbench.nn._modules.stand_ins import embedding_scale, replace
 
 _LOOKUP_ELEMENTS = 1 << 18  # rows of a table that lie this close share a read, which may have to open a file
+
+
+class Source(Protocol):
+    @property
+    def metadata(self) -> Mapping[str, Any]: ...
+    @property
+    def tensors(self) -> Sequence[LazyTensor]: ...
 
 
 def streamed_model(source: Source) -> nn.Module:
