@@ -37,10 +37,11 @@ class BatchRequest:
     def __init__(self, manager: Any, runner: Runner, state: Any, fork: int) -> None:
         """`state` is transformers' `RequestState`. `fork` tells the answers to one prompt apart."""
         self.name, self._state, self._router = state.request_id, state, manager.output_router
-        ids, context = options.prompt(state.initial_tokens), runner.graph.context
+        ids: Any = options.prompt(state.initial_tokens)
+        context = runner.graph.context
         if not 0 < len(ids) <= context:
             raise ValueError(f"a prompt must have from 1 to {context:,} tokens, not {len(ids):,}")
-        self._ids = array("q", ids)  # type: ignore[arg-type]
+        self._ids = array("q", ids)
         runner.check_ids(self._ids)
         self._room = context - len(ids)
         if state.max_new_tokens is not None:

@@ -65,9 +65,9 @@ def _scores(runner: Runner, texts: Sequence[tuple[list[int], int]]) -> Iterator[
     while waiting:
         starts, room = {}, MOST_TOKENS
         while waiting and room > 0:
-            is_long, ids = start = waiting.pop()
-            starts[start] = context = prefixes.longest(ids, is_long)
-            room -= len(ids) - context.length + sum(texts[number][1] for number in sharers[start])
+            is_long, shared = start = waiting.pop()
+            starts[start] = context = prefixes.longest(shared, is_long)
+            room -= len(shared) - context.length + sum(texts[number][1] for number in sharers[start])
         unread = {
             start: Feed(context, start[1][context.length :], 0, furthest=len(texts[sharers[start][0]][0]) - 2)
             for start, context in starts.items()
