@@ -25,7 +25,7 @@ class Repository:
         self.files: list[str] = []
         # The client has no timeout for these requests, and an executor would wait for them at exit.
         answer = Future[tuple[Any, list[str]]]()
-        threading.Thread(target=self._ask, args=(answer,), daemon=True).start()
+        threading.Thread(target=self._ask, args=(answer,), name="qbench-hub", daemon=True).start()
         try:
             self._commit, self.files = answer.result(seconds)
         except Exception as error:  # the client lets its HTTP library's own errors through

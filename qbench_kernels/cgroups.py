@@ -38,7 +38,7 @@ def free_memory() -> Iterator[int]:
 
 def _groups(controller: str) -> Iterator[Path]:
     """The folders from the root down to this process's group."""
-    paths = {}
+    paths: dict[str, str] = {}
     for line in _text(_MEMBERSHIPS).splitlines():
         _, controllers, path = line.split(":", 2)
         paths |= dict.fromkeys(controllers.split(","), path)

@@ -28,7 +28,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
         path = unquote(urlsplit(self.path).path)
         self.server.asked.append(path)
         if self.server.stalls_at and self.server.stalls_at in path:
-            return self.server.released.wait(60)
+            self.server.released.wait(60)
         owner, name, *rest = f"{path}/".removeprefix("/api/models")[1:].split("/", 4)
         files, status, headers = self.server.repositories.get(f"{owner}/{name}"), 200, {}
         if self.server.fails_at and self.server.fails_at in path:
@@ -85,6 +85,9 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.chdir(tmp_path)
         yield server
         server.released.set()
+        for thread in threading.enumerate():  # abandoned requests must end while the Hub is ours
+            if thread.name == "qbench-hub":
+                thread.join()
         server.shutdown()
 
 
