@@ -30,6 +30,7 @@ _PACKAGES = (
     "triton",
     "llama-cpp-python",
     "onnxruntime",
+    "openvino",
 )
 _CPUS = Path("/sys/devices/system/cpu")
 _ASSUMED_CACHE_BYTES = 64 << 20

@@ -5,7 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from qbench._terminal import printable, without_controls
@@ -48,7 +48,8 @@ def is_qmatmul(entry: Entry) -> bool:
 def is_throughput(entry: Entry) -> bool:
     given = entry.parameters
     return given.get("benchmark") == "throughput" and any(
-        {"model", "test", "kind", *sizes} <= given.keys() for sizes in (("tokens", "depth"), ("requests",))
+        {"model", "test", "kind", *sizes} <= given.keys()
+        for sizes in (("tokens", "depth"), ("requests",), ("texts",))
     )
 
 
@@ -73,6 +74,9 @@ def model_test(parameters: Mapping[str, Any]) -> str:
     """The label of a throughput entry, as in `model.gguf: generating 32`."""
     if "requests" in parameters:
         test = f"{parameters['requests']} request{'s' * (parameters['requests'] != 1)}"
+    elif "texts" in parameters:
+        verb = "scoring" if parameters["test"] == "score" else "embedding"
+        test = f"{verb} {parameters['texts']} text{'s' * (parameters['texts'] != 1)}"
     else:
         test = f"{'a prompt of' if parameters['test'] == 'prompt' else 'generating'} {parameters['tokens']}"
     return printable(f"{parameters['model']}: {test}")
@@ -80,9 +84,18 @@ def model_test(parameters: Mapping[str, Any]) -> str:
 
 def model_figures(entry: Entry) -> dict[str, str]:
     """By heading, those that only some tests of `qbench throughput` have. The others are empty."""
-    counters = entry.counters if is_throughput(entry) else {}
-    waits = {"first token": "first_token_median", "99%": "first_token_p99"}
-    return {heading: duration(counters[key]) if key in counters else "" for heading, key in waits.items()}
+    found = {**entry.counters} if is_throughput(entry) else {}
+    if found and "texts" in entry.work and entry.timing and entry.timing.median:
+        found["texts"] = entry.work["texts"] / entry.timing.median
+    columns: dict[str, tuple[str, Callable[[float], str]]] = {
+        "first token": ("first_token_median", duration),
+        "99%": ("first_token_p99", duration),
+        "texts/s": ("texts", digits),
+        "query": ("query_seconds", duration),
+        "cosine": ("cosine", "{:.5f}".format),
+        "max diff": ("score_difference", "{:.3f}".format),
+    }
+    return {heading: show(found[key]) if key in found else "" for heading, (key, show) in columns.items()}
 
 
 def cost(entry: Entry) -> float:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
+import tempfile
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from qbench._terminal import printable
+from qbench.bench.definition import Benchmark
 from qbench.cli import options, output, recording
 
 
@@ -20,7 +23,11 @@ def _counts(text: str, default: str) -> Any:
 @options.with_groups
 def throughput(
     sources: Annotated[
-        list[str], typer.Argument(metavar="MODEL...", help="GGUF files, or Hub names as in org/repo:Q4_K_M.")
+        list[str],
+        typer.Argument(
+            metavar="MODEL...",
+            help="GGUF files, or Hub names as in org/repo:Q4_K_M. With --text, checkpoints too.",
+        ),
     ],
     *,
     prompt: Annotated[list[str] | None, _counts("Tokens to read at once; 0 for no such test.", "512")] = None,
@@ -31,10 +38,16 @@ def throughput(
         list[str] | None,
         typer.Option(metavar="N", help="Time so many requests of mixed lengths instead, beside the peers."),
     ] = None,
+    text: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Embed or rerank its paragraphs instead, beside the peers."),
+    ] = None,
     threads: Annotated[list[str] | None, _counts("For every engine.", "all cores")] = None,
     iters: Annotated[
         int | None,
-        typer.Option(min=1, metavar="N", help="Timed runs of each test. Default: 10, or 3 with --requests."),
+        typer.Option(
+            min=1, metavar="N", help="Timed runs of each test. Default: 10, or 3 with --requests or --text."
+        ),
     ] = None,
     peers: Annotated[
         bool, typer.Option("--peers", help="Also time llama.cpp, ik_llama.cpp and transformers in float32.")
@@ -52,32 +65,39 @@ def throughput(
     no_save: recording.NoSave = False,
     outputs: recording.Outputs,
 ) -> None:
-    """Time whole models' prompts and generation, beside llama.cpp.
+    """Time whole models' prompts, generation and embedding, beside their peers.
 
     --prompt, --generate, --depth, --batch, --requests and --threads take lists, as in --depth 0,4096.
     """
     import qbench
     from qbench._errors import import_for_models
-    from qbench.bench import runner
-    from qbench.bench.settings import Settings
-    from qbench.cli import throughput_table
     from qbench.suites import throughput as suite
     from qbench.suites import throughput_requests
     from qbench_kernels.codegen.threads import MAX_THREADS
 
-    tests = {"--prompt": prompt, "--generate": generate, "--depth": depth, "--batch": batch}
-    if requests and (others := [flag for flag, given in tests.items() if given]):
-        raise ValueError(f"--requests is a test of its own, so it takes no {others[0]}")
+    tests = {"--text": text, "--requests": requests, "--prompt": prompt, "--generate": generate}
+    given = [flag for flag, value in (tests | {"--depth": depth, "--batch": batch}).items() if value]
+    if (text or requests) and given[1:]:
+        raise ValueError(f"{given[0]} is a test of its own, so it takes no {given[1]}")
     counts = options.parse_counts(threads, "--threads") if threads else [qbench.get_num_threads()]
     if max(counts) > MAX_THREADS:
         raise ValueError(f"--threads must be at most {MAX_THREADS}, not {max(counts)}")
     if ik_lib and not ik_lib.is_file():
         raise ValueError(f"there is no ik_llama.cpp library or program at {ik_lib}")
-    if requests:
+    import_for_models("transformers")
+    time = functools.partial(
+        _time, threads=counts, only=options.parse_list(only), outputs=outputs, save=not no_save
+    )
+    if text:
+        from qbench.suites import throughput_texts
+
+        with tempfile.TemporaryDirectory(prefix="qbench-", ignore_cleanup_errors=True) as folder:
+            time(throughput_texts.benchmark(sources, text, counts, Path(folder)), iters or 3)
+    elif requests:
         sizes = options.parse_counts(requests, "--requests")
         if max(sizes) > throughput_requests.MOST_REQUESTS:
             raise ValueError(f"--requests must be at most {throughput_requests.MOST_REQUESTS:,}")
-        benchmark = throughput_requests.benchmark(suite.open_models(sources), sizes, counts, ik_lib)
+        time(throughput_requests.benchmark(suite.open_models(sources), sizes, counts, ik_lib), iters or 3)
     else:
         prompts, generations = (
             list(filter(None, options.parse_counts(texts, flag, with_zero=True)))
@@ -85,7 +105,7 @@ def throughput(
         )
         if not prompts and not generations:
             raise ValueError("--prompt and --generate are both 0, which leaves nothing to time")
-        benchmark = suite.ThroughputSpec(
+        spec = suite.ThroughputSpec(
             prompts=prompts,
             generations=generations,
             depths=options.parse_counts(depth or "0", "--depth", with_zero=True),
@@ -94,15 +114,29 @@ def throughput(
             models=suite.open_models(sources),
             peers=peers or ik_lib is not None,
             ik_library=ik_lib,
-        ).benchmark()
-    import_for_models("transformers")
-    benchmark.samples = iters or (3 if requests else 10)
-    cases = benchmark.instances()
-    settings = Settings(benchmark.samples, warmup=0, only=options.parse_list(only), roofline=True)
-    models = dict.fromkeys(case.config.parameters["model"] for case in cases)
-    print(output.machine_line(counts), end="\n\n", flush=True)
+        )
+        time(spec.benchmark(), iters or 10)
 
-    with recording.recorded(" ".join(["throughput", *models]), outputs, save=not no_save) as saved:
+
+def _time(
+    benchmark: Benchmark,
+    iters: int,
+    *,
+    threads: list[int],
+    only: list[str],
+    outputs: recording.Outputs,
+    save: bool,
+) -> None:
+    from qbench.bench import runner
+    from qbench.bench.settings import Settings
+    from qbench.cli import throughput_table
+
+    benchmark.samples = iters
+    cases, settings = benchmark.instances(), Settings(iters, warmup=0, only=only, roofline=True)
+    models = dict.fromkeys(case.config.parameters["model"] for case in cases)
+    print(output.machine_line(threads), end="\n\n", flush=True)
+
+    with recording.recorded(" ".join(["throughput", *models]), outputs, save=save) as saved:
         try:
             with output.progress() as show, contextlib.closing(runner.results(cases, settings)) as results:
                 for number, case in enumerate(cases, 1):

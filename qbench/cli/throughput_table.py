@@ -15,6 +15,9 @@ _LIMITS = {"memory": "mem", "int8": "i8", "float32": "f32"}
 _LEGEND = {
     "tokens/s": "tokens/s: median, of all sequences together. +-: half the interquartile range.",
     "first token": "first token, 99%: the median and the 99th percentile of the wait for it.",
+    "query": "query: the time for one short text. Like the rates, it includes tokenizing.",
+    "cosine": "cosine: the mean, to the float model's vectors.",
+    "max diff": "max diff: the largest, from the float model's scores.",
     "GB/s": "GB/s, GOPS: of the least that the test must read and compute.",
     "limit": "limit: share of the roofline that binds (memory, int8 or float32).",
     "MB": "MB: the engine's peak memory.",
@@ -45,6 +48,7 @@ def title(case: Mapping[str, Any]) -> str:
 def _figures(entry: Entry) -> dict[str, str]:
     timing, work, limit = entry.timing, entry.work, entry.parameters.get("roofline_limit")
     assert timing
+    has_logits = "texts" not in work
     rates = {key: export.digits(amount / timing.median / 1e9) for key, amount in work.items()}
     return {
         "tokens/s": figure(work["tokens"] / timing.median),
@@ -54,7 +58,7 @@ def _figures(entry: Entry) -> dict[str, str]:
         "GOPS": rates.get("operations", ""),
         "limit": f"{export.roofline_share(entry)} {_LIMITS[limit]:3}" if limit else "",
         "MB": f"{entry.counters['peak_bytes'] / 1e6:.0f}",
-        "NMSE": f"{entry.counters['nmse']:.0e}" if entry.parameters["kind"] == "peer" else "",
+        "NMSE": f"{entry.counters['nmse']:.0e}" if has_logits and entry.parameters["kind"] == "peer" else "",
     }
 
 

@@ -74,12 +74,12 @@ class Transformers(_Generating):
 
     def __init__(self, path: Path, threads: int) -> None:
         use_threads(threads)
-        super().__init__(_in_floats(load_gguf(path, fuse=False)))
+        super().__init__(in_floats(load_gguf(path, fuse=False)))
         gc.collect()
 
 
 @torch.no_grad()
-def _in_floats(model: Any) -> Any:
+def in_floats(model: Any) -> Any:
     with torch.device("meta"):
         empty = type(model)(model.config)
     for name, module in list(model.named_modules()):

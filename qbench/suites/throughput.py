@@ -97,9 +97,13 @@ def open_models(sources: Sequence[str]) -> dict[str, Model]:
     return models
 
 
-def llama_cpp(model: Model, *, with_unified: bool = False) -> list[Setting]:
+def require_llama_cpp() -> None:
     if not importlib.util.find_spec("llama_cpp"):
         raise Unavailable('not installed (pip install ".[peers]")')
+
+
+def llama_cpp(model: Model, *, with_unified: bool = False) -> list[Setting]:
+    require_llama_cpp()
     options = {"flash": {"flash_attention": True}, "plain": {"flash_attention": False}}
     if with_unified:  # Without flash attention, each token would be multiplied by all sequences' keys.
         options["flash, unified"] = {"flash_attention": True, "is_unified": True}

@@ -11,7 +11,7 @@ from gguf_samples import run as command
 
 import qbench
 from qbench.bench import export, plot_data, store
-from qbench.peers import llama_engines, torch_engines, worker
+from qbench.peers import embedders, llama_engines, torch_engines, worker
 from qbench.peers.engine import Failure
 from qbench.peers.interface import Unavailable
 from qbench.suites import throughput
@@ -117,6 +117,33 @@ def test_requests_are_stored_exported_compared_and_plotted(run, here, folder):
     assert {path.stem for path in (folder / "plots").iterdir()} == {"throughput"}
 
 
+@pytest.mark.parametrize("model", ["bert", "bert.gguf"])
+def test_texts_are_embedded_beside_the_float_model(run, here, folder, monkeypatch, model):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    (text := folder / "a.txt").write_text("One text.\n\nOne more,\non two lines.\n\n" + "x" * 300)
+    status, out, err = run(f"throughput {model} --iters 1 --threads 1 --text", text)
+    timed = {entry.parameters["implementation"]: entry for entry in entries().values() if entry.timing}
+    assert (status, "had to be cut" in err) == (0, False)
+    assert not any(entry.failed for entry in entries().values())
+    assert re.fullmatch(rf"throughput/{model}/embed:3/crc:\w+/threads:1/qbench", timed["qbench"].name)
+    assert timed["torch float32"].counters["cosine"] == pytest.approx(1)
+    assert 0.999 < timed["qbench"].counters["cosine"] < 1 - 1e-7
+    for entry in timed.values():
+        assert entry.work == pytest.approx({"texts": 3, "tokens": 9 + 23 + 256})
+        figures = export.duration(entry.counters["query_seconds"]), f"{entry.counters['cosine']:.5f}"
+        assert re.search(" +".join(figures), out)
+        assert re.search(" +".join(figures), run("show")[1])
+    assert list(plot_data.token_rates(list(timed.values()))[f"{model}: embedding 3 texts"][""]) == list(timed)
+
+
+def test_an_embedder_with_other_vectors_is_not_timed(run, here, folder, monkeypatch):
+    rows = embedders.Qbench.rows
+    monkeypatch.setattr(embedders.Qbench, "rows", lambda *given: -rows(*given))
+    (text := folder / "a.txt").write_text("One text.")
+    status, _, err = run("throughput bert.gguf --only qbench --text", text)
+    assert (status, "disagrees with the float model" in err) == (1, True)
+
+
 def test_each_peer_gets_a_row_and_so_does_what_cannot_run(run, here):
     status, out, _ = run(f"throughput mixtral.gguf bert.gguf {TINY} --depth 0,250 --peers")
     timed = [re.sub("/batch.*/", " ", name) for name, entry in entries().items() if entry.timing]
@@ -209,6 +236,11 @@ def test_iks_library_is_found_from_its_program(folder, monkeypatch):
         ("mixtral.gguf --requests 1000000000", "--requests must be at most"),
         ("mixtral.gguf --requests 4 --depth 8", "takes no --depth"),
         ("bert.gguf --requests 4", "an embedder generates nothing"),
+        ("bert.gguf --text absent.txt", "cannot read absent.txt"),
+        (f"bert.gguf --text {os.devnull}", "has no text"),
+        ("bert.gguf --text bert.gguf", "is not UTF-8 text"),
+        ("bert.gguf --text bert/config.json --requests 4", "takes no --requests"),
+        ("mixtral.gguf --text bert/config.json", "needs an embedder or a reranker"),
         ("mixtral.gguf --only qbnch", "did you mean qbench"),
         ("mixtral.gguf --prompt 8 --batch 1000000000000", "the cache takes"),
         ("mixtral.gguf --depth 1000000000000", "past the model's context length"),

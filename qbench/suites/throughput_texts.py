@@ -1,0 +1,214 @@
+"""A file's paragraphs through an embedder or a reranker: each engine's speed, and how exact it is."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import importlib.util
+import itertools
+import re
+import statistics
+import zlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+import transformers
+
+from qbench._calibration.chunks import read_text
+from qbench._errors import blaming
+from qbench._families import pooled
+from qbench._families.tokens.codec import built
+from qbench._families.weights import FileWeights
+from qbench._hub import expanded, gguf_behind, gguf_path
+from qbench._measure import comparison
+from qbench._quantizer.model import quantize_model
+from qbench.bench import grid
+from qbench.bench.definition import Benchmark
+from qbench.bench.lineup import Kept, Lineup, Variant
+from qbench.engine import Engine
+from qbench.gguf import open_gguf
+from qbench.peers import float_embedder
+from qbench.peers.embedders import TextModel
+from qbench.peers.interface import Unavailable
+from qbench.suites import throughput
+from qbench.suites.throughput_case import Process, Setting, skipping
+from qbench_kernels.codegen.threads import get_num_threads
+
+_THREAD_TOKENS = (128, 256, 512)  # to try in a batch, for each thread that works on it
+_MOST_TOKENS = 4096
+_MODES = (False, True)  # whether each thread takes batches of its own
+_TOLERANCE = 0.5  # NMSE against the float model: for vectors, a mean cosine of 0.75
+
+
+def benchmark(sources: Sequence[str], text: Path, threads: Sequence[int], folder: Path) -> Benchmark:
+    """What the engines load is written to `folder`."""
+    texts, jobs = paragraphs(text), {}
+    names = [Path(source).name or source for source in sources]
+    for number, (name, source) in enumerate(zip(names, sources, strict=True)):
+        (own := folder / str(number)).mkdir()
+        jobs[name if names.count(name) == 1 else source] = _Job(_open_model(source, own), texts, own)
+    checksum = zlib.crc32("\n".join(texts).encode())  # so that only runs on the same texts are compared
+
+    def lineup(model: str, test: str, texts: int, threads: int) -> Lineup:
+        variants = functools.partial(jobs[model].variants, threads)
+        name = f"{test}:{texts}/crc:{checksum:08x}"
+        return throughput.lineup(model, name, threads, jobs[model].engines(threads), variants)
+
+    rows = (
+        {
+            "model": name,
+            "test": "score" if job.model.is_reranker else "embed",
+            "texts": len(texts),
+            "threads": n,
+        }
+        for (name, job), n in itertools.product(jobs.items(), threads)
+    )
+    return Benchmark("throughput", lineup, tuple(grid.configs(*rows)))
+
+
+def paragraphs(path: Path) -> list[str]:
+    """Blank lines part them. In a file without any, each line is one."""
+    if not (content := read_text(path).strip()):
+        raise ValueError(f"{path} has no text")
+    parts = re.split(r"\n\s*\n", content)
+    return [" ".join(part.split()) for part in (parts if parts[1:] else content.split("\n"))]
+
+
+def _open_model(source: str, folder: Path) -> TextModel:
+    if found := gguf_behind(source):
+        path, checkpoint = gguf_path(found).absolute(), None
+    else:
+        path, checkpoint = folder / "q8_0.gguf", str(expanded(source))
+        quantize_model(source, path, format="q8_0")
+    with open_gguf(path) as file, blaming(f"cannot run {source}"):
+        if not pooled.is_pooled(config := FileWeights.of(file).config):
+            raise ValueError("--text needs an embedder or a reranker, and this model generates text")
+        if checkpoint:
+            own = transformers.AutoTokenizer.from_pretrained(checkpoint, trust_remote_code=False)
+        tokenizer = own.backend_tokenizer if checkpoint else built(file.metadata)[1]
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(Engine(path).context)
+    pooling = pooled.pooling_of(config, is_causal=False)
+    return TextModel(path, checkpoint, tokenizer.to_str(), pooling, pooled.is_reranker(config))
+
+
+class _Job:
+    def __init__(self, model: TextModel, texts: list[str], folder: Path) -> None:
+        self.model, self._texts, self._folder = model, texts, folder
+        self._float = float_embedder.Torch(model, get_num_threads(), in_streams=False)
+        self._lengths = list(map(len, self._float.encode(texts)))
+
+    def engines(self, threads: int) -> dict[str, Callable[[], list[Setting]]]:
+        return {
+            throughput.OURS: lambda: [Setting("embedders:Qbench")],
+            "onnxruntime int8": functools.partial(self._onnx_runtime, in_int8=True),
+            "onnxruntime float32": functools.partial(self._onnx_runtime, in_int8=False),
+            "openvino": self._openvino,
+            "llama.cpp": functools.partial(self._llama_cpp, threads),
+            "torch float32": lambda: [_setting("float_embedder:Torch", each) for each in _MODES],
+        }
+
+    def _onnx_runtime(self, *, in_int8: bool) -> list[Setting]:
+        """Its fused attention is the faster for one query, and the slower in bulk."""
+        _require("onnx", "onnxruntime")
+        settings, config = [], self._float.module.model.config
+        for in_streams in _MODES:
+            if not (graph := self._folder / f"{in_streams}-{in_int8}.onnx").exists():
+                float_embedder.optimize(
+                    self._exported, graph, config, fuses_attention=not in_streams, in_int8=in_int8
+                )
+            settings.append(_setting("embedders:OnnxRuntime", in_streams, graph=graph))
+        return settings
+
+    def _openvino(self) -> list[Setting]:
+        _require("onnx", "openvino")
+        return [_setting("embedders:OpenVino", each, graph=self._exported) for each in _MODES]
+
+    def _llama_cpp(self, threads: int) -> list[Setting]:
+        throughput.require_llama_cpp()
+        rooms = {each: max(*_batch_sizes(threads, each), *self._lengths) for each in _MODES}
+        return [
+            _setting("embedders:LlamaCpp", each, name, flash_attention=is_on, room=room)
+            for each, room in rooms.items()
+            for name, is_on in (("flash", True), ("plain", False))
+        ]
+
+    @functools.cached_property
+    def _exported(self) -> Path:
+        float_embedder.export(self._float.module, path := self._folder / "exported.onnx")
+        return path
+
+    @functools.cached_property
+    def _exact(self) -> np.ndarray:
+        return self._comparable(self._float.rows(self._texts, 512))
+
+    def _comparable(self, rows: np.ndarray) -> np.ndarray:
+        rows = rows.astype(np.float64)
+        return rows if self.model.is_reranker else rows / np.linalg.norm(rows, axis=1, keepdims=True)
+
+    def variants(
+        self, threads: int, name: str, settings: Callable[[], Sequence[Setting]], kept: Kept
+    ) -> list[Variant]:
+        """An engine's best setting for a query is seldom its best in bulk, so each has its own."""
+        queries: dict[Process, list[float]] = collections.defaultdict(list)
+        shared: dict[str, float] = {}
+
+        def variant(setting: Setting, batch_tokens: int) -> Variant:
+            load = functools.partial(Process, setting, self._float_bytes, (self.model, threads))
+            process, counters = kept((name, setting.name), load), collections.ChainMap({}, shared)
+
+            def check() -> float:
+                rows = self._comparable(process.perform("rows", self._texts, batch_tokens).result)
+                if self.model.is_reranker:
+                    counters["score_difference"] = np.abs(rows - self._exact).max()
+                else:
+                    counters["cosine"] = (rows * self._exact).sum(1).mean()
+                try:
+                    return comparison.check({"": rows}, {"": self._exact}, _TOLERANCE)
+                except comparison.Mismatch as mismatch:
+                    raise comparison.Mismatch(f"disagrees with the float model: {mismatch}") from None
+
+            def seconds() -> float:
+                _, taken, counters["peak_bytes"] = process.perform("rows", self._texts, batch_tokens)
+                queries[process].append(process.perform("query_seconds").result)
+                shared["query_seconds"] = min(map(statistics.median, queries.values()))
+                return taken
+
+            size = f"{batch_tokens} tokens" if batch_tokens else ""
+            return Variant(
+                seconds,
+                times_itself=True,
+                check=check,
+                layout=", ".join(filter(None, [process.remark, setting.name, size])),
+                counters=counters,
+                work={"tokens": sum(self._lengths), "texts": len(self._texts)},
+                is_cold=False,
+            )
+
+        with skipping():
+            if name == throughput.OURS:  # which sizes its own steps
+                return [variant(setting, 0) for setting in settings()]
+            return [
+                variant(setting, size)
+                for setting in settings()
+                for size in _batch_sizes(threads, setting.options["in_streams"])
+            ]
+
+    @property
+    def _float_bytes(self) -> int:
+        return sum(each.nbytes for each in self._float.module.parameters())
+
+
+def _batch_sizes(threads: int, in_streams: bool) -> list[int]:
+    return sorted({min(each * (1 if in_streams else threads), _MOST_TOKENS) for each in _THREAD_TOKENS})
+
+
+def _setting(engine: str, in_streams: bool, name: str = "", **options: object) -> Setting:
+    name = ", ".join(filter(None, [name, "streams" * in_streams]))
+    return Setting(engine, name, {"in_streams": in_streams, **options})
+
+
+def _require(*modules: str) -> None:
+    if not all(map(importlib.util.find_spec, modules)):
+        raise Unavailable(f"not installed (pip install {' '.join(modules)})")
