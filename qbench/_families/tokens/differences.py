@@ -8,6 +8,7 @@ from typing import Any
 
 from qbench._errors import import_for_models
 from qbench._families.tokens.pipeline import PIPELINE, without_pipeline
+from qbench._families.tokens.pre_tokenizers import SPACE
 from qbench._families.tokens.special import ALL_ENDS, PREFIX, SpecialTokens
 from qbench._families.tokens.vocabulary import Vocabulary
 
@@ -59,8 +60,11 @@ def _texts_that_differ(metadata: Mapping[str, Any]) -> list[str]:
     matched = sorted({*ours.get_added_tokens_decoder(), *theirs.get_added_tokens_decoder()})
     markers = map(ours.id_to_token, {*matched[:_SAMPLED_TOKENS], *matched[-_SAMPLED_TOKENS:]})
     beside = [text for each in markers for text in (f"a{each}a", f"a {each} a", f"{each}\n{each.upper()}")]
+    space = (
+        " " if vocabulary.model == "bert" else SPACE
+    )  # there llama.cpp starts a word, and `theirs` does not
     return [
         kind
         for kind, texts in (_SAMPLES | {"text beside added tokens": beside}).items()
-        if any(ours.encode(text).ids != theirs.encode(text).ids for text in texts)
+        if any(ours.encode(text).ids != theirs.encode(text.replace(SPACE, space)).ids for text in texts)
     ]
