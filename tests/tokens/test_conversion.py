@@ -107,6 +107,13 @@ def test_tokenizer_model_is_enough(tmp_path, has_prefix, rule):
         minloglevel=2,
     )
     (tmp_path / "tokenizer.model").write_bytes(model.getvalue())
+    if rule != "identity":
+        save_model(whole := tmp_path / "whole")
+        (whole / "tokenizer_config.json").unlink()
+        (whole / "tokenizer.json").unlink()
+        (whole / "tokenizer.model").write_bytes(model.getvalue())
+        status, printed, _ = run("quantize", whole, whole / "m.gguf", "--format=f16")
+        assert status == 0 and "llama.cpp will give other tokens" in printed
     write(tmp_path, added_tokens={"<|stop|>": 340, "extra": 342})
     _, tokenizer, ends = convert(tmp_path)
     theirs = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())

@@ -42,6 +42,12 @@ class Checkpoint:
                 saved = self._transformers.PreTrainedTokenizerFast.from_pretrained(file.parent, **_LOCAL)
             if _cutting(saved) != _cutting(loaded) and "ByteLevel" in _cutting(saved) + _cutting(loaded):
                 yield saved
+        elif file.with_suffix(".model").exists() and not file.with_name("tokenizer_config.json").exists():
+            # With only a tokenizer.model, transformers leaves out the BOS that such models are trained with.
+            with asking("loading its tokenizer"):
+                loader = self._transformers.AutoTokenizer
+                with_bos = loader.from_pretrained(self._tokenizer, add_bos_token=True, **_LOCAL)
+            yield with_bos
 
     def config(self) -> Any:
         return self._config().get_text_config()
