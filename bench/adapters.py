@@ -50,7 +50,9 @@ def main():
     else:
         with tempfile.TemporaryDirectory() as folder:
             model.save_pretrained(folder)
-            writers = [engine_writer(qbench.Engine(given.model, adapter=each)) for each in (None, folder)]
+            writers = [
+                engine_writer(qbench.Engine(given.model, draft=None, adapter=each)) for each in (None, folder)
+            ]
     for name, prompt, new, counted in (
         ("generating", 4, NEW_TOKENS, NEW_TOKENS),
         ("a long prompt", LONG_PROMPT, 1, LONG_PROMPT),

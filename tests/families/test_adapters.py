@@ -62,6 +62,14 @@ def test_a_folder_and_a_file_give_what_peft_does(family, name, options, tmp_path
         assert nmse(logits_of(qbench.Engine(path, precision="float", adapter=adapter)), wanted) < 1e-8
 
 
+def test_an_embedder_takes_one_too(family, tmp_path):
+    base, path = family("bert")
+    model = trained(base, tmp_path, target_modules=["query", "output.dense", "word_embeddings"])
+    engine = qbench.Engine(path, precision="float", adapter=tmp_path)
+    found = torch.from_numpy(engine.embed(IDS.tolist(), normalize=False))
+    assert nmse(found, outputs(model)) < 1e-8 < 1e-4 * nmse(outputs(base), outputs(model))
+
+
 @pytest.mark.parametrize("options", [{}, {"ensure_weight_tying": True}])
 def test_tied_ends_of_which_the_embedding_is_scaled(family, options, tmp_path):
     base, path = family("gemma3", "q8_0")

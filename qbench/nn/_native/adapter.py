@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -62,10 +63,11 @@ def step_obstacle(wrapper: Any) -> str:
 
 
 def factors_of(wrapper: Any, name: str) -> Factors:
-    if name in (linears := wrapper.lora_A):
-        a, b = linears[name].weight, wrapper.lora_B[name].weight
+    groups = private.children(wrapper)  # a module's attributes are slow, and every call of a model comes here
+    if name in (linears := groups["lora_A"]):
+        a, b = linears[name].weight, groups["lora_B"][name].weight
     else:
-        a, b = wrapper.lora_embedding_A[name], wrapper.lora_embedding_B[name]
+        a, b = groups["lora_embedding_A"][name], groups["lora_embedding_B"][name]
     a, b = as_numpy(a, "lora_A"), as_numpy(b, "lora_B")
     return Factors(a, b, float(wrapper.scaling[name]), is_embedding=name not in linears)
 
@@ -75,7 +77,7 @@ class LiveAdapter:
 
     def __init__(self, model: nn.Module, precision: str) -> None:
         self._wrappers: dict[str, Any] = {name: each for name, each in base_modules(model) if is_lora(each)}
-        self._seen: dict[str, list[tuple[bytes, bytes, float]]] = {}
+        self._seen: dict[str, list[tuple[Any, Any, float]]] = {}
         self.factors: dict[str, StepFactors] = {}
         for name, wrapper in self._wrappers.items():
             if reason := step_obstacle(wrapper):
@@ -92,13 +94,18 @@ class LiveAdapter:
             changes = [factors_of(wrapper, each) for each in active_names(wrapper)]
             if sum(each.rank for each in changes) > len(self.factors[name].scales):
                 return False
-            # The bytes themselves, since a write through `.data` leaves no other trace.
-            values = [(a.tobytes(), b.tobytes(), scale) for a, b, scale, _ in changes]
-            if values != self._seen.get(name):
+            # The bytes themselves, since a write through `.data` leaves no other trace. A bytearray compares
+            # itself with an array's memory, and makes no copy.
+            values = [(_bytes(a), _bytes(b), scale) for a, b, scale, _ in changes]
+            if self._seen.get(name) != values:
                 self._seen.pop(name, None)  # in case this is interrupted
                 self.factors[name].fill(changes)
-                self._seen[name] = values
+                self._seen[name] = [(bytearray(a), bytearray(b), scale) for a, b, scale in values]
         return True
+
+
+def _bytes(array: np.ndarray) -> memoryview:
+    return array.ravel().view(np.uint8).data
 
 
 def room_for(layer: Any, rank: int, precision: str) -> StepFactors:
