@@ -99,7 +99,11 @@ class _Llama(Engine):
 
         A split cache cuts a step wherever a slot is idle. So the longest answers take the first slots.
         """
-        start, texts, waits = time.perf_counter(), [list(each.prompt) for each in requests], {}
+        start, texts, waits = (
+            time.perf_counter(),
+            [list(each.prompt) for each in requests],
+            dict[int, float](),
+        )
         waiting = sorted(range(len(requests)), key=lambda number: requests[number].new_tokens)
         running: dict[int, int] = {}  # each slot's request
         read = [0] * len(requests)

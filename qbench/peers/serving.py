@@ -46,8 +46,9 @@ class Qbench:
         start, engine = time.perf_counter(), self._engine
         engine._scheduler.batch.sharing.prefixes.stored = []
         prompts, limits = [each.prompt for each in requests], [each.new_tokens for each in requests]
-        rules = engine._rules((0.0, 0, 1.0, 0.0), stop=(), ignore_eos=True, logprobs=False)
-        completions = engine._scheduler.complete(call := Call(engine._requests(prompts, limits, 0), rules))
+        rules = engine._rules((0.0, 0, 1.0, 0.0), stop=(), ignore_eos=True, logprobs=False, schema=None)
+        call = Call(engine._requests(prompts, limits, seed=0, tools=None), rules)
+        completions = engine._scheduler.complete(call)
         return [Answer(each.tokens, call.first_token_times[n] - start) for n, each in enumerate(completions)]
 
 

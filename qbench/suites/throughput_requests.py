@@ -46,7 +46,7 @@ def benchmark(
 
 def mixed_requests(count: int, vocabulary: int) -> list[Request]:
     """Every second one mirrors the lengths of the one before, so that the first few have the mix of all."""
-    rng, requests = np.random.default_rng(0), []
+    rng, requests = np.random.default_rng(0), list[Request]()
     while len(requests) < count:
         prompt, answer = (int(rng.integers(*bounds, endpoint=True)) for bounds in (_PROMPTS, _ANSWERS))
         for length, new_tokens in ((prompt, answer), (sum(_PROMPTS) - prompt, sum(_ANSWERS) - answer)):
