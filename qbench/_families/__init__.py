@@ -59,5 +59,5 @@ def of_checkpoint(config: Mapping[str, Any]) -> tuple[Family, dict[str, Any]]:
 def of_module(module: object) -> Family | None:
     """The family whose code in transformers defines this module's class."""
     package = type(module).__module__.removeprefix("transformers.models.").partition(".")[0]
-    names = {package, f"{package}_text"}
+    names = {package, f"{package}_text", package.replace("_", "-")}
     return next((family for family in known() if names & {family.model_type, *family.relatives}), None)

@@ -16,7 +16,7 @@ from qbench.gguf._lazy import LazyTensor
 from qbench.gguf._writer import row_chunks
 
 HEAD = "lm_head.weight"
-_PREFIX = re.compile(r"^((model|language_model|text_model)\.)*")
+_PREFIX = re.compile(r"^((model|language_model|text_model|bert|roberta)\.)*")
 # Tables that old checkpoints hold, and the parts for images and sound.
 _NOT_OF_THE_TEXT_MODEL = re.compile(
     r".*rotary_emb\.inv_freq|image_newline"
@@ -99,6 +99,9 @@ class _Stored:
 
     def take(self, part: Part) -> LazyTensor:
         name = _name(part)
+        if skipped := part.skipped_rows:
+            whole = self._named(name, (skipped + part.shape[0], part.shape[1]))
+            return whole.picked(whole.numbered_rows()[skipped:])
         if name not in self.tensors:
             if part.stem.endswith("_exps") and part.suffix != ".scale":
                 return self._experts(part)

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from qbench._families import rope
 from qbench._families.family import WINDOW, Family
 from qbench._families.parts import EMBEDDING, OUTPUT
-from qbench._families.pooled import NORMALIZE
+from qbench._families.pooled import CLASSIFIER, NORMALIZE
 from qbench._families.settings import Config, ConfigKeys, MetadataKeys
 
 POOLINGS = ("none", "mean", "cls", "lasttoken")  # by pooling_type, in sentence-transformers' words
-_MOST_LAYERS = 1 << 12
+_RANK, _LABELS = len(POOLINGS), "classifier.output_labels"  # a reranker's pooling_type, and its logits' names
+_MOST_LAYERS, _MOST_LABELS = 1 << 12, 1 << 20
 
 
 def from_file(family: Family, metadata: Mapping[str, Any], tensors: Mapping[str, Any]) -> Config:
@@ -28,11 +30,7 @@ def from_file(family: Family, metadata: Mapping[str, Any], tensors: Mapping[str,
     config |= {"vocab_size": table[0], "tie_word_embeddings": f"{OUTPUT}.weight" not in tensors}
     for flag, stems in family.biases.items():
         config[flag] = f"blk.0.{stems.split()[-1]}.bias" in tensors
-    if (number := keys.get("pooling_type", 0)) not in range(len(POOLINGS)):
-        if family.is_embedder:
-            raise keys.refusal("pooling_type", f"below {len(POOLINGS)}, as an embedder's is")
-        number = 0
-    config |= _pooled(family, POOLINGS[int(number)], metadata.get(NORMALIZE))
+    config |= _pooling_in_file(family, keys, tensors)
     config |= family.from_file(keys, config, tensors)
     if (experts := keys.size("expert_count", 0, least=0)) and keys.size("expert_used_count") > experts:
         raise keys.refusal("expert_used_count", f"at most {experts}")
@@ -62,9 +60,7 @@ def from_checkpoint(family: Family, given: Mapping[str, Any]) -> Config:
         raise ValueError(f"{config['num_hidden_layers']:,} layers are past the limit of {_MOST_LAYERS:,}")
     config |= {flag: bool(keys.get(flag)) for flag in ("tie_word_embeddings", *family.biases)}
     config["vocab_size"] = keys.size("vocab_size")
-    if (pooling := keys.get("pooling", "none")) not in POOLINGS:
-        raise ValueError(f"GGUF's pooling is {', '.join(POOLINGS)}, and not {pooling!r:.40}")
-    config |= _pooled(family, pooling, keys.get("normalize_embeddings"))
+    config |= _pooling_in_checkpoint(family, keys)
     config |= family.from_checkpoint(keys, config)
     if (window := family.unwritten_window(keys, config)) and window < rope.longest_text(config):
         raise ValueError(f"GGUF's {family.architecture} has no sliding window, which this model uses")
@@ -74,7 +70,8 @@ def from_checkpoint(family: Family, given: Mapping[str, Any]) -> Config:
 def metadata(family: Family, config: Config) -> dict[str, Any]:
     values = {setting.key: config[setting.name] for setting in family.settings}
     values |= {"vocab_size": config["vocab_size"], **family.to_file(config)}
-    values["pooling_type"] = POOLINGS.index(config["pooling"]) if "pooling" in config else None
+    values["pooling_type"] = (*POOLINGS, "rank").index(config["pooling"]) if "pooling" in config else None
+    values[_LABELS] = list(config["id2label"].values()) if "id2label" in config else None
     values[NORMALIZE] = config.get("normalize_embeddings")
     return {"general.architecture": family.architecture, "general.type": "model"} | {
         key if key.startswith(("tokenizer.", "qbench.")) else f"{family.architecture}.{key}": value
@@ -88,6 +85,39 @@ def _settings(family: Family, keys: MetadataKeys | ConfigKeys) -> Config:
     for setting in family.settings:
         config[setting.name] = setting.read(keys, config)
     return config
+
+
+def _pooling_in_file(family: Family, keys: MetadataKeys, tensors: Mapping[str, Any]) -> Config:
+    """llama.cpp's converter gives a cross-encoder no pooling_type, so its head has to tell."""
+    number, head = keys.get("pooling_type", 0), tensors.get(f"{CLASSIFIER}.weight")
+    if family.ranks and (number == _RANK or head is not None or "cls.weight" in tensors):
+        count, labels = 1 if head is None else math.prod(head.shape[:-1]), keys.get(_LABELS, [])
+        is_named = isinstance(labels, list) and len(labels) == count
+        return _ranking(labels if is_named else [f"LABEL_{n}" for n in range(count)])
+    if number not in range(len(POOLINGS)):
+        if family.is_embedder:
+            raise keys.refusal("pooling_type", f"below {len(POOLINGS)}, as an embedder's is")
+        number = 0
+    return _pooled(family, POOLINGS[int(number)], keys.metadata.get(NORMALIZE))
+
+
+def _pooling_in_checkpoint(family: Family, keys: ConfigKeys) -> Config:
+    """Where nothing says how an encoder pools, sentence-transformers takes the plain mean."""
+    pooling, normalizes = keys.get("pooling"), keys.get("normalize_embeddings")
+    has_head = "ForSequenceClassification" in str(keys.get("architectures"))
+    if family.ranks and has_head and pooling in (None, "rank"):
+        labels = {str(n): label for n, label in keys.object("id2label").items()}
+        count = len(labels) or keys.size("num_labels", 2)
+        return _ranking([labels.get(str(n), f"LABEL_{n}") for n in range(min(count, _MOST_LABELS))])
+    if pooling in (None, "rank"):
+        pooling, normalizes = "mean" if family.is_embedder else "none", False
+    if pooling not in POOLINGS:
+        raise ValueError(f"GGUF's pooling is {', '.join(POOLINGS)}, and not {pooling!r:.40}")
+    return _pooled(family, pooling, normalizes)
+
+
+def _ranking(labels: list[Any]) -> Config:
+    return {"pooling": "rank", "id2label": dict(enumerate(map(str, labels)))}
 
 
 def _pooled(family: Family, pooling: str, normalizes: object) -> Config:

@@ -23,7 +23,8 @@ class Family:
     relatives: ClassVar[tuple[str, ...]] = ()  # other model types that convert and shard in the same way
     foreign: ClassVar[tuple[str, ...]] = ()  # model types that convert once `as_own` has rewritten the config
     has_experts: ClassVar[bool] = False
-    is_embedder: ClassVar[bool] = False
+    is_embedder: ClassVar[bool] = False  # it predicts no tokens
+    ranks: ClassVar[bool] = False  # it may have a head that scores a text, in place of any other
     activations: ClassVar[tuple[str, ...]] = ("silu", "swish")
     rope_types: ClassVar[tuple[str, ...]] = ("default", "linear", "yarn")
     has_partial_rope: ClassVar[bool] = False

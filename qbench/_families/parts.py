@@ -47,6 +47,7 @@ class Part:
     is_float32: bool = False  # a matrix that llama.cpp wants so, as it does every vector
     attribute: str = "weight"
     suffix: str = ".weight"
+    skipped_rows: int = 0  # at the start of transformers' table, which the file lacks. They load as zeros
 
     @property
     def name(self) -> str:
@@ -69,6 +70,7 @@ class Part:
     def from_file(self, values: np.ndarray, config: Config) -> np.ndarray:
         """A file's float values as the model holds them, except that columns are not regrouped."""
         values = self.transform.from_file(values) if self.transform else values
+        values = np.pad(values, ((self.skipped_rows, 0), (0, 0))) if self.skipped_rows else values
         return values if (order := self.rows_in_file(config)) is None else values[order]
 
 

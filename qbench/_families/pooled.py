@@ -6,6 +6,7 @@ from qbench._families.settings import Config
 
 # Not a key of llama.cpp's, which leaves it to each caller.
 NORMALIZE = "qbench.embedding.normalize"
+CLASSIFIER = "cls.output"  # the stem of a reranker's last layer
 
 
 def is_pooled(config: Config) -> bool:

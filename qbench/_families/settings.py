@@ -56,15 +56,15 @@ class MetadataKeys:
     """An architecture's own metadata, checked as it is read."""
 
     def __init__(self, metadata: Mapping[str, Any], architecture: str) -> None:
-        self._metadata, self._prefix = metadata, f"{architecture}."
+        self.metadata, self._prefix = metadata, f"{architecture}."
         self._asked: set[str] = set()
 
     def __contains__(self, key: str) -> bool:
-        return self._prefix + key in self._metadata
+        return self._prefix + key in self.metadata
 
     def get(self, key: str, default: Any = None) -> Any:
         self._asked.add(key)
-        value = self._metadata.get(self._prefix + key, default)
+        value = self.metadata.get(self._prefix + key, default)
         if value is None:
             raise ValueError(f"its metadata lacks {self._prefix}{key}")
         return value.tolist() if isinstance(value, np.generic | np.ndarray) else value
@@ -101,7 +101,7 @@ class MetadataKeys:
 
     def check_all_applied(self, idle: str, implied: Mapping[str, float]) -> None:
         """`idle` is a pattern of further keys that mean nothing to this family."""
-        for name in self._metadata:
+        for name in self.metadata:
             key = name.removeprefix(self._prefix)
             if key == name or key in self._asked or _IDLE.fullmatch(key) or re.fullmatch(idle, key):
                 continue

@@ -58,6 +58,8 @@ class FileWeights:
 
     def matrix(self, part: Part) -> QTensor | np.ndarray:
         """In the file's own type, and perhaps still in the file. Packed weights are made once."""
+        if part.skipped_rows:
+            return self.floats(part)
         if (matrix := self._matrices.get(part.name)) is None:
             matrix = self.tensors.take(part.name, part.shape)
             matrix = matrix[None] if len(matrix.shape) == 1 else matrix

@@ -149,7 +149,7 @@ def test_llama_3s_divisors_become_its_usual_settings(convert, tmp_path):
         ("phi3_long", {"rope_factors_long.weight": None}, "lacks the tensor 'rope_factors_long.weight'"),
         ("lfm2", {"lfm2.attention.sliding_window": 8}, "sliding_window"),
         ("granite", {"granite.rope.scaling.finetuned": False}, "finetuned"),
-        ("bert", {"bert.pooling_type": 4}, "pooling_type"),
+        ("bert", {"bert.pooling_type": 5}, "pooling_type"),
     ],
 )
 def test_what_would_change_the_arithmetic_is_named(family, tmp_path, name, changes, message):

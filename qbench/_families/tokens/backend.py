@@ -257,4 +257,8 @@ def _framing(vocabulary: Vocabulary, tokenizer: Any) -> Any:
     ]
     first, last = ([place] * (at is not None) for place, at in frame.items())
     single, second = [*first, "$A", *last], [*first * (vocabulary.model != "bert"), "$B", *last]
+    if vocabulary.architecture == "bert" and vocabulary.model != "bert":  # RoBERTa's pairs, all of one type
+        return processors.TemplateProcessing(
+            single, [*single, *(f"{part}:0" for part in (*last, "$B", *last))], tokens
+        )
     return processors.TemplateProcessing(single, single + [f"{part}:1" for part in second], tokens)

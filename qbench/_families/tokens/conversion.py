@@ -38,6 +38,10 @@ def metadata_from(
     tokens, types = _tokens(tokenizer, size, kind)
     values: dict[str, Any] = {"model": kind, "pre": "default", "tokens": tokens, "token_type": types}
     values |= _special_tokens(tokenizer, settings, configs, tokens)
+    if kind != "bert" and (closing := frame(tokenizer.get("post_processor")).get("eos")) is not None:
+        # llama.cpp's server then puts it twice between a query and a document, as RoBERTa's pairs have it.
+        is_doubled = values.get("seperator_token_id") == closing
+        values |= {"add_sep_token": True} if is_doubled else {}
     model = tokenizer["model"]
     if kind == "bert":
         values |= _wordpiece(tokenizer, tokens, types)

@@ -32,7 +32,7 @@ class Vocabulary:
     def __init__(self, metadata: Mapping[str, Any], *, pipeline: Pipeline | None = None) -> None:
         """`pipeline` takes the place of the file's."""
         self._metadata = metadata
-        self.model = self.text("model")
+        self.model, self.architecture = self.text("model"), str(metadata.get("general.architecture"))
         if self.model not in _MODELS:
             raise ValueError(f"{PREFIX}model is {self.model!r:.40}, and qbench knows {', '.join(_MODELS)}")
         self.tokens = _usable(self.texts("tokens"))
@@ -89,17 +89,21 @@ class Vocabulary:
         roles |= self.roles | ({"cls": self.roles["bos"]} if self.model == "bert" else {})
         return {f"{role}_token": at for role, at in roles.items()}
 
+    @property
+    def is_for_encoder(self) -> bool:
+        return self.model in ("bert", "t5") or self.architecture in ("bert", "gemma-embedding")
+
     def max_length(self) -> int | None:
         """The tokens that a text is truncated to."""
-        context = self._metadata.get(f"{self._metadata.get('general.architecture')}.context_length")
+        context = self._metadata.get(f"{self.architecture}.context_length")
         is_stated = isinstance(context, int | np.integer) and context > 0
         return self.pipeline.max_length or (int(context) if is_stated else None)
 
     def strips(self, token: str) -> dict[str, bool]:
         """Whether a special token takes the blanks beside it. llama.cpp tells by the model's names."""
-        name, architecture = (str(self._metadata.get(f"general.{key}")) for key in ("name", "architecture"))
+        name = str(self._metadata.get("general.name"))
         if self._pre_name in ("jina-v2-de", "jina-v2-es", "jina-v2-code", "mmbert") or (
-            architecture in ("nomic-bert-moe", "jina-bert-v3")
+            self.architecture in ("nomic-bert-moe", "jina-bert-v3")
         ):
             return {"lstrip": token == "<mask>"}
         if _PHI_3.search(name):

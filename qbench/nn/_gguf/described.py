@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qbench import _families
-from qbench._families import configs, rope
+from qbench._families import configs, pooled, rope
 from qbench._families.family import Family
 from qbench._families.settings import Config
 from qbench._families.tokens.special import ALL_ENDS, PREFIX, SpecialTokens
@@ -27,9 +27,9 @@ class Description(NamedTuple):
 
 
 def describe(model: Any, origin: Origin | None, tokenizer: Any) -> Description:
-    size = len(model.get_input_embeddings().weight)
+    size, kind = len(model.get_input_embeddings().weight), {"architectures": [type(model).__name__]}
     if origin:
-        family, config, metadata, tables = _of_file(origin, model.config.to_dict())
+        family, config, metadata, tables = _of_file(origin, model.config.to_dict(), kind)
         config["vocab_size"] = size
         if size != origin.config["vocab_size"]:
             if tokenizer is None:
@@ -39,7 +39,7 @@ def describe(model: Any, origin: Origin | None, tokenizer: Any) -> Description:
         raise ValueError("a model that is not from load_gguf needs its tokenizer")
     else:
         family, given = _families.of_checkpoint(model.config.to_dict())
-        config = configs.from_checkpoint(family, given)
+        config = configs.from_checkpoint(family, given | kind)
         metadata, tables = configs.metadata(family, config), dict(family.tables(config))
     if tokenizer is not None:
         own = ("tokenizer.ggml.token_type_count",)  # the model's, whatever its name says
@@ -48,20 +48,20 @@ def describe(model: Any, origin: Origin | None, tokenizer: Any) -> Description:
         added = {each.content: each.rstrip for each in tokenizer.added_tokens_decoder.values()}
         if name := fitting_name(str(metadata.get("general.name", "")), added):
             metadata["general.name"] = name
-    if not family.is_embedder:
+    if not (family.is_embedder or pooled.is_reranker(config)):
         _add_generation(metadata, model, size, has_own_tokenizer=tokenizer is not None)
     return Description(family, config, metadata, tables)
 
 
-def _of_file(origin: Origin, now: Config) -> Description:
+def _of_file(origin: Origin, now: Config, kind: Config) -> Description:
     metadata = origin.metadata()
     family, config = _families.of_file(metadata), dict(origin.config)
     try:
-        old = configs.from_checkpoint(family, transformers_config(origin.config).to_dict())
+        old = configs.from_checkpoint(family, transformers_config(origin.config).to_dict() | kind)
     except ValueError:  # a file can hold RoPE that no checkpoint of its family has
         old = {}
     try:
-        new = configs.from_checkpoint(family, now)
+        new = configs.from_checkpoint(family, now | kind)
     except ValueError:
         if old:
             raise

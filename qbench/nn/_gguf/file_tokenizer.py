@@ -35,14 +35,14 @@ class TokenizersBackend(_Backend):  # type: ignore[misc, valid-type]
 
     @classmethod
     def around(cls, backend: Any, vocabulary: Vocabulary, *, name_or_path: str) -> TokenizersBackend:
-        self, is_encoder = cls.__new__(cls), vocabulary.model in ("bert", "t5")
+        self = cls.__new__(cls)
         _private.set_backend(self, backend)
         _Backend.__init__(
             self,
             chat_template=vocabulary.chat_template,
             model_max_length=vocabulary.max_length(),
             clean_up_tokenization_spaces=False,
-            padding_side="right" if is_encoder else "left",  # as generation needs
+            padding_side="right" if vocabulary.is_for_encoder else "left",  # as generation needs
             model_input_names=[
                 "input_ids",
                 *["token_type_ids"] * (vocabulary.model == "bert"),

@@ -13,7 +13,7 @@ from torch import nn
 from qbench._backends import checked_device
 from qbench._checks import check_precision
 from qbench._errors import import_for_models
-from qbench._families import tokens
+from qbench._families import pooled, tokens
 from qbench._families.file_tensors import copied
 from qbench._families.parts import Part
 from qbench._families.settings import Config
@@ -95,7 +95,7 @@ class Builder:
             replace(model, name, self._experts(model.get_submodule(name), projections))
         self.tensors.check_all_used(self.family.model_type)
         pooling.attach(model)
-        if self.family.is_embedder:
+        if not hasattr(model, "lm_head"):
             return model.eval()
         generation = model.generation_config
         if generation.pad_token_id is None and generation.eos_token_id is not None:
@@ -106,14 +106,16 @@ class Builder:
 
     def _empty_model(self) -> Any:
         """Only what transformers computes from the config, such as RoPE's frequencies, has memory."""
-        transformers, is_embedder = import_for_models("transformers"), self.family.is_embedder
+        transformers = import_for_models("transformers")
         config = transformers_config(
-            self.config | tokens.special_ids(self.weights.metadata, self.config["vocab_size"])
+            tokens.special_ids(self.weights.metadata, self.config["vocab_size"]) | self.config
         )
-        kind = transformers.AutoModel if is_embedder else transformers.AutoModelForCausalLM
-        options = {"add_pooling_layer": False} if is_embedder else {}
+        kind = transformers.AutoModel if self.family.is_embedder else transformers.AutoModelForCausalLM
+        kind = transformers.AutoModelForSequenceClassification if pooled.is_reranker(self.config) else kind
         with torch.device("meta"):
-            model = kind.from_config(config, dtype=self.dtype, **options)
+            model = kind.from_config(config, dtype=self.dtype)
+        if hasattr(model, "pooler"):  # an embedder's file has none
+            model.pooler = None
         for module in model.modules():
             if buffers := list(module.named_buffers(recurse=False)):
                 for name, buffer in buffers:

@@ -16,7 +16,7 @@ from qbench_kernels.files import atomic_write
 
 def attach(model: Any) -> None:
     """Have a model keep its config's pooling when it is saved. BERT also pools so, in its pooler's place."""
-    if getattr(model.config, "pooling", "none") != "none":
+    if getattr(model.config, "pooling", "none") not in ("none", "rank"):
         if hasattr(model, "pooler"):
             model.register_forward_hook(pool, with_kwargs=True)
         vars(model)["save_pretrained"] = functools.partial(save_with_pooling, model)

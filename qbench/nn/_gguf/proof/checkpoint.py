@@ -61,6 +61,8 @@ class Checkpoint:
             return kind.from_model_config(self._config())
 
     def pooling(self) -> str:
+        if not self.is_embedder:  # what sentence-transformers makes of a model that lists no such step
+            return "rank" if self._classifies() else "mean"
         modes = [step.pooling_mode for step in self._pipeline() if hasattr(step, "pooling_mode")]
         return " and ".join(mode if isinstance(mode, str) else " and ".join(mode) for mode in modes) or "none"
 
@@ -96,11 +98,16 @@ class Checkpoint:
 
     def _model_class(self) -> Any:
         transformers, kind = self._transformers, type(self._config())
+        if not self.is_embedder and self._classifies():
+            return transformers.AutoModelForSequenceClassification
         if self.is_embedder or kind in transformers.MODEL_FOR_MASKED_LM_MAPPING:
             return transformers.AutoModel
         if kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             return transformers.AutoModelForImageTextToText
         return transformers.AutoModelForCausalLM
+
+    def _classifies(self) -> bool:
+        return any(name.endswith("ForSequenceClassification") for name in self._config().architectures or ())
 
     def _options(self) -> dict[str, Any]:
         """Packed weights are to become floats, also where a GPU could run them as they are."""

@@ -32,7 +32,9 @@ class InMemory:
         return getattr(self._model, "generation_config", None) or self.config()
 
     def pooling(self) -> str:
-        return getattr(self._model.config, "pooling", "none")
+        if type(self._model).__name__.endswith("ForSequenceClassification"):
+            return "rank"
+        return getattr(self._model.config, "pooling", "mean")  # as sentence-transformers would
 
     def model(self) -> Any:
         with asking("copying the model"):

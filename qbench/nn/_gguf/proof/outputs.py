@@ -32,6 +32,7 @@ _POOLINGS = {
     PoolingType.MEAN: "mean",
     PoolingType.CLS: "cls",
     PoolingType.LAST: "lasttoken",
+    PoolingType.RANK: "rank",
 }
 
 
@@ -114,6 +115,8 @@ class _Side:
                     hooks.enter_context(module.register_forward_hook(functools.partial(note, name)))
             # With a mask, a gap between positions is not taken for the start of another text.
             inputs = {"attention_mask": torch.ones_like(ids), "position_ids": positions, "use_cache": False}
+            if types := getattr(self.config, "type_vocab_size", 0):
+                inputs["token_type_ids"] = torch.arange(ids.shape[1])[None] % types
             return self.model(input_ids=ids, **inputs)[0]
 
     def first_rope(self, position: int) -> Any:
@@ -128,14 +131,15 @@ class _Side:
 def compare_outputs(written: Any, original: Original) -> None:
     with asking("running it in transformers"):
         source = _Side(original.model())
-        ids, positions = _inputs(source.config, written.config.vocab_size, original)
+        ids, positions = _inputs(source.model, written.config.vocab_size, original)
         ropes = {at: source.first_rope(at) for at in _switching_positions(source.config)}
         wanted = source.run(ids, positions)
     if not wanted.isfinite().all():
         raise UncheckedError("its own outputs are not finite")
     if source.model.config.model_type == "gemma3" and (cap := source.config.final_logit_softcapping):
         wanted = cap * torch.tanh(wanted / cap)  # as its text model does, and the class for images forgets
-    has_head = source.model.get_output_embeddings() is not None
+    ranks = getattr(written.config, "pooling", None) == "rank"
+    has_head = ranks or source.model.get_output_embeddings() is not None
     names = {part.module: part.stem for part in written.file_parts}
     names = {module: names[name] for name, module in written.named_modules() if name in names}
     file = _Side(written if has_head else written.base_model)
@@ -159,8 +163,10 @@ def compare_outputs(written: Any, original: Original) -> None:
         call.y = theirs.y
 
     found = file.run(ids, positions, before, after)
+    if ranks:  # one row for the whole text
+        wanted, found = wanted[None], found[None]
     _compare_each("the logits" if has_head else "the last norm's output", wanted[0].T, found[0].T, "column")
-    if not (has_head and written.config.tie_word_embeddings):  # or the logits have covered them
+    if ranks or not (has_head and written.config.tie_word_embeddings):  # or the logits have covered them
         _compare_embeddings(source.model, written)
 
 
@@ -176,9 +182,11 @@ def _decoder(model: Any) -> tuple[nn.Module, nn.ModuleList]:
     raise UncheckedError("its layers cannot be found")
 
 
-def _inputs(config: Any, vocabulary: int, original: Original) -> tuple[torch.Tensor, torch.Tensor]:
+def _inputs(model: Any, vocabulary: int, original: Original) -> tuple[torch.Tensor, torch.Tensor]:
     """A sentence and then any tokens. Half of the positions follow each other, and half reach to the last."""
-    context = config.max_position_embeddings
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    first = 0 if (padding := getattr(table, "padding_idx", None)) is None else padding + 1  # as in RoBERTa
+    context = model.config.get_text_config().max_position_embeddings - first
     count, ids = min(_TOKENS, context), []
     with contextlib.suppress(UncheckedError, StopIteration):
         if original.has_tokenizer:
@@ -188,7 +196,7 @@ def _inputs(config: Any, vocabulary: int, original: Original) -> tuple[torch.Ten
     ).tolist()
     near = count // 2
     far = torch.linspace(near, context - 1, count - near, dtype=torch.float64).long()
-    return torch.tensor([ids[:count]]).long(), torch.cat([torch.arange(near), far])[None]
+    return torch.tensor([ids[:count]]).long(), first + torch.cat([torch.arange(near), far])[None]
 
 
 def _switching_positions(config: Any) -> list[int]:
