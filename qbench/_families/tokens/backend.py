@@ -207,7 +207,7 @@ def _wordpiece(vocabulary: Vocabulary, tokens: list[str]) -> Any:
 
 def _unigram(vocabulary: Vocabulary, tokens: list[str]) -> Any:
     pieces = list(zip(tokens, vocabulary.numbers("scores", 0.0).tolist(), strict=True))
-    options = {"unk_id": vocabulary.roles.get("unk")} | vocabulary.pipeline.options
+    options: dict[str, Any] = {"unk_id": vocabulary.roles.get("unk")} | vocabulary.pipeline.options
     tokenizer = Tokenizer(models.Unigram(pieces, **options))
     steps: list[Any] = [normalizers.NFC()] * vocabulary.flag("normalizer.nfc", False)
     if table := vocabulary.data("precompiled_charsmap"):

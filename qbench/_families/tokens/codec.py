@@ -104,8 +104,8 @@ class Codec:
         if self._alphabet == "bert":
             raise ValueError("the tokens of a WordPiece vocabulary do not spell exact text")
         texts = list(map(self._tokenizer.id_to_token, range(self._tokenizer.get_vocab_size())))
-        spell = {"bytes": _from_letters, "letters": str.encode}.get(self._alphabet, _from_piece)
-        found = list(map(spell, texts))
+        spellers: dict[str, Callable[[str], bytes]] = {"bytes": _from_letters, "letters": str.encode}
+        found = list(map(spellers.get(self._alphabet, _from_piece), texts))
         for at, each in self._tokenizer.get_added_tokens_decoder().items():
             if each.special or _MARKER.fullmatch(each.content):
                 found[at] = b""
