@@ -218,6 +218,7 @@ class Engine:
         return requests
 
     def _encode(self, prompt: Any, tools: Any = None) -> list[int]:
+        self._check_generates()
         ids, is_chat = prompt, bool(prompt) and isinstance(prompt[0], Mapping)
         if tools and not is_chat:
             raise ValueError("tools go to the chat template, so the prompt must be a list of chat messages")
