@@ -74,7 +74,7 @@ class Drafter:
         if (short := self._graph.short_context) and length <= short:  # LongRoPE changes its factors there
             most = min(most, short - length)
         draft = _Draft(answer, most)
-        if answer.constraint and (forced := answer.constraint.draft((), most)):
+        if answer.constraint and (forced := answer.constraint.forced[:most]):
             draft.tokens, draft.chances = forced, [1.0] * len(forced)
         else:
             answer.lookup.follow(answer.ids, len(answer.request.ids))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -81,23 +81,19 @@ class Constraint:
 
     def __init__(self, matcher: Any, ends: frozenset[int]) -> None:
         self._matcher, self._ends = matcher, ends
-        self._forced: list[int] = matcher.compute_ff_tokens()
+        self.forced: list[int] = matcher.compute_ff_tokens()  # the next tokens, if they leave no choice
 
     @property
     def is_complete(self) -> bool:
         """Whether nothing but an end token may follow."""
         return bool(self._matcher.is_stopped())
 
-    def forced_count(self) -> int:
-        """How many of the next tokens leave no choice."""
-        return len(self._forced)
-
     def mask(self, logits: np.ndarray) -> None:
         """Set the forbidden entries of a float32 row to -inf."""
-        if self._forced:
-            kept = logits[self._forced[0]]
+        if self.forced:
+            kept = logits[self.forced[0]]
             logits.fill(-np.inf)
-            logits[self._forced[0]] = kept
+            logits[self.forced[0]] = kept
         else:
             allowed = self._matcher.compute_bitmask()
             self._check()
@@ -109,26 +105,13 @@ class Constraint:
         if not is_taken:
             raise ValueError(f"the schema does not allow the token {token} here")
 
-    def draft(self, proposed: Sequence[int], most: int) -> list[int]:
-        """At most `most` tokens: those that are forced next, or else the start of `proposed` that fits."""
-        if self._forced or most <= 0 or not len(proposed):
-            return self._forced[: max(most, 0)]
-        ahead, fitting = Constraint(self._matcher.deep_copy(), self._ends), []
-        for token in map(int, proposed[:most]):
-            if not ahead._try(token):
-                break
-            fitting.append(token)
-            if token in self._ends:
-                break
-        return fitting
-
     def _try(self, token: int) -> bool:
         if self.is_complete:
             return token in self._ends
-        if self._forced and token != self._forced[0]:
+        if self.forced and token != self.forced[0]:
             return False
         if is_taken := bool(self._matcher.try_consume_tokens([token])):
-            self._forced = self._forced[1:] or self._matcher.compute_ff_tokens()
+            self.forced = self.forced[1:] or self._matcher.compute_ff_tokens()
         return is_taken
 
     def _check(self) -> None:

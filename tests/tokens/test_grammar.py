@@ -102,25 +102,13 @@ def test_only_text_goes_into_a_string_and_only_an_end_follows_it(kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_draft_changes_nothing_and_is_what_the_masks_allow(kind):
-    _, grammars, size, _ = made(kind)
-    wanted, other, forced = sampled(kind, PERSON, 1), sampled(kind, PERSON, 2), []
+def test_forced_tokens_are_what_the_masks_allow(kind):
+    size, wanted, forced = made(kind)[2], sampled(kind, PERSON, 1), []
 
     def visit(constraint, tokens):
-        rest, count = wanted[len(tokens) :], constraint.forced_count()
-        forced.append(count)
-        assert constraint.draft(rest, 0) == []
-        assert constraint.draft([*rest, 7], 1000) == (rest[:count] if count else rest)
-        assert constraint.draft(rest, 2) == rest[: min(count or 2, 2)]
-        if count:
-            assert allowed(constraint, size) == rest[:1]
-            return
-        proposed, replay = rest[:2] + other[-9:], grammars.compile(PERSON).start()
-        draft = constraint.draft(proposed, 99)
-        for token in tokens + draft:
-            assert token in allowed(replay, size)
-            replay.advance(token)
-        assert draft == proposed or draft[-1] in ENDS or proposed[len(draft)] not in allowed(replay, size)
+        forced.append(count := len(constraint.forced))
+        assert constraint.forced == wanted[len(tokens) :][:count]
+        assert not count or allowed(constraint, size) == constraint.forced[:1]
 
     assert sampled(kind, PERSON, 1, visit) == wanted and max(forced) > 2
 
@@ -131,7 +119,7 @@ def test_forced_text_is_in_the_tokenizers_own_tokens(kind):
     wanted = codec.encode_part(' "Hello the world, 2024"' if kind == "Gemma 4" else '"Hello the world, 2024"')
     constraint = grammars.compile({"const": "Hello the world, 2024"}).start()
     constraint.advance(wanted[0])
-    assert constraint.draft([], 99) == wanted[1:]
+    assert constraint.forced == wanted[1:]
 
 
 @pytest.mark.parametrize(
@@ -151,7 +139,7 @@ def test_a_number_is_never_read_as_an_exclusive_bound(text, fits):
 def test_a_model_without_end_tokens_can_finish():
     codec, _, size, _ = made("bytes")
     constraint = Grammars(codec, size, ()).compile(types.MappingProxyType({"type": "null"})).start()
-    for token in constraint.draft([], 9):
+    for token in constraint.forced:
         constraint.advance(token)
     assert constraint.is_complete and not allowed(constraint, size)
 
