@@ -154,11 +154,10 @@ MODELS = {
 DECODERS = [name for name in MODELS if name != "bert"]
 
 
-def random_model(model_type, **settings):
+def random_model(model_type, kind=None, **settings):
     config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(_SIZES | settings)))
-    model = (
-        transformers.AutoModel if model_type == "bert" else transformers.AutoModelForCausalLM
-    ).from_config(config)
+    usual = transformers.AutoModel if model_type == "bert" else transformers.AutoModelForCausalLM
+    model = (kind or usual).from_config(config)
     tensors = dict(model.named_parameters())
     tensors |= {key: b for key, b in model.named_buffers() if key.endswith(("layer_scalar", "expert_bias"))}
     for key, tensor in tensors.items():

@@ -33,7 +33,9 @@ def run_in_llama_cpp(path, ids, prompt, *, pooled=False, adapter=None):
             batch.seq_id[n][0] = 0
         assert not api.llama_decode(context, batch)
         if pooled:
-            found.append(api.llama_get_embeddings_seq(context, 0)[: api.llama_model_n_embd(model)])
+            ranks = api.llama_pooling_type(context) == api.LLAMA_POOLING_TYPE_RANK
+            size = (api.llama_model_n_cls_out if ranks else api.llama_model_n_embd)(model)
+            found.append(api.llama_get_embeddings_seq(context, 0)[:size])
         else:
             size = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model))
             found += [api.llama_get_logits_ith(context, n)[:size] for n in range(len(places))]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from qbench._decoding import options
-from qbench._embedding.encoding import Encoding
+from qbench._embedding.prompted import encoding_of
 from qbench._embedding.reader import Reader, Text
 from qbench._embedding.steps import read_all
 from qbench._errors import blaming
@@ -28,8 +28,10 @@ class Embedder:
         self._reader, self._pooling = reader, pooled.pooling_of(weights.config, reader.is_causal)
         self._is_reranker = pooled.is_reranker(weights.config)
         self._normalizes = pooled.normalizes(weights.config)
+        self._has_answers = pooled.has_answers(weights.config)
+        self._dense = [weights.floats(part) for part in weights.parts if part.stem in pooled.DENSE]
         has_vocabulary = f"{PREFIX}tokens" in weights.metadata
-        self._encoding = Encoding(weights.metadata, reader.graph.context, context) if has_vocabulary else None
+        self._encoding = encoding_of(weights, reader.graph.context, context) if has_vocabulary else None
         self.context = self._encoding.length if self._encoding else context or reader.graph.context
 
     def embed(self, texts: Any, normalize: bool | None) -> np.ndarray:
@@ -46,7 +48,7 @@ class Embedder:
     def score(self, query: Any, documents: Any) -> np.ndarray:
         if not self._is_reranker:
             raise ValueError("this model is an embedder, which scores no pairs; call embed(texts)")
-        if (labels := self._reader.graph.vocabulary) != 1:
+        if (labels := self._reader.graph.vocabulary) != 1 and not self._has_answers:
             raise ValueError(f"this model gives {labels} labels for a pair, and not one score")
         if not isinstance(query, str):
             raise TypeError(f"the query must be a text, not {query!r:.40}")
@@ -55,7 +57,7 @@ class Embedder:
             if not isinstance(each, str):
                 raise TypeError(f"documents[{number}] must be a text, not {each!r:.40}")
         rows = self._rows("documents", len(documents), lambda at: self._tokens(query, documents[at]), False)
-        return rows[:, 0]
+        return rows[:, 0] - rows[:, 1] if self._has_answers else rows[:, 0]
 
     def _checked_ids(self, given: Any) -> list[int]:
         ids = given.tolist() if isinstance(given, np.ndarray) else given
@@ -90,6 +92,8 @@ class Embedder:
 
         def take(texts: list[Text], rows: np.ndarray) -> None:
             rows = _means(texts, rows) if self._pooling == "mean" else rows
+            for matrix in self._dense:  # row by row and without BLAS, whose sums depend on the batch
+                rows = np.stack([np.einsum("ij,j->i", matrix, row) for row in rows])
             if not np.isfinite(rows).all():
                 number = texts[np.isfinite(rows).all(1).argmin()].number
                 raise ValueError(f"the result for {name}[{number}] is not finite; the file may be damaged")

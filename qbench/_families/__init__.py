@@ -47,7 +47,7 @@ def of_checkpoint(config: Mapping[str, Any]) -> tuple[Family, dict[str, Any]]:
     for family in known():
         if given.get("model_type") in family.foreign:
             return family, family.as_own(given)
-        if given.get("model_type") in (family.model_type, *family.relatives):
+        if given.get("model_type") in (family.model_type, *family.relatives) and family.converts(given):
             return family, {**family.inner_defaults, **given} if text else given
     raise ValueError(
         f"the model type is {given.get('model_type')!r:.40}, and qbench converts "

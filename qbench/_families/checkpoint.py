@@ -34,7 +34,7 @@ def tensors_for_file(family: Family, config: Config, given: Iterable[LazyTensor]
 
 def arranged_for_file(family: Family, config: Config, tensors: dict[str, LazyTensor]) -> list[LazyTensor]:
     """As `tensors_for_file`, from tensors by their `short_name`."""
-    stored, parts = _Stored(family, dict(tensors)), family.parts(config)
+    stored, parts = _Stored(family, family.completed(config, dict(tensors))), family.parts(config)
     if config["tie_word_embeddings"] and not family.is_embedder and tie(stored.tensors, _name(parts[0])):
         del stored.tensors[HEAD]
         parts = [part for part in parts if part.stem != OUTPUT]

@@ -50,8 +50,12 @@ def from_checkpoint(family: Family, given: Mapping[str, Any]) -> Config:
         raise ValueError(
             f"GGUF's {family.architecture} has the activation {family.activations[0]}, not {activation!r:.40}"
         )
-    if keys.get("use_bidirectional_attention") in (True, "all") or keys.get("is_causal") is False:
-        raise ValueError("its attention is bidirectional, which qbench converts only for BERT")
+    is_bidirectional = (
+        keys.get("use_bidirectional_attention") in (True, "all") or keys.get("is_causal") is False
+    )
+    generates = "ForCausalLM" in str(keys.get("architectures")) and not keys.get("pooling")
+    if is_bidirectional and (generates or not family.is_embedder):
+        raise ValueError("its attention is bidirectional, which qbench converts only for EmbeddingGemma")
     for name, value in family.fixed.items():
         if keys.get(name, value) != value:
             raise ValueError(f"GGUF's {family.architecture} has {name} = {value}, not {keys.get(name)!r:.40}")

@@ -11,6 +11,7 @@ import numpy as np
 from qbench._families import rope
 from qbench._families.parts import EMBEDDING, OUTPUT, Pairing, Part, gated
 from qbench._families.settings import Config, ConfigKeys, MetadataKeys, Setting
+from qbench.gguf._lazy import LazyTensor
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 WINDOW = Setting("attention.sliding_window", "sliding_window", is_optional=True)
@@ -24,6 +25,7 @@ class Family:
     foreign: ClassVar[tuple[str, ...]] = ()  # model types that convert once `as_own` has rewritten the config
     has_experts: ClassVar[bool] = False
     is_embedder: ClassVar[bool] = False  # it predicts no tokens
+    has_dense_steps: ClassVar[bool] = False  # its files may have matrices that follow the pooling
     ranks: ClassVar[bool] = False  # it may have a head that scores a text, in place of any other
     activations: ClassVar[tuple[str, ...]] = ("silu", "swish")
     rope_types: ClassVar[tuple[str, ...]] = ("default", "linear", "yarn")
@@ -59,6 +61,14 @@ class Family:
     def claims(self, keys: MetadataKeys) -> bool:
         """Whether a file of its architecture is this family's."""
         return self.has_experts == bool(keys.size("expert_count", 0, least=0))
+
+    def converts(self, given: Config) -> bool:
+        """Whether a checkpoint of its model type is this family's."""
+        return True
+
+    def completed(self, config: Config, tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
+        """A checkpoint's tensors by their short names, with what only a file has."""
+        return tensors
 
     def as_own(self, given: Config) -> Config:
         """The config.json of a `foreign` model type, with this family's names."""

@@ -1,13 +1,14 @@
-"""Gemma 3's text model: most layers have a sliding window, and RoPE of their own."""
+"""Gemma 3's text model, and EmbeddingGemma. Most layers have a sliding window, and RoPE of their own."""
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from qbench._families import rope
+from qbench._families import pooled, rope
 from qbench._families.family import FULL, SLIDING, WINDOW, Family, every, windows_in_file, windows_to_file
-from qbench._families.parts import Part, head_norms, norms_plus_one
+from qbench._families.parts import OUTPUT, Part, head_norms, norms_plus_one, without
 from qbench._families.settings import Config, ConfigKeys, MetadataKeys, Setting
 
 _PERIOD = 6
@@ -63,13 +64,16 @@ def local_rope_in_checkpoint(keys: ConfigKeys) -> Config:
 
 class Gemma3(Gemma):
     architecture, model_type = "gemma3", "gemma3_text"
-    fixed: ClassVar = {"attn_logit_softcapping": None}
+    fixed: ClassVar[Mapping[str, Any]] = {"attn_logit_softcapping": None}
     config_defaults: ClassVar = {
         **Gemma.config_defaults,
         "vocab_size": 262208,
         "sliding_window": 4096,
         "query_pre_attn_scalar": 256,
     }
+
+    def converts(self, given: Config) -> bool:
+        return bool(given.get("use_bidirectional_attention")) == self.is_embedder
 
     def parts(self, config: Config) -> list[Part]:
         return norms_plus_one(super().parts(config))
@@ -106,4 +110,46 @@ class Gemma3(Gemma):
         return super().to_file(config) | windows_to_file(config) | local
 
 
-FAMILIES = (Gemma3(),)
+class EmbeddingGemma(Gemma3):
+    """A token sees half a window to each side."""
+
+    architecture = "gemma-embedding"
+    is_embedder = has_dense_steps = True
+    fixed: ClassVar = {**Gemma3.fixed, "use_bidirectional_attention": True}
+
+    def parts(self, config: Config) -> list[Part]:
+        own = without(super().parts(config), OUTPUT)
+        return [
+            *(dataclasses.replace(part, module=part.module.removeprefix("model.")) for part in own),
+            *(Part(stem, stem, shape) for stem, shape in pooled.dense_shapes(config).items()),
+        ]
+
+    def spare(self, config: Config) -> tuple[str, ...]:
+        return f"{OUTPUT}.", "lm_head."
+
+    def from_file(self, keys: MetadataKeys, config: Config, tensors: Mapping[str, Any]) -> Config:
+        """llama.cpp's converter leaves out the Dense steps unless it is asked for them."""
+        keys.expect("attention.causal", False)
+        first = tensors.get(f"{pooled.DENSE[0]}.weight")
+        dense = {} if first is None else {"dense_size": first.shape[0]}
+        for key, size in _dense_keys(config | dense).items():
+            keys.expect(key, size, "the size of its matrix")
+        return super().from_file(keys, config, tensors) | dense | {"use_cache": False}
+
+    def from_checkpoint(self, keys: ConfigKeys, config: Config) -> Config:
+        dense = {} if keys.get("dense_size") is None else {"dense_size": keys.size("dense_size")}
+        return super().from_checkpoint(keys, config) | dense
+
+    def to_file(self, config: Config) -> dict[str, Any]:
+        return super().to_file(config) | _dense_keys(config) | {"attention.causal": False}
+
+
+def _dense_keys(config: Config) -> dict[str, int]:
+    return {
+        f"{stem}_feat_{side}": size
+        for stem, shape in pooled.dense_shapes(config).items()
+        for side, size in zip(("out", "in"), shape, strict=True)
+    }
+
+
+FAMILIES = (Gemma3(), EmbeddingGemma())

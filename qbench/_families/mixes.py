@@ -75,7 +75,7 @@ _ALIASES = {"q3_k": "q3_k_m", "q4_k": "q4_k_m", "q5_k": "q5_k_m"}
 # Norms, routers, position tables, convolutions and heads: small, sensitive, or no operand of a matmul.
 _KEPT = re.compile(
     r"_norm\.weight|ffn_gate_inp\.|pos(ition)?_embd|token_types|rel_pos|attn_rel_b|patch_(embd|merger)"
-    r"|^cls\.|conv[12]d|conv_dw|\.conv\.|altup|laurel|per_layer_model_proj|time_mix_(first|[wvag]\d|decay_w|lerp)"
+    r"|^(cls|dense_\d)\.|conv[12]d|conv_dw|\.conv\.|altup|laurel|per_layer_model_proj|time_mix_(first|[wvag]\d|decay_w|lerp)"
 )
 # By mix, the type that a tensor gets instead of the base type.
 _Upgrades = dict[str, str | Literal[False]]

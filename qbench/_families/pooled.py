@@ -6,6 +6,10 @@ from qbench._families.settings import Config
 
 # Not a key of llama.cpp's, which leaves it to each caller.
 NORMALIZE = "qbench.embedding.normalize"
+PROMPT = "qbench.embedding.prompt"  # what goes before each text
+PAIR_TEMPLATE = "tokenizer.chat_template.rerank"  # with {query} and {document} in the places of the two
+ANSWERS = ("yes", "no")  # the labels of a head whose score is the first logit less the second
+DENSE = ("dense_2", "dense_3")  # the stems of the matrices that follow the pooling
 CLASSIFIER = "cls.output"  # the stem of a reranker's last layer
 
 
@@ -17,6 +21,16 @@ def is_pooled(config: Config) -> bool:
 def is_reranker(config: Config) -> bool:
     """Its model has a classification head, whose logits are the step's output."""
     return bool(config.get("pooling") == "rank")
+
+
+def has_answers(config: Config) -> bool:
+    return tuple(config.get("id2label", {}).values()) == ANSWERS
+
+
+def dense_shapes(config: Config) -> dict[str, tuple[int, int]]:
+    """By stem, in the order in which they are applied. Empty for most models."""
+    inner, width = config.get("dense_size"), config["hidden_size"]
+    return dict(zip(DENSE, [(inner, width), (width, inner)], strict=True)) if inner else {}
 
 
 def pooling_of(config: Config, is_causal: bool) -> str:

@@ -26,6 +26,8 @@ _SMALL_FILES = [
     "*[Pp]ooling/config.json",
     "tokenizer*",
     "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "README.md",
     "vocab.json",
     "vocab.txt",
     "merges.txt",
@@ -54,7 +56,7 @@ class ModelFolder:
         self.adapter_config = read_object(self.own_path / ADAPTER_CONFIG)
         if self.has_adapter and not self._own.holds_model():
             self._base = self._named_base(source)
-        self.base_path = self._base.path
+        self.base_path, self.base_name = self._base.path, expanded(self._base.source).name
         self.path = self.own_path if self._own.has(*_TOKENIZERS) else self.base_path
         if not self._base.has("config.json"):
             raise ValueError(f"{self._base.source} has no config.json, so it is no Hugging Face model")
@@ -83,6 +85,13 @@ class ModelFolder:
 
     def weight_files(self) -> list[Path]:
         return self._base.weight_files(_WEIGHTS)
+
+    def step_files(self, place: Path) -> list[Path]:
+        """The weights of a step of sentence-transformers, by its folder."""
+        holder = self._own if place.is_relative_to(self.own_path) else self._base
+        return holder.weight_files(
+            tuple((place.relative_to(holder.path) / kind).as_posix() for kind in _WEIGHTS)
+        )
 
     def adapter_files(self) -> list[Path]:
         return self._own.weight_files(_ADAPTER_WEIGHTS)

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from qbench import _families
 from qbench._errors import blaming
-from qbench._families import checkpoint, configs
+from qbench._families import checkpoint, configs, pooled
 from qbench._families.family import Family
-from qbench._quantizer import adapter, prequantized, weight_files
+from qbench._quantizer import adapter, prequantized, reranking, weight_files
 from qbench._quantizer.folder import ModelFolder
-from qbench._quantizer.pooling import pooling_in
+from qbench._quantizer.pooling import Steps
 from qbench._quantizer.source import Source
 from qbench._quantizer.vocabulary import tokenizer_metadata
 from qbench.gguf._lazy import LazyTensor
@@ -24,9 +24,18 @@ def from_huggingface(source: str, pre_tokenizer: str | None = None) -> Source:
         family, given = _families.of_checkpoint(whole)
         unpacked = prequantized.unpacker(family, whole, given)
     with blaming(source):
-        if pooling := pooling_in(folder.own_path, family) or pooling_in(folder.base_path, family):
+        if pooling := (steps := Steps(folder)).pooling(family):
             # A decoder that embeds is saved without its head, in whose place a file has the embedding.
             given |= pooling | {"tie_word_embeddings": True}
+        if (
+            answers := family.ranks
+            and not family.is_embedder
+            and reranking.answers_with_a_token(folder, steps, given)
+        ):
+            given |= {
+                "architectures": ["ForSequenceClassification"],
+                "id2label": dict(enumerate(pooled.ANSWERS)),
+            }
     changes: list[LazyTensor] = []
     if folder.has_adapter:
         with blaming(of_adapter):
@@ -37,6 +46,11 @@ def from_huggingface(source: str, pre_tokenizer: str | None = None) -> Source:
         config = configs.from_checkpoint(family, given)
     metadata = configs.metadata(family, config)
     metadata |= tokenizer_metadata(folder, config["vocab_size"], pre_tokenizer)
+    with blaming(source):
+        if pooled.is_reranker(config) and not family.is_embedder:
+            metadata |= reranking.prompt_metadata(metadata, steps, answers)
+        if pooled.is_pooled(config) and pooled.PAIR_TEMPLATE not in metadata and steps.prompt():
+            metadata[pooled.PROMPT] = steps.prompt()
     stored = _stored(folder, files := folder.weight_files())
     with blaming(source):
         _check_not_rearranged_by_mlx(family, files[0], stored)
@@ -45,6 +59,11 @@ def from_huggingface(source: str, pre_tokenizer: str | None = None) -> Source:
         with blaming(of_adapter):
             weights = adapter.merged(family, config, weights, changes, folder.adapter_config)
     with blaming(source):
+        if answers:
+            weights = reranking.with_answers_alone(weights, steps, metadata)
+        for stem, place in zip(pooled.DENSE, steps.places("Dense"), strict=False):
+            own = _stored(folder, folder.step_files(place))
+            weights |= {name.replace("linear", stem): tensor for name, tensor in own.items()}
         tensors = checkpoint.arranged_for_file(family, config, weights)
     folder.watched.check()
     tensors[:0] = checkpoint.tables_for_file(family, config)

@@ -6,6 +6,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
+from embedder_models import KINDS
 from family_models import DECODERS, IDS, MODELS, random_model, save_checkpoint
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -37,6 +38,7 @@ COUNTS = st.sampled_from([1, 2, 7, 16, 70, 150])
 
 def test_every_family_is_here():
     tested = {MODELS[name][0] for name in MODELS} | FURTHER.keys()
+    tested |= {model_type for model_type, *_ in KINDS.values()}  # in test_embedders.py
     assert tested == {each.model_type for each in _families.known()}
 
 

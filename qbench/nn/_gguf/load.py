@@ -114,8 +114,8 @@ class Builder:
         kind = transformers.AutoModelForSequenceClassification if pooled.is_reranker(self.config) else kind
         with torch.device("meta"):
             model = kind.from_config(config, dtype=self.dtype)
-        if hasattr(model, "pooler"):  # an embedder's file has none
-            model.pooler = None
+            if self.family.is_embedder and not pooled.is_reranker(self.config):
+                pooling.make_room(model)
         for module in model.modules():
             if buffers := list(module.named_buffers(recurse=False)):
                 for name, buffer in buffers:

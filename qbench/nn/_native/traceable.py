@@ -68,9 +68,13 @@ class TraceableModel:
         }
         if getattr(self._config, "type_vocab_size", 0):
             inputs["token_type_ids"] = tokens.types
-        model: Any = self._model.base_model if self._is_headless else self._model
+        # A decoder's classifier would go on to pick each text's last token, which the step does itself.
+        head: Any = getattr(self._model, "score", None)
+        model: Any = self._model.base_model if self._is_headless or head else self._model
         output = model.forward(**inputs, use_cache=False, return_dict=True)
         self.output_class = type(output)
+        if head and not self._is_headless:
+            return head(output.last_hidden_state)
         return output.last_hidden_state if self._is_headless else output.logits
 
     def _clone(self, module: Any) -> nn.Module:

@@ -75,10 +75,11 @@ class Loading:
     def __init__(self, model: Any, entries: Entries) -> None:
         self._layers: dict[str, tuple[dict[str, Any], tuple[int, ...]]] = {}  # each one's entry and shape
         self._prepared: set[nn.Module] = set()
+        if any(entry["format"] == _ABSENT for entry in entries.values()):
+            _leave_out_pooler(model)
         for name, entry in entries.items():
-            if entry["format"] == _ABSENT:
-                _leave_out_pooler(model)
-            elif path := _path_in(model, name):  # a model for another task has another head
+            # A model for another task has another head.
+            if entry["format"] != _ABSENT and (path := _path_in(model, name)):
                 with blaming(f"cannot load {name}"):
                     self._make_room(model, path, entry)
         if not self._layers:
@@ -145,8 +146,8 @@ class Loading:
 
 
 def _leave_out_pooler(model: Any) -> None:
-    if hasattr(model, "pooler"):
-        model.pooler = None
+    if model.base_model is model:
+        pooling.make_room(model)
         pooling.attach(model)
 
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from qbench._families.pooled import DENSE
 from qbench._families.read_back import MismatchError
 from qbench.gguf import GGUFFile
 from qbench.gguf._lazy import LazyTensor
@@ -54,6 +55,8 @@ def _comparisons(
         found.append(("end tokens", lambda: text.compare_ends(file.metadata, written, original)))
     if original.is_embedder or "pooling" in written.config:
         found.append(("pooling", lambda: outputs.compare_pooling(file.metadata, original)))
+    if hasattr(written, DENSE[0]):
+        found.append(("Dense steps", lambda: outputs.compare_dense_steps(written, original)))
     return [
         *found,
         ("context length", lambda: outputs.compare_context(written, original)),

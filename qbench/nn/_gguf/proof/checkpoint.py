@@ -62,9 +62,24 @@ class Checkpoint:
 
     def pooling(self) -> str:
         if not self.is_embedder:  # what sentence-transformers makes of a model that lists no such step
-            return "rank" if self._classifies() else "mean"
+            return "rank" if self._is_of("ForSequenceClassification", "ForCausalLM") else "mean"
         modes = [step.pooling_mode for step in self._pipeline() if hasattr(step, "pooling_mode")]
         return " and ".join(mode if isinstance(mode, str) else " and ".join(mode) for mode in modes) or "none"
+
+    def dense_steps(self) -> list[Any]:
+        key, steps = (
+            "sentence_embedding",
+            [each.float() for each in self._pipeline() if hasattr(each, "linear")],
+        )
+        return [lambda x, step=step: step({key: x})[key] for step in steps]
+
+    def answers(self) -> list[int]:
+        for step in _read(self._steps / "modules.json"):
+            if step["type"].endswith(".LogitScore") and (
+                ids := _read(self._steps / step["path"] / "config.json")
+            ):
+                return [ids[key] for key in ("true_token_id", "false_token_id") if ids.get(key) is not None]
+        return self._tokenizer_by_class().convert_tokens_to_ids(["yes", "no"])
 
     def model(self) -> Any:
         has_adapter = (self._folder / "adapter_config.json").exists()
@@ -98,7 +113,7 @@ class Checkpoint:
 
     def _model_class(self) -> Any:
         transformers, kind = self._transformers, type(self._config())
-        if not self.is_embedder and self._classifies():
+        if not self.is_embedder and self._is_of("ForSequenceClassification"):
             return transformers.AutoModelForSequenceClassification
         if self.is_embedder or kind in transformers.MODEL_FOR_MASKED_LM_MAPPING:
             return transformers.AutoModel
@@ -106,8 +121,8 @@ class Checkpoint:
             return transformers.AutoModelForImageTextToText
         return transformers.AutoModelForCausalLM
 
-    def _classifies(self) -> bool:
-        return any(name.endswith("ForSequenceClassification") for name in self._config().architectures or ())
+    def _is_of(self, *kinds: str) -> bool:
+        return any(name.endswith(kinds) for name in self._config().architectures or ())
 
     def _options(self) -> dict[str, Any]:
         """Packed weights are to become floats, also where a GPU could run them as they are."""

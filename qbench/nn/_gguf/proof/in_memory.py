@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from qbench._families.pooled import DENSE
 from qbench._torch import private
 from qbench.nn import _private
 from qbench.nn._gguf.proof.deferred import Deferred
-from qbench.nn._gguf.proof.original import asking
+from qbench.nn._gguf.proof.original import UncheckedError, asking
 from qbench.nn._modules import kinds
 from qbench.nn._modules.stand_ins import embedding_scale
 
@@ -35,6 +36,12 @@ class InMemory:
         if type(self._model).__name__.endswith("ForSequenceClassification"):
             return "rank"
         return getattr(self._model.config, "pooling", "mean")  # as sentence-transformers would
+
+    def dense_steps(self) -> list[Any]:
+        return [_twin(getattr(self._model, name), {}) for name in DENSE]
+
+    def answers(self) -> list[int]:
+        raise UncheckedError("it does not say which tokens it answers with")
 
     def model(self) -> Any:
         with asking("copying the model"):

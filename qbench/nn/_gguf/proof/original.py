@@ -35,6 +35,12 @@ class Original(Protocol):
     def pooling(self) -> str:
         """In sentence-transformers' words."""
 
+    def dense_steps(self) -> list[Any]:
+        """The functions that follow the pooling."""
+
+    def answers(self) -> list[int]:
+        """The tokens for yes and no, of a language model that reranks."""
+
 
 @contextlib.contextmanager
 def asking(subject: str) -> Iterator[None]:

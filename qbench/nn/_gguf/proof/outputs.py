@@ -16,6 +16,7 @@ import torch
 from gguf import PoolingType
 from torch import nn
 
+from qbench._families.pooled import dense_shapes
 from qbench._families.read_back import MismatchError
 from qbench.nn import _private
 from qbench.nn._gguf.proof.original import Original, UncheckedError, asking
@@ -131,6 +132,8 @@ class _Side:
 def compare_outputs(written: Any, original: Original) -> None:
     with asking("running it in transformers"):
         source = _Side(original.model())
+        if hasattr(source.model, "pooler"):  # no embedder uses it, and many checkpoints lack its weights
+            source.model.pooler = None
         ids, positions = _inputs(source.model, written.config.vocab_size, original)
         ropes = {at: source.first_rope(at) for at in _switching_positions(source.config)}
         wanted = source.run(ids, positions)
@@ -164,10 +167,24 @@ def compare_outputs(written: Any, original: Original) -> None:
 
     found = file.run(ids, positions, before, after)
     if ranks:  # one row for the whole text
-        wanted, found = wanted[None], found[None]
+        wanted = wanted[:, -1, original.answers()] if wanted.ndim == 3 else wanted
+        # A file has a zero for "no" where its source has one score.
+        wanted, found = (
+            nn.functional.pad(wanted, (0, (wanted.shape[1], found.shape[1]) == (1, 2)))[None],
+            found[None],
+        )
     _compare_each("the logits" if has_head else "the last norm's output", wanted[0].T, found[0].T, "column")
     if ranks or not (has_head and written.config.tie_word_embeddings):  # or the logits have covered them
         _compare_embeddings(source.model, written)
+
+
+def compare_dense_steps(written: Any, original: Original) -> None:
+    wanted = found = torch.eye(written.config.hidden_size)
+    for step in original.dense_steps():
+        wanted = step(wanted)
+    for name in dense_shapes(vars(written.config)):
+        found = getattr(written, name)(found)
+    _compare_each("the Dense steps", wanted, found, "column")
 
 
 def _decoder(model: Any) -> tuple[nn.Module, nn.ModuleList]:

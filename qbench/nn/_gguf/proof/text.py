@@ -71,7 +71,7 @@ class Tokenizers:
     def compare_templates(self) -> None:
         source = next(self._original.tokenizers())
         wanted, found = _templates(source), _templates(self._written)
-        for name in sorted({*wanted, *found}):
+        for name in sorted({*wanted, *found.keys() - {"rerank"}}):  # which a reranker's file adds
             if wanted.get(name) != found.get(name):
                 at = _parting(wanted.get(name, ""), found.get(name, ""))
                 raise MismatchError(f"the {name} chat template, from character {at} on")
