@@ -31,6 +31,8 @@ class TextModel(NamedTuple):
     tokenizer: str  # as JSON, for the `tokenizers` library. It cuts texts as qbench does
     pooling: str
     is_reranker: bool
+    prompt: str = ""  # which goes before each text
+    dense: tuple[np.ndarray, ...] = ()  # the matrices that follow the pooling
 
 
 class Embedder(abc.ABC):
@@ -68,7 +70,7 @@ class Peer(Embedder):
         self._batch_threads, self._local = 1 if in_streams else threads, threading.local()
 
     def encode(self, texts: Sequence[str]) -> list[Any]:
-        inputs = [(QUERY, text) for text in texts] if self._model.is_reranker else texts
+        inputs = [(QUERY, text) if self._model.is_reranker else self._model.prompt + text for text in texts]
         return self._tokenizer.encode_batch_fast(inputs)
 
     def rows(self, texts: Sequence[str], batch_tokens: int) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import warnings
 from pathlib import Path
@@ -34,15 +35,18 @@ class Pooled(torch.nn.Module):
         self.model = whole if model.is_reranker else whole.base_model
         self._pooling = None if model.is_reranker else model.pooling
         self._has_types = getattr(whole.config, "type_vocab_size", 0) > 1
+        self._dense = [torch.tensor(matrix.T) for matrix in model.dense]
         self.eval()
 
     def forward(self, ids: torch.Tensor, mask: torch.Tensor, types: torch.Tensor) -> torch.Tensor:
         rows = self.model(ids, attention_mask=mask, **{"token_type_ids": types} if self._has_types else {})[0]
         if self._pooling == "mean":
-            return (mask[:, None].float() @ rows)[:, 0] / mask.sum(1, keepdim=True)
-        if self._pooling == "lasttoken":
-            return rows[torch.arange(rows.shape[0]), mask.sum(1) - 1]
-        return rows[:, 0] if self._pooling == "cls" else rows
+            rows = (mask[:, None].float() @ rows)[:, 0] / mask.sum(1, keepdim=True)
+        elif self._pooling == "lasttoken":
+            rows = rows[torch.arange(rows.shape[0]), mask.sum(1) - 1]
+        elif self._pooling == "cls":
+            rows = rows[:, 0]
+        return functools.reduce(torch.matmul, self._dense, rows)
 
 
 class Torch(Peer):

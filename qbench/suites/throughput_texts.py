@@ -82,15 +82,20 @@ def _open_model(source: str, folder: Path) -> TextModel:
         path, checkpoint = folder / "q8_0.gguf", str(expanded(source))
         quantize_model(source, path, format="q8_0")
     with open_gguf(path) as file, blaming(f"cannot run {source}"):
-        if not pooled.is_pooled(config := FileWeights.of(file).config):
+        weights = FileWeights.of(file)
+        if not pooled.is_pooled(config := weights.config):
             raise ValueError("--text needs an embedder or a reranker, and this model generates text")
+        if pooled.has_answers(config):
+            raise ValueError("--text times cross-encoders, and not rerankers that answer yes or no")
+        prompt = str(file.metadata.get(pooled.PROMPT, ""))
+        dense = tuple(np.array(weights.floats(part)) for part in weights.parts if part.stem in pooled.DENSE)
         if checkpoint:
             own = transformers.AutoTokenizer.from_pretrained(checkpoint, trust_remote_code=False)
         tokenizer = own.backend_tokenizer if checkpoint else built(file.metadata)[1]
     tokenizer.no_padding()
     tokenizer.enable_truncation(Engine(path).context)
     pooling = pooled.pooling_of(config, is_causal=False)
-    return TextModel(path, checkpoint, tokenizer.to_str(), pooling, pooled.is_reranker(config))
+    return TextModel(path, checkpoint, tokenizer.to_str(), pooling, pooled.is_reranker(config), prompt, dense)
 
 
 class _Job:

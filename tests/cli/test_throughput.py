@@ -4,6 +4,7 @@ import os
 import re
 import signal
 
+import embedder_models
 import numpy as np
 import pytest
 from family_models import family_model, save_checkpoint
@@ -134,6 +135,22 @@ def test_texts_are_embedded_beside_the_float_model(run, here, folder, monkeypatc
         assert re.search(" +".join(figures), out)
         assert re.search(" +".join(figures), run("show")[1])
     assert list(plot_data.token_rates(list(timed.values()))[f"{model}: embedding 3 texts"][""]) == list(timed)
+
+
+@pytest.mark.parametrize("kind", ["bert-reranker", "qwen3-embedding", "gemma"])
+def test_the_float_model_has_the_pairs_prompts_and_dense_steps(run, here, folder, monkeypatch, kind):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    model, text = embedder_models.save(kind, folder), folder / "a.txt"
+    text.write_text("\n".join(embedder_models.TEXTS), "utf-8")
+    if kind == "qwen3-embedding":
+        settings = '{"prompts": {"a": "Look for the river: "}, "default_prompt_name": "a"}'
+        (model / "config_sentence_transformers.json").write_text(settings)
+    status, out, _ = run("throughput --iters 1 --only qbench --text", text, model)
+    (entry,) = entries().values()
+    assert (status, "scoring 5 texts" in out) == (0, kind == "bert-reranker")
+    assert 0 < entry.counters["nmse"] < 0.01
+    if kind == "bert-reranker":
+        assert re.search(f"max diff.* {entry.counters['score_difference']:.3f} ", out, re.DOTALL)
 
 
 def test_an_embedder_with_other_vectors_is_not_timed(run, here, folder, monkeypatch):
