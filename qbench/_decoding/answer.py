@@ -61,10 +61,8 @@ class Answer(Text):
     def __init__(self, request: Request, rules: Rules, context: Context) -> None:
         super().__init__(context, request.ids)
         self.request, self.rules, self.is_done = request, rules, not request.room
-        self.cached_tokens, self.serial = (
-            0,
-            0,
-        )  # the latter counts up from 1 as answers start; 0 while it waits
+        self.cached_tokens = 0
+        self.serial = 0  # which counts up from 1 as answers start, and is 0 while it waits
         self.origin, self.checkpoints = context, set[int]()  # the lengths at which its context is stored
         self.leader: tuple[Answer, int] | None = None  # which is about to have read so many of its tokens
         self.pieces: list[str] = []  # of its text, each of which is certain
@@ -73,7 +71,7 @@ class Answer(Text):
         self._chosen: list[tuple[int, float]] = []  # each token, with its log-probability
         self._random, self._draws = random.Random(request.seed), list[float]()
         self._stream = rules.codec.stream(list(request.ids)) if rules.codec else None
-        self._decoded = 0  # tokens
+        self._undecoded: list[int] = []
         self._held, self._has_stopped = "", False  # text that may be the start of a stop string
 
     @property
@@ -137,10 +135,11 @@ class Answer(Text):
         is_end = token in rules.ends
         self._has_stopped = is_end or bool(self.constraint and self.constraint.is_complete)
         self.is_done = self._has_stopped or self.count == self.request.room
+        # A special token has no text, and the stream would decode a run of them again for each.
+        if rules.codec and not is_end and token not in rules.codec.controls:
+            self._undecoded.append(token)
         if self._stream and (rules.is_streamed or rules.stops or self.is_done):
-            end = self.count - is_end  # an end token is not part of the text
-            new = "".join(self._stream.add(token) for token, _ in self._chosen[self._decoded : end])
-            self._decoded = end
+            new, self._undecoded = "".join(map(self._stream.add, self._undecoded)), []
             if piece := self._before_stops(new + self._stream.finish() if self.is_done else new):
                 self.pieces.append(piece)
 

@@ -85,9 +85,8 @@ class Batch:
         """The call with the fewest answers goes first, and one with none need not wait for a place."""
         empty = self.runner.cache.empty
         while waiting := [call for call in calls if call.has_waiting]:
-            call = min(waiting, key=lambda each: sum(bool(one.serial) for one in each.started.values()))
-            is_idle = not any(each.serial for each in call.started.values())
-            if len(running) >= _MOST_RUNNING * (2 if is_idle else 1):
+            call = min(waiting, key=operator.attrgetter("running", "waiting_since"))
+            if len(running) >= _MOST_RUNNING * (1 if call.running else 2):
                 return
             self._owners[answer := call.first_waiting(empty)] = call
             if answer.is_done:
@@ -104,11 +103,12 @@ class Batch:
         return self.budget.nbytes_for(unread + min(_HEADROOM, answer.request.room - answer.count - 1))
 
     def _fill(self, running: Sequence[Answer]) -> list[Part[Answer]]:
-        """A token for each answer that decodes, and then chunks of prompts, the oldest first."""
+        """A token for each answer that decodes, and then chunks of prompts, at which calls take turns."""
         is_watched = any(each.rules.is_streamed and each.count for each in running)
         room = max(_TOKENS_BESIDE_A_STREAM if is_watched else MOST_TOKENS, 2 * len(running))
         parts = []
-        for answer in sorted(running, key=lambda each: each.unread > _DECODED or not each.count):
+        in_turn = sorted(running, key=lambda each: self._owners[each].waiting_since)
+        for answer in sorted(in_turn, key=lambda each: each.unread > _DECODED or not each.count):
             if count := min(room, self.sharing.readable(answer, running)):
                 parts.append(Part(answer, count))
                 room -= count
@@ -155,7 +155,7 @@ class Batch:
             self._fail(answer, error)
         if answer.is_done:
             self._steady_tokens = 0
-        if answer.unread <= 0:  # it has read guesses that it did not take
+        if draft and answer.unread <= 0:  # it has read guesses that it did not take
             cache = self.runner.cache
             kept = cache.trimmed(answer.context, len(answer.ids) - 1) or before
             answer.context = cache.rewound(answer.context, kept)

@@ -33,12 +33,13 @@ def flag(name: str, value: Any) -> bool:
 def for_each(name: str, value: Any, prompts: int) -> list[int | None]:
     """An option that is one count or None, or one of those for each prompt."""
     value = value.tolist() if isinstance(value, np.ndarray) else value
-    is_list = isinstance(value, list | tuple | range)
-    if is_list and len(value) != prompts:
+    if not isinstance(value, list | tuple | range):
+        return [None if value is None else count(name, value)] * prompts
+    if len(value) != prompts:
         raise ValueError(
             f"{name} must be one value, or one for each of the {prompts} prompts, not {len(value)}"
         )
-    return [None if each is None else count(name, each) for each in (value if is_list else [value] * prompts)]
+    return [None if each is None else count(f"{name}[{at}]", each) for at, each in enumerate(value)]
 
 
 def sampler(temperature: Any, top_k: Any, top_p: Any, min_p: Any) -> Sampler:

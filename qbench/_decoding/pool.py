@@ -43,10 +43,8 @@ class Pool:
         if (stock := self._stock()) is None:
             self._stock = weakref.ref(stock := _Stock())
         if not stock.free:
-            number, count = (
-                max(stock.slabs, default=0) + 1,
-                min(_MOST_IN_SLAB, -(-_SLAB_BYTES // self.page_bytes)),
-            )
+            number = max(stock.slabs, default=0) + 1
+            count = min(_MOST_IN_SLAB, -(-_SLAB_BYTES // self.page_bytes))
             nbytes = count * self.page_bytes
             whole = nbytes + -nbytes % memory.HUGE_PAGE if nbytes >= _SLAB_BYTES else nbytes
             stock.slabs[number] = memory.zeros(whole)[:nbytes].reshape(count, -1)

@@ -107,6 +107,14 @@ def test_an_end_token_ends_an_answer_unless_it_is_ignored(engine, monkeypatch):
     assert engine.generate(["x"], ignore_eos=True, max_tokens=3)[0].text == "ab"
 
 
+def test_a_run_of_special_tokens_is_not_decoded_again_for_each(engine, monkeypatch):
+    lengths, decode = [], engine._codec.decode
+    monkeypatch.setattr(engine._codec, "decode", lambda ids: lengths.append(len(ids)) or decode(ids))
+    forcing(engine, monkeypatch, [0xC3, *[261] * 40, 0x9F])
+    assert engine.generate(["x"], ignore_eos=True, max_tokens=42)[0].text == "ß"
+    assert max(lengths) < 8
+
+
 def test_a_conversation_reads_only_its_new_turn(engine, monkeypatch, steps):
     (first,) = forcing(engine, monkeypatch, [*b"yes", 261, 261]).generate([CHAT])
     turns = [*CHAT, {"role": "assistant", "content": first.text}, {"role": "user", "content": "so"}]
@@ -149,6 +157,7 @@ def test_the_context_ends_an_answer_and_refuses_a_longer_prompt(file):
         ([[262]], {}, ValueError, "index 262 is out of range"),
         (["a"], {"max_tokens": [1, 2]}, ValueError, "one for each of the 1 prompts"),
         (["a"], {"max_tokens": -1}, ValueError, "max_tokens"),
+        (["a", "b"], {"max_tokens": [1, -1]}, ValueError, r"max_tokens\[1\] must be at least 0"),
         (["a"], {"seed": 0.5}, TypeError, "seed"),
         (["a"], {"temperature": float("nan")}, ValueError, "temperature"),
         (["a"], {"top_p": 0}, ValueError, "top_p"),

@@ -146,6 +146,27 @@ def test_so_does_a_chat_with_its_system_prompt():
     assert found == [0, 31]
 
 
+@pytest.mark.parametrize("name", KINDS)
+def test_the_questions_about_a_document_need_not_stand_together(name, monkeypatch):
+    monkeypatch.setattr("qbench._decoding.batch._MOST_RUNNING", 2)
+    monkeypatch.setattr("qbench._decoding.prefixes._MOST_CONTEXTS", 7)
+    prompts = [[*DOCUMENT[:40], *[text] * 60, 90 + n, 0] for n in range(2) for text in range(20)]
+    found = complete(Scheduler(runner(name)), *prompts, room=1)
+    assert [each.cached_tokens for each in found[20:]] == [100] * 20
+    assert uncached(found[::13]) == [complete(Scheduler(runner(name)), n, room=1)[0] for n in prompts[::13]]
+
+
+@pytest.mark.parametrize("pages", [0, 1000])
+def test_a_short_call_does_not_wait_for_all_prompts_of_a_long_one(pages, monkeypatch):
+    monkeypatch.setattr("qbench._decoding.batch.MOST_TOKENS", 50)
+    scheduler = Scheduler(runner("granite"))
+    scheduler.batch.budget.limit = lambda: pages * scheduler.batch.budget.nbytes_for(1)
+    long = Call([Request([n] * 100, 2, 0) for n in range(20)], rules())
+    scheduler._wait(long, lambda: bool(long.started))
+    complete(scheduler, [77, 78], room=1)
+    assert len(long.completions) <= 2
+
+
 def test_past_the_budget_requests_wait(steps):
     scheduler, prompts = Scheduler(large := runner("granite")), [[n] * 100 for n in range(12)]
     wanted, budget, used = complete(Scheduler(large), *prompts, room=200), scheduler.batch.budget, []
@@ -191,6 +212,16 @@ def test_a_failure_is_only_that_of_its_own_call(monkeypatch):
     with pytest.raises(ValueError, match=r"prompts\[1\]: too large"):
         complete(scheduler, [2], [9, 9])
     assert scheduler.complete(other) == wanted
+
+
+def test_an_answer_that_fails_on_its_first_token_leaves_its_stored_prompt_sound():
+    scheduler, prompt = Scheduler(runner("gemma3_text")), DOCUMENT[:20]
+    refusing = type("Refusing", (Sampler,), {"choose": lambda *_: int("no token")})()
+    with pytest.raises(ValueError, match="no token"):
+        scheduler.complete(Call([Request(prompt, 3, 0)], Rules(refusing)))
+    complete(scheduler, [*prompt[:-1], 1, 2])
+    wanted = complete(Scheduler(runner("gemma3_text")), [*prompt, 3])
+    assert uncached(complete(scheduler, [*prompt, 3])) == wanted
 
 
 @pytest.mark.parametrize("is_terminal", [True, False])
