@@ -14,6 +14,7 @@ import numpy as np
 
 from qbench._graph.arena import Block, MemoryPlan
 from qbench._graph.fusion import Operation
+from qbench._graph.in_place import overwritten
 from qbench._graph.lowering import RESULT, TEMPORARY, Extent, Kind, Piece, Temporary
 from qbench._graph.nodes import Foreign, Node
 from qbench._graph.phases import Outline, Scheduler
@@ -81,6 +82,7 @@ class Template:
         self.prepared_by: dict[Operation, Operation] = {}  # the products whose input another has quantized
         self.ends: list[tuple[int, Foreign | None]] = []  # phases before which the caller runs an operator
         self._fuse, self._scheduler = fuse, Scheduler(fuse=fuse)
+        self._overwritten = overwritten([each.operation for each in placed]) if share and fuse else {}
         self._sizes: dict[tuple[Size, bool], int] = {}  # which follow the temporaries'
         self._first_users: dict[Block, Operation] = {}
         # The list starts with a zero, and has each call's function, scale and offsets.
@@ -92,7 +94,9 @@ class Template:
                 self._schedule(each, lowering)
         self.ends.append((len(phases := self._scheduler.phases), None))
         self.blocks = {key: block for key, block in self.blocks.items() if block.first >= 0}
-        self._memory = MemoryPlan(list(self.blocks.values()), self._nbytes(lowering), share=share)
+        self._memory = MemoryPlan(
+            list(dict.fromkeys(self.blocks.values())), self._nbytes(lowering), share=share
+        )
 
         # Then come the numbers of each outline, and the buffers' places.
         outlines = [phase.outline for phase in phases]
@@ -120,7 +124,7 @@ class Template:
         words = [word if type(word) is tuple else (word, 0, 0) for word in tables.lay_out(blanks)]
         flat = np.fromiter(itertools.chain.from_iterable(words), np.int64, 3 * len(words))
         self._fixed, self._first, self._second = flat.reshape(-1, 3).T.copy()
-        del self._scheduler, self._first_users
+        del self._scheduler, self._first_users, self._overwritten
 
     def fill(self, lowering: Lowering) -> Filled:
         numbers, work = [0], []
@@ -172,5 +176,6 @@ class Template:
     def _block_of(self, node: Node, lowering: Lowering) -> Block:
         if node not in self.blocks:
             size = self._sizes.setdefault((node.numel, node.kept_tokens_only), len(self._sizes))
-            self.blocks[node] = Block(len(lowering.kinds) + size)
+            spent = (self.blocks[each] for each in self._overwritten.get(node, ()) if each in self.blocks)
+            self.blocks[node] = next(spent, None) or Block(len(lowering.kinds) + size)
         return self.blocks[node]

@@ -61,7 +61,7 @@ def _gelu(input: View, approximate: str = "none") -> View:
     if approximate == "tanh":
         inner = math.sqrt(2 / math.pi) * (input + 0.044715 * (input * input * input))
         return 0.5 * input * (1 + apply("tanh", inner))
-    return 0.5 * input * (1 + apply("erf", input * math.sqrt(0.5)))
+    return apply("gelu", input)
 
 
 def _softplus(input: View, beta: Any = 1, threshold: Any = 20) -> View:

@@ -17,7 +17,7 @@ from qbench_kernels.codegen import native
 from qbench_kernels.codegen.functions import LOG2_E, power_of_two
 from qbench_kernels.codegen.isa.base import Isa
 from qbench_kernels.codegen.tables import Address, Call, Frame, Task, absolute
-from qbench_kernels.codegen.vector import F32, I32, Function, Value, Variable
+from qbench_kernels.codegen.vector import CACHE_LINE, F32, I32, Function, Value, Variable
 
 _VECTORS = 3  # of queries, in a block
 _KEYS = 64  # whose scores are held at a time
@@ -88,6 +88,9 @@ class _Block:
     def run(self, position: Value, count: Value) -> None:
         f, isa, reach = self.f, self.isa, self.shape.reach
         self._load_queries(position, count)
+        with f.range(position + count, start=position) as query:
+            self._prefetch_next_head(self.source + query * self.query_stride)
+            self._prefetch_next_head(self.y + query * self.query_stride)
         with f.range(self.shape.size * self.line, step=isa.vector_bytes) as at:
             (self.sums + at).store(f.constant(isa.floats, 0))
         # In memory, since the products need every register.
@@ -110,6 +113,11 @@ class _Block:
 
     def _places(self, line: Value) -> list[Value]:
         return [line + at for at in self.offsets]
+
+    def _prefetch_next_head(self, row: Value) -> None:
+        """Rows lie too far apart for the core to follow them by itself."""
+        for at in range(0, 4 * self.shape.size, CACHE_LINE):
+            (row + (4 * self.shape.size + at)).prefetch(level=2)
 
     def _load_queries(self, position: Value, count: Value) -> None:
         """Lanes past the text's end repeat its last query. Scores are kept times LOG2_E."""
@@ -151,8 +159,14 @@ class _Block:
                 for n in range(self.height)
             ]
             sums = [[Variable(zero) for _ in self.offsets] for _ in rows]
-            with f.range(self.shape.size) as column:
-                self._multiply(sums, [row + column * 4 for row in rows], self.queries + column * self.line)
+            for row in rows:
+                self._prefetch_next_head(row)
+                self._prefetch_next_head(row + (self.values - self.keys))
+            with f.range(self.shape.size, step=(unrolled := min(4, self.width))) as column:
+                numbers = [(row + column * 4).opaque() for row in rows]
+                lines = (self.queries + column * self.line).opaque()
+                for n in range(unrolled):
+                    self._multiply(sums, [at + 4 * n for at in numbers], lines + n * self.line)
             self._store(sums, self.scores + key * self.line)
 
     def _mask(self, lead: Value, count: Value, keys: Value) -> None:

@@ -25,6 +25,7 @@ _ROUNDER = 1.5 * 2.0**23
 # The first part is short enough for its product with any exponent to be exact.
 _LN2_HIGH = round(math.log(2) * 2**12) / 2**12
 _LN2_LOW = math.log(2) - _LN2_HIGH
+_GELU_REACH = 6.5  # beyond it, GELU is within 3e-10 of max(x, 0)
 
 
 def _intrinsic(name: str, *arguments: Value) -> Value:
@@ -127,6 +128,23 @@ def _erf(isa: Isa, x: Value) -> Value:
     return _intrinsic("copysign", (size < 1).select(near, far), x)
 
 
+@functools.cache
+def _normal_tail_series() -> list[float]:
+    """log2 of the chance that a standard normal value exceeds t, in powers of t.
+
+    The fit is weighted by GELU's error.
+    """
+    t = np.linspace(0, _GELU_REACH, 601)
+    tail = np.array([math.erfc(each / math.sqrt(2)) / 2 for each in t])
+    return [*map(float, np.polynomial.polynomial.polyfit(t, np.log2(tail), 6, w=np.sqrt(tail) * (t + 0.5)))]
+
+
+def _gelu(isa: Isa, x: Value) -> Value:
+    """max(x, 0), less |x| times the normal tail. That takes under half the operations of `_erf`."""
+    size = x.like(_GELU_REACH).min(_intrinsic("fabs", x))
+    return x.like(0).max(x) - size * power_of_two(isa, _polynomial(isa, size, _normal_tail_series()))
+
+
 def _round(x: Value) -> Value:
     """To the nearest, ties to even. LLVM's own would need the C library on a CPU without SSE4.1."""
     size = _intrinsic("fabs", x)
@@ -183,6 +201,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "log1p": _log1p,
     "tanh": _tanh,
     "erf": _erf,
+    "gelu": _gelu,
     "abs": lambda isa, x: _intrinsic("fabs", x),
     "sqrt": lambda isa, x: _intrinsic("sqrt", x),
     "rint": lambda isa, x: _round(x),

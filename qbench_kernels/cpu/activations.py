@@ -8,8 +8,10 @@ For each block, the records of all tokens lie side by side. After them, each tok
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +26,7 @@ MOST_LOUD = 32  # in a block
 # A list is the address of its end, and then its entries: a float32 and its column, as an int32.
 ENTRY_BYTES = 8
 
-_AHEAD_BYTES = 2048  # each block's long chain of dependent steps would leave memory idle
+_GROUP = 6  # blocks that go through each stage together, while the next so many are prefetched
 _SAMPLES = 8  # in each half of a block
 _DOUBLE, _LARGEST, _MAGNITUDE = 1 << 23, 0x7F7FFFFF, 0x7FFFFFFF  # in a float32's bits
 # Below this peak, 127 / peak would overflow and the scale would be subnormal.
@@ -96,58 +98,86 @@ def quantize_token(
     """From a float32 `row` into place number `token` among the `records` of so many `tokens`."""
     stride = tokens * record.nbytes
     listed = records + (columns + BLOCK - 1) // BLOCK * stride + token * list_bytes(columns)
-    end, codes_at = Variable(listed + ENTRY_BYTES), f.stack(BLOCK)
-    codes_at.store(f.constant(I8 * BLOCK, 0))
-    with f.range(columns, step=BLOCK) as first:
-        out, width = records + first // BLOCK * stride + token * record.nbytes, record.strip_size
-        block = _Block(row + 4 * first, (columns - first).min(BLOCK) // width, width)
-        quiet, top = block.set_apart(first, end)
-        peak = top.max(f.constant(F32, _SMALLEST_PEAK).view(I32)).view(F32)
-        (out + record.scale_at).store((top > 0).select(peak / arithmetic.ACTIVATION_PEAK, 0))
-        inverse = (peak.like(arithmetic.ACTIVATION_PEAK) / peak).splat(width)
-        with f.range(block.strips * width, step=width) as column:
-            for line in range(0, 4 * width, CACHE_LINE):
-                (block.address + 4 * column + (_AHEAD_BYTES + line)).prefetch()
-            scaled = (quiet + 4 * column).load(F32 * width) * inverse
-            # The clamp is for NaN alone, and lets x86 narrow with its saturating packs.
-            codes = ((scaled + _ROUNDER).view(I32) - _ROUNDER_BITS).max(-128).min(127).to(I8)
-            record.step.pack_activations(codes, out + column, token, tokens, record.nbytes)
-            (codes_at + column).store(codes)
-        _store_sums(record, codes_at.load(I16 * (BLOCK // 2)), out)
+    end, room, width = Variable(listed + ENTRY_BYTES), f.stack(_GROUP * _Block.ROOM), record.strip_size
+
+    @contextlib.contextmanager
+    def blocks(group: Value) -> Iterator[tuple[_Block, Value, Value]]:
+        """A loop that gives each block of a group, its first column, and its record."""
+        with f.range((group + _GROUP * BLOCK).min(columns), start=group, step=BLOCK) as first:
+            own = room + (first - group) // BLOCK * _Block.ROOM
+            block = _Block(row + 4 * first, (columns - first).min(BLOCK) // width, width, own)
+            yield block, first, records + first // BLOCK * stride + token * record.nbytes
+
+    # Each stage is a long chain of dependent steps. In a loop of its own, those of several blocks overlap.
+    with f.range(columns, step=_GROUP * BLOCK) as group:
+        with blocks(group) as (block, _, out):
+            for line in range(0, record.nbytes, CACHE_LINE):
+                (out + line).prefetch()
+            block.find_limit()
+        with blocks(group) as (block, _, _):
+            block.set_apart()
+        with blocks(group) as (block, _, out):
+            top = block.peak.load(I32)
+            peak = top.max(f.constant(F32, _SMALLEST_PEAK).view(I32)).view(F32)
+            (out + record.scale_at).store((top > 0).select(peak / arithmetic.ACTIVATION_PEAK, 0))
+            inverse, quiet = (
+                (peak.like(arithmetic.ACTIVATION_PEAK) / peak).splat(width),
+                block.quiet.load(I64),
+            )
+            with f.when(block.strips < BLOCK // width):
+                block.codes.store(f.constant(I8 * BLOCK, 0))
+            with f.range(block.strips * width, step=width) as column:
+                for line in range(0, 4 * width, CACHE_LINE):
+                    (block.address + 4 * column + (4 * _GROUP * BLOCK + line)).prefetch()
+                scaled = (quiet + 4 * column).load(F32 * width) * inverse
+                # The clamp is for NaN alone, and lets x86 narrow with its saturating packs.
+                codes = ((scaled + _ROUNDER).view(I32) - _ROUNDER_BITS).max(-128).min(127).to(I8)
+                record.step.pack_activations(codes, out + column, token, tokens, record.nbytes)
+                (block.codes + column).store(codes)
+        with blocks(group) as (block, first, _):
+            block.list_loud(first, end)
+        with blocks(group) as (block, _, out):
+            _store_sums(record, block.codes.load(I16 * (BLOCK // 2)), out)
     listed.store(end.get())
 
 
-@dataclass(frozen=True)
 class _Block:
-    """Some strips of float32. Their magnitudes order as integers do, with infinity and NaN on top."""
+    """Some strips of float32. Their magnitudes order as integers do, with infinity and NaN on top.
 
-    address: Value
-    strips: Value
-    width: int
+    `room` holds what one stage leaves for the next.
+    """
 
-    def set_apart(self, first_column: Value, end: Variable) -> tuple[Value, Value]:
-        """Add the loud values to a list. Give the address of the block with zeros for them, and its peak."""
-        f, (first_limit, top) = self.address.f, self._limit_and_peak()
-        limit, peak, quiet = Variable(first_limit), Variable(top), Variable(self.address)
-        copy, masks, start = f.stack(4 * BLOCK), f.stack(BLOCK // 8), end.get()
-        is_unsettled = Variable(top > first_limit)
+    ROOM = 5 * BLOCK + CACHE_LINE
+
+    def __init__(self, address: Value, strips: Value, width: int, room: Value) -> None:
+        self.address, self.strips, self.width = address, strips, width
+        self._copy, self.codes, self._masks = room, room + 4 * BLOCK, room + 5 * BLOCK
+        # `quiet` has the address of the block with zeros for its loud values, and `peak` is of that.
+        self.quiet, self.peak, self._limit = (self._masks + BLOCK // 8 + at for at in (0, 8, 12))
+
+    def find_limit(self) -> None:
+        limit, top = self._limit_and_peak()
+        self._limit.store(limit)
+        self.peak.store(top)
+        self.quiet.store(self.address)
+
+    def set_apart(self) -> None:
+        f, limit = self.address.f, Variable(self._limit.load(I32))
+        is_unsettled = Variable(self.peak.load(I32) > limit.get())
         with f.repeat_while(is_unsettled.get):
-            running, count = Variable(f.constant(I32 * self.width, 0)), Variable(start.like(0))
-            masks.store(f.constant(I8 * (BLOCK // 8), 0))
+            running, count = Variable(f.constant(I32 * self.width, 0)), Variable(self.address.like(0))
+            self._masks.store(f.constant(I8 * (BLOCK // 8), 0))
             with f.range(self.strips) as strip:
                 values = self._bits(strip)
                 is_loud = (values & _MAGNITUDE) > limit.get().splat(self.width)
-                (copy + strip * (4 * self.width)).store(kept := is_loud.select(values.like(0), values))
+                (self._copy + strip * (4 * self.width)).store(kept := is_loud.select(values.like(0), values))
                 running.set(running.get().max(kept & _MAGNITUDE))
-                (masks + strip * (self.width // 8)).store(mask := is_loud.as_bits())
+                (self._masks + strip * (self.width // 8)).store(mask := is_loud.as_bits())
                 count.set(count.get() + mask.to(I64, signed=False).count_ones())
-            peak.set(running.get().fold(Value.max))
-            quiet.set(copy)
+            self.peak.store(running.get().fold(Value.max))
+            self.quiet.store(self._copy)
             is_unsettled.set(count.get() > MOST_LOUD)
             limit.set(_doubled(limit.get()))
-        with f.when(top > first_limit):
-            self._list(masks, first_column, end)
-        return quiet.get(), peak.get()
 
     def _bits(self, strip: Value) -> Value:
         return (self.address + strip * (4 * self.width)).load(I32 * self.width)
@@ -177,10 +207,10 @@ class _Block:
             is_unsettled.set(is_far.as_bits().differs(0))
         return limit.get(), top
 
-    def _list(self, masks: Value, first_column: Value, end: Variable) -> None:
-        f = masks.f
-        with f.range(BLOCK, step=64) as first:
-            left = Variable((masks + first // 8).load(I64))
+    def list_loud(self, first_column: Value, end: Variable) -> None:
+        f = self.address.f
+        with f.when(self.quiet.load(I64).differs(self.address)), f.range(BLOCK, step=64) as first:
+            left = Variable((self._masks + first // 8).load(I64))
             # An empty word writes an entry too, which the next one replaces. That spares a hard branch.
             with f.range(left.get().count_ones().max(1)):
                 is_real = left.get().differs(0)

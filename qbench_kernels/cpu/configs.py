@@ -14,6 +14,7 @@ from qbench_kernels.codegen.isa.base import Isa
 from qbench_kernels.codegen.vector import CACHE_LINE
 from qbench_kernels.cpu import operands
 from qbench_kernels.cpu.activations import BLOCK
+from qbench_kernels.cpu.loud import SEGMENT
 from qbench_kernels.cpu.plan import Config, Problem, arithmetic_of
 
 _SPAN_BYTES = 20 << 10  # of a band's weights: leaves a 32 KB first-level cache room for the activations
@@ -23,6 +24,9 @@ _PREFETCH_VECTORS = 128
 _SHORT_BLOCK = 32
 _TOKENS_TO_REPAY_SCALES = 16  # with more, unpacking them ahead pays even where the codes are cheap
 _CACHED_WEIGHTS = 1 << 19  # fewer may well be in the second-level cache already
+# One thread has nobody to even out with, and each item sorts the loud values anew. This many rows' totals
+# stay in the second-level cache while the columns come in chunks.
+_ITEM_ROWS_ALONE = 768
 _ITEM_TOKENS, _ITEM_ROWS, _ITEM_PRODUCTS = 128, 128, 1 << 22
 
 
@@ -129,6 +133,8 @@ def configure(problem: Problem, choice: Choice) -> Config:
     """With the blocking and the work split that suit this choice."""
     # Each item starts its streams cold, which calls for long ones. Shorter ones even out the threads.
     item_rows = max(_ITEM_ROWS, _ITEM_PRODUCTS // (problem.cols * problem.tokens))
+    if problem.threads == 1 and problem.tokens > _ITEM_TOKENS // 4:
+        item_rows = max(item_rows, _ITEM_ROWS_ALONE if problem.cols > SEGMENT else problem.rows)
     config = Config(choice.panels, choice.tokens, choice.unpack, 0, item_rows, _ITEM_TOKENS, choice.prefetch)
     if problem.tokens <= choice.tokens and not choice.unpack:
         return config

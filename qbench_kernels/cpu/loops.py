@@ -9,6 +9,8 @@ for each item, in parallel:               some bands of rows by some tiles of to
                 add the loud activations
             after the last chunk, write the totals out, with the bias
 
+With one chunk, a band leaves that to the next one's first tiles, whose arithmetic hides the stores' misses.
+
 If one tile takes all the tokens and reads packed weights, there is one pass, which memory bounds. A band's
 panels then lie far apart, each just after one of the band before. So an item reads a few long streams, which
 the core's prefetcher follows better than one, or than many short ones.
@@ -28,13 +30,15 @@ from qbench_kernels.cpu import loud
 from qbench_kernels.cpu.activations import BLOCK, list_bytes
 from qbench_kernels.cpu.sweep import Sweep
 
+MOST_PANELS = 16  # of a tile
+
 
 class Nest(ctypes.Structure):
     """What is the same in every call of one shape."""
 
     _fields_ = (
-        # Functions, and the rows of `loud.directory`. `unpack` and `loud` may be zero.
-        *int64_fields("prepare unpack loud directory directory_stride"),
+        # Functions, and the rows of `loud.directory`. `unpack`, `loud` and `sort` may be zero.
+        *int64_fields("prepare unpack loud sort directory directory_stride"),
         *int64_fields("rows columns tokens panels panel_bytes"),
         # Shifts from columns to blocks of weights and to records, and the bytes of each.
         *int64_fields("block_shift record_shift packed_bytes unpacked_bytes record_bytes"),
@@ -153,6 +157,11 @@ class Item:
             pace=pace,
             results_stride=nest.rows * 4,
         )
+        # Of an item's bands only the last may have fewer rows, and that one writes its own totals.
+        self._defers = (nest.chunk + 1 > nest.columns) & (is_one_pass ^ 1) & int(part.y_is_contiguous)
+        self._zeros = self._f.stack(MOST_PANELS * isa.vector_bytes)
+        with self._f.when(self._defers):
+            _clear(isa, self._zeros, self._token_bytes)
 
     def multiply(self) -> None:
         f, nest, loud_segments = self._f, self._nest, self._sort_loud()
@@ -162,7 +171,8 @@ class Item:
             # With one chunk, the bands take turns on the same memory.
             place = (nest.chunk < nest.columns).select(number, 0)
             band = self._band(number, self._scratch + nest.totals_at + place * totals_bytes)
-            with f.when(chunk.equals(0)):
+            inherits = self._defers & (number > 0)
+            with f.when(chunk.equals(0) & (inherits ^ 1)):
                 _clear(self._isa, band.totals, totals_bytes)
             after_chunk = (number + 1 < self._bands).select(
                 self._packed_at(band.panel + self._band_step, chunk), self._packed_at(self._first_panel, end)
@@ -173,11 +183,11 @@ class Item:
                 loud_stop = loud.next_stop(loud_segments, column).min(nest.columns)
                 position.set(stop := (column + nest.span).min(end).min(loud_stop))
                 following = (stop < end).select(self._packed_at(band.panel, stop), after_chunk)
-                self._multiply_span(band, column, stop, following)
+                self._multiply_span(band, column, stop, following, inherits & column.equals(0))
                 first = (stop - 1) // loud.SEGMENT * loud.SEGMENT
                 with f.when(stop.equals(loud_stop) & (loud_segments & loud.segment_bit(first)).differs(0)):
                     self._add_loud(band, first, stop)
-            with f.when(end.equals(nest.columns)):
+            with f.when(end.equals(nest.columns) & ((self._defers & (number + 1 < self._bands)) ^ 1)):
                 self._write_out(band)
 
     def _band(self, number: Value, totals: Value) -> _Band:
@@ -191,8 +201,8 @@ class Item:
             self._part.weights + panel * nest.panel_bytes + (column >> nest.block_shift) * nest.packed_bytes
         )
 
-    def _multiply_span(self, band: _Band, column: Value, stop: Value, following: Value) -> None:
-        """`following` is where the packed weights of the next span are."""
+    def _multiply_span(self, band: _Band, column: Value, stop: Value, following: Value, owes: Value) -> None:
+        """`following` is where the next span's weights are. If it `owes`, the totals are the last band's."""
         f, nest, part, sweep, unpacks = self._f, self._nest, self._part, self._sweep, self._unpacks
         columns, packed = stop - column, self._packed_at(band.panel, column)
         unpacked_stride = (columns >> nest.block_shift) * nest.unpacked_bytes
@@ -200,8 +210,10 @@ class Item:
             nest.unpack.call(
                 packed + panel * self._stream_stride, columns, self._scratch + panel * unpacked_stride
             )
+        before = (band.panel - nest.tile_panels) * self._isa.vector_bytes
         sweep.store_fields(
             Sweep,
+            owed_bias=part.bias.differs(0).select(part.bias + before, self._zeros),
             weights=unpacks.select(self._scratch, packed),
             panel_stride=unpacks.select(unpacked_stride, self._stream_stride),
             live=band.live,
@@ -218,6 +230,7 @@ class Item:
                     tiles=count,
                     totals=band.totals + token * self._token_bytes,
                     results=writes_next.select(part.y(token) + band.panel * self._isa.vector_bytes, 0),
+                    owed=owes.select(part.y(token) + before, 0),
                 )
                 kernel.call(sweep)
             token += count * width
@@ -238,6 +251,11 @@ class Item:
                     self._scratch + nest.buckets_at,
                 )
             )
+        with self._f.when(nest.sort.differs(0)):
+            first, size = self._scratch + nest.buckets_at, loud.bucket_bytes(part.results)
+            spare = first + ceil_div(nest.columns, BLOCK) * size
+            with self._f.range(spare, start=first, step=size) as bucket:
+                nest.sort.call(bucket, spare)
         return segments.get()
 
     def _add_loud(self, band: _Band, column: Value, stop: Value) -> None:

@@ -6,6 +6,7 @@ in every plan, so neither the config nor the tokens beside it change a bit.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 from dataclasses import dataclass
@@ -35,9 +36,13 @@ class Method:
 
     decodes_ahead: bool  # all of a block's group scales and mins, which long lists repay
     prefetches: bool  # a line of weights for each entry, where memory is the bound and must not fall idle
+    by_column: bool = False  # whether buckets are sorted, so that a column is decoded once for all tokens
 
     @classmethod
-    def of(cls, scheme: Scheme, tokens: int) -> Method:
+    def of(cls, scheme: Scheme, tokens: int, bands: int) -> Method:
+        """For an item of so many `bands`, which share the cost of sorting."""
+        if tokens > 32 and bands >= 12:
+            return cls(False, False, True)
         return cls(tokens > 4 and bool(scheme.group_scales) and scheme.block_size == BLOCK, tokens <= 2)
 
 
@@ -78,6 +83,28 @@ def sort_by_block(
             (place + 4).store((column % BLOCK * row_bytes | tag).to(I32))
             bucket.store(place + ENTRY_BYTES)
     return segments.get()
+
+
+def sort_by_column(f: Function, isa: Isa, layout: Layout, *, bucket: Value, spare: Value) -> None:
+    """A counting sort, through a spare bucket. Each token's entries keep their order."""
+    row_bytes, places = directory(layout).rows.strides[0], f.stack(4 * BLOCK)
+    first, end, place = bucket + ENTRY_BYTES, bucket.load(I64), Variable(f.constant(I32, 0))
+
+    def place_of(entry: Value) -> Value:
+        return places + (entry + 4).load(I16).to(I64, signed=False) // row_bytes * 4
+
+    places.store(f.constant(I32 * BLOCK, 0))
+    with f.range(end, start=first, step=ENTRY_BYTES) as entry:
+        (spare + (entry - first)).store(entry.load(I64))
+        (at := place_of(entry)).store(at.load(I32) + ENTRY_BYTES)
+    with f.range(places + 4 * BLOCK, start=places, step=4) as at:
+        size = at.load(I32)
+        at.store(place.get())
+        place.set(place.get() + size)
+    with f.range(spare + (end - first), start=spare, step=ENTRY_BYTES) as entry:
+        offset = (at := place_of(entry)).load(I32)
+        (first + offset.to(I64)).store(entry.load(I64))
+        at.store(offset + ENTRY_BYTES)
 
 
 @dataclass(frozen=True)
@@ -205,13 +232,18 @@ def multiply_loud(
             readers = [
                 _Weights(isa, layout, method, (stream + block * block_bytes).opaque()) for stream in streams
             ]
+            decoded, last = [Variable(f.constant(isa.floats, 0)) for _ in readers], Variable(end.like(-1))
             with f.range(end, start=first, step=ENTRY_BYTES) as entry:
                 index, token = ((entry + at).load(I16).to(I64, signed=False) for at in (4, 6))
-                column = _Column(isa, layout, rows + index)
+                with f.when(index.differs(last.get())) if method.by_column else contextlib.nullcontext():
+                    column = _Column(isa, layout, rows + index)
+                    for own, reader in zip(decoded, readers, strict=True):
+                        own.set(reader.at(column))
+                    last.set(index)
                 value, totals = isa.broadcast_one(entry, F32), totals_at + token * _TOKEN_UNIT
                 if method.prefetches:
                     prefetch_panels(lines.get(), panel_stride, panels)
                     lines.advance(CACHE_LINE)
-                for panel, reader in enumerate(readers):
+                for panel, own in enumerate(decoded):
                     total = totals + panel * isa.vector_bytes
-                    total.store(isa.fma(reader.at(column), value, total.load(isa.floats)))
+                    total.store(isa.fma(own.get(), value, total.load(isa.floats)))

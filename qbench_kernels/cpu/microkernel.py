@@ -37,6 +37,7 @@ def int8_microkernel(f: Function, isa: Isa, layout: Layout, tile: Tile, *, sweep
             else:
                 parts = kernel.new_parts()
                 with f.range((given.columns - column).min(BLOCK) // block_size) as block:
+                    cursor.prefetch_records(record, kernel.record.nbytes, block, BLOCK // block_size)
                     for cell, part in kernel.multiply(cursor, streams, record, block, parts):
                         parts[cell] = part
                 kernel.add_to_totals(totals, record, ((cell, parts[cell]) for cell in tile.cells))

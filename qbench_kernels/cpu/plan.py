@@ -118,15 +118,18 @@ class Plan:
         _choose_operands(nest, problem, config)
         tile_count = sum(count for _, count in tiles)
         _split_work(nest, problem, config, tile_count, experts)
+        if problem.precision == "int8":
+            _choose_loud(nest, problem, config)
 
         self.item_tokens: int = nest.item_tiles * max(tokens for tokens, count in tiles if count)
         totals_bytes = self.item_tokens * config.panels * self.isa.vector_bytes  # of a band
-        assert totals_bytes <= loud.MOST_TOTALS_BYTES
+        assert totals_bytes <= loud.MOST_TOTALS_BYTES and config.panels <= loops.MOST_PANELS
         bands = nest.item_bands if nest.chunk < nest.columns else 1
         nest.totals_at = in_lines(nest.tile_panels * (nest.span >> nest.block_shift) * nest.unpacked_bytes)
         nest.buckets_at = nest.totals_at + in_lines(bands * totals_bytes)
         blocks, has_lists = _ceil_div(problem.cols, 1 << nest.record_shift), bool(nest.loud)
-        self.scratch_bytes: int = nest.buckets_at + has_lists * blocks * loud.bucket_bytes(self.item_tokens)
+        buckets = has_lists * blocks + bool(nest.sort)
+        self.scratch_bytes: int = nest.buckets_at + buckets * loud.bucket_bytes(self.item_tokens)
         self.bytes_per_token: int = blocks * nest.record_bytes + has_lists * activations.list_bytes(
             problem.cols
         )
@@ -164,7 +167,9 @@ def microkernel_of(problem: Problem, config: Config) -> tuple[native.Emitter, Ti
     if problem.precision == "float":
         return float_microkernel, tile
     plan = arithmetic_of(problem, config)
-    return microkernel.int8_microkernel, tile._replace(folds=plan.folds, step=plan.step)
+    return microkernel.int8_microkernel, tile._replace(
+        folds=plan.folds, step=plan.step, fetches_records=problem.tokens > 32
+    )
 
 
 def _strip_lines(problem: Problem, config: Config) -> int:
@@ -192,10 +197,6 @@ def _choose_operands(nest: loops.Nest, problem: Problem, config: Config) -> None
         unpacked_bytes = operands.unpacked_int_bytes(isa, layout, plan)
         nest.prepare = native.address(activations.quantize_token, isa, record)
         nest.record_bytes = record.nbytes
-        method = loud.Method.of(layout.scheme, problem.tokens)
-        nest.loud = native.address(loud.multiply_loud, isa, layout, config.panels, method)
-        rows = loud.directory(layout).rows
-        nest.directory, nest.directory_stride = memory.address(rows), rows.strides[0]
     else:
         unpack, record_size = (operands.unpack_floats, isa, layout), layout.strip_size
         unpacked_bytes = problem.block_size * isa.vector_bytes
@@ -209,6 +210,14 @@ def _choose_operands(nest: loops.Nest, problem: Problem, config: Config) -> None
     nest.record_shift = record_size.bit_length() - 1
     if config.unpack:
         nest.unpack, nest.unpacked_bytes = native.address(*unpack), unpacked_bytes
+
+
+def _choose_loud(nest: loops.Nest, problem: Problem, config: Config) -> None:
+    isa, layout, rows = problem.isa, problem.layout, loud.directory(problem.layout).rows
+    method = loud.Method.of(layout.scheme, problem.tokens, nest.item_bands)
+    nest.loud = native.address(loud.multiply_loud, isa, layout, config.panels, method)
+    nest.sort = native.address(loud.sort_by_column, isa, layout) if method.by_column else 0
+    nest.directory, nest.directory_stride = memory.address(rows), rows.strides[0]
 
 
 def _split_work(nest: loops.Nest, problem: Problem, config: Config, tiles: int, experts: int) -> None:

@@ -23,6 +23,7 @@ class Tile(NamedTuple):
     strip_lines: int = 0  # of each panel, that it prefetches for a strip; if none, it does so for a block
     folds: bool = False  # see `Arithmetic`
     step: Step = arithmetic.DOT_PRODUCT
+    fetches_records: bool = False  # of the next tile, where those of all tiles outgrow the first-level cache
 
     @property
     def label(self) -> str:
@@ -48,6 +49,9 @@ class Sweep(ctypes.Structure):
         *int64_fields("upcoming upcoming_stride pace"),
         # Where the first token's totals go after this sweep, or zero, and the distance to the next token's.
         *int64_fields("results results_stride"),
+        # Where the first token's totals of the band before go, or zero, and that band's bias. Each tile then
+        # starts by writing its totals out and clearing them, so that the stores overlap with its arithmetic.
+        *int64_fields("owed owed_bias"),
     )
 
 
@@ -74,8 +78,32 @@ class Cursor:
                     row = (row + given.results_stride).opaque()
             totals = given.totals + index * (len(tile.cells) * size)
             places = {cell: totals + number * size for number, cell in enumerate(tile.cells)}
+            with self._f.when(given.owed.differs(0)):
+                self._write_owed(given.owed + index * tile.tokens * given.results_stride, places)
             yield given.x + index * (tile.tokens * record_bytes), places
         self._sweep.store_fields(Sweep, upcoming=self._upcoming.get())
+
+    def _write_owed(self, row: Value, totals: dict[Cell, Value]) -> None:
+        isa, given, offsets = (
+            self._isa,
+            self.given,
+            [n * self._isa.vector_bytes for n in range(self._tile.panels)],
+        )
+        biases = [(given.owed_bias + at).load(isa.floats) for at in offsets]
+        for token in range(self._tile.tokens):
+            for panel, (at, bias) in enumerate(zip(offsets, biases, strict=True)):
+                (row + at).store(totals[token, panel].load(isa.floats) + bias)
+                totals[token, panel].store(bias.like(0))
+            row = (row + given.results_stride).opaque()
+
+    def prefetch_records(self, record: Value, record_bytes: int, block: Value, blocks: int) -> None:
+        """During one of so many blocks of weights, that share of the next tile's records."""
+        if self._tile.fetches_records:
+            nbytes = self._tile.tokens * record_bytes
+            share = -(-nbytes // (blocks * CACHE_LINE)) * CACHE_LINE
+            first = (record + block * share).opaque()
+            for at in range(nbytes, nbytes + share, CACHE_LINE):
+                (first + at).prefetch()
 
     def prefetch_for_strip(self) -> None:
         if self._tile.strip_lines:

@@ -18,7 +18,7 @@ from qbench_kernels.graph.sizes import Size, Sizes
 _IDENTITIES = {"add": 0.0, "max": -math.inf, "min": math.inf}
 # A long sum is a sum of partial sums of this many steps, which keeps its rounding error near torch's.
 _PARTIAL_STEPS = 128
-_COSTLY = {"exp", "expm1", "log", "log1p", "tanh", "erf", *IN_LIBRARY}
+_COSTLY = {"exp", "expm1", "log", "log1p", "tanh", "erf", "gelu", *IN_LIBRARY}
 
 # ("load", (operand,)), ("bits", (a float32's,)), or a function and the numbers of earlier instructions.
 Instruction = tuple[str, tuple[int, ...]]
@@ -53,13 +53,19 @@ class Loop:
     def work(self, batch: int) -> int:
         return sizes.at(self._work, batch)
 
+    def widths(self, isa: Isa) -> tuple[int, ...]:
+        """Of its steps along a kept axis. A long chain of dependent operations needs others beside it."""
+        is_long = not (self.reduction or self.library) and any(name in _COSTLY for name, _ in self.program)
+        return (*[isa.lanes * isa.registers // 8] * is_long, isa.lanes, 1)
+
     def call(self, isa: Isa, operands: Sequence[Address], batch: int, scale: int = 1) -> Call:
         """Its units are the first axis, if that is kept."""
         operands = [(ABSOLUTE, batch), *operands, *absolute(*map(library_address, self.library))]
         return Call(native.address(_fused_loop, isa, self), operands, scale)
 
     def task(self, isa: Isa, operands: Sequence[Address], batch: int, threads: int) -> Task:
-        axis, unit = sizes.at(self.shape[0], batch) if self.kept else 1, isa.lanes if self.kept == 1 else 1
+        axis = sizes.at(self.shape[0], batch) if self.kept else 1
+        unit = self.widths(isa)[0] if self.kept == 1 else 1
         return steps.shared_out(self.call(isa, operands, batch), axis, unit, self.work(batch), threads)
 
 
@@ -92,7 +98,7 @@ class _Nest:
         if axis == self.loop.kept:
             _store(self.frame, addresses[0], self._stride(0), self._reduce(axis, addresses, width))
             return
-        size, widths = self.loop.shape[axis], (self.isa.lanes, 1) if axis == self.vector_axis else (1,)
+        size, widths = self.loop.shape[axis], self.loop.widths(self.isa) if axis == self.vector_axis else (1,)
         for index, step in self.frame.sweep(size, widths, self.frame.span(size, is_split=axis == 0)):
             self.fill(axis + 1, self._advance(addresses, axis, index), step)
 

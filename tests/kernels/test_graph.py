@@ -28,6 +28,7 @@ BINARY = {
     "pow": np.power,
 }
 OTHERWISE_NAMED = {"copy": np.copy, "erf": np.vectorize(math.erf), "where": np.where}
+OTHERWISE_NAMED["gelu"] = np.vectorize(lambda x: max(x, -1e30) * math.erfc(-x / math.sqrt(2)) / 2)
 EDGES = np.float32([0, -0.0, 0.5, -1.5, 2.5, 1e-30, 80, -80, 1e9, np.inf, -np.inf, np.nan])
 
 
@@ -67,7 +68,7 @@ def test_a_function(target, name):
     with np.errstate(all="ignore"):
         function = (BINARY | OTHERWISE_NAMED).get(name) or getattr(np, name)
         wanted = function(*(each.astype(np.float64) for each in inputs)).astype(np.float32)
-    np.testing.assert_allclose(found, wanted, rtol=2e-6, atol=1e-37)
+    np.testing.assert_allclose(found, wanted, rtol=2e-6, atol=3e-7 if name == "gelu" else 1e-37)
 
 
 @every_target

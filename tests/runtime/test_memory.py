@@ -70,8 +70,26 @@ def test_no_step_reads_a_value_that_another_has_overwritten(steps, fuse, batch):
         return range(start := binding.offsets[block.buffer], start + binding.nbytes[block.size], 4)
 
     for step in program.operations:  # the write comes first, as it may within a kernel
+        blocks = binding.template.blocks
+        same = {node for node, _ in step.operands[1:] if blocks.get(node) is blocks.get(step.node)}
+        assert all(
+            owner[at] is node for node in same for at in floats(node)
+        )  # but a loop in place reads first
         owner |= dict.fromkeys(floats(step.node), step.node)
-        assert all(owner[at] is node for node, _ in step.operands[1:] for at in floats(node))
+        assert all(
+            owner[at] is node for node, _ in step.operands[1:] if node not in same for at in floats(node)
+        )
+
+
+def test_a_loop_writes_over_an_operand_only_if_nothing_else_needs_it():
+    def function(x):
+        spent, needed, turned = x @ x, x @ x.T, x.T @ x
+        return ((spent - spent.amax(1, True)) @ (needed + 1) @ needed @ (turned + turned.T)).relu()
+
+    fast = compile(function, (x := torch.randn(8, 8),))
+    blocks = fast._program.bind(8).template.blocks.values()
+    assert len(blocks) - len(set(blocks)) == 1
+    torch.testing.assert_close(fast(x), function(x), atol=0.1, rtol=1e-4)
 
 
 def test_the_plan_shrinks_the_arena():

@@ -10,6 +10,7 @@ from oracle import assert_product, gaussian, multiply, random_payload, random_te
 import qbench
 from qbench._parity.loud import loud_values
 from qbench_kernels.codegen import isa
+from qbench_kernels.cpu import loud
 from qbench_kernels.cpu.plan import Config
 
 BEST = isa.current()
@@ -143,6 +144,16 @@ def test_full_lists_in_one_large_item(name):
     w, x = random_tensor(name, 20, 1280), loud_at(list(range(5, 1280, 8)), 300, 1280)
     for config in (PACKED, UNPACKED):
         assert_product(multiply(BEST, w, x, "int8", replace(config, item_tokens=300), threads=1), x, w)
+
+
+@pytest.mark.parametrize("name", ["q8_0", "q4_k"])
+def test_long_items_that_sort_by_column_give_the_same_bits(name):
+    w, x, bias = random_tensor(name, 1000, 1280), varied(50, 1280), gaussian(1000)
+    assert loud.Method.of(w._storage.format.scheme, 50, 1000 // (PACKED.panels * BEST.lanes)).by_column
+    few, many = (replace(PACKED, item_rows=rows) for rows in (16, 1000))
+    found = multiply(BEST, w, x, "int8", many, bias=bias, threads=1)
+    assert np.array_equal(found, multiply(BEST, w, x, "int8", few, bias=bias, threads=1))
+    assert_product(found, x, w, bias=bias)
 
 
 @some_formats
