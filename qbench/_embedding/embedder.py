@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any
@@ -75,13 +76,18 @@ class Embedder:
         if self._encoding is None:
             raise ValueError("this file has no vocabulary, so it takes only lists of token ids")
         ids, types, is_cut = self._encoding.encode(*parts)
+        if ids and self._encoding.tokens > self._reader.graph.embeddings:
+            self._reader.check_ids(ids)
         # A model of one token type, such as RoBERTa, gets none from its tokenizer.
-        return ids, types if len(parts) > 1 and self._reader.graph.type_rows > 1 else None, is_cut
+        if types is None or (rows := self._reader.graph.type_rows) < 2:
+            return ids, None, is_cut
+        self._reader.check_ids(types or [0], rows)
+        return ids, types, is_cut
 
     def _rows(self, name: str, count: int, tokens_at: Callable[[int], Any], normalize: bool) -> np.ndarray:
         """A text without tokens gets zeros."""
         result = np.zeros((count, self._reader.graph.vocabulary), np.float32)
-        is_cut, steps_done = np.zeros(count, bool), _Count()
+        is_cut, done, lock = np.zeros(count, bool), 0, threading.Lock()
 
         def text_at(number: int) -> Text:
             try:
@@ -91,6 +97,7 @@ class Embedder:
             return Text(number, ids, types)
 
         def take(texts: list[Text], rows: np.ndarray) -> None:
+            nonlocal done
             rows = _means(texts, rows) if self._pooling == "mean" else rows
             for matrix in self._dense:  # row by row and without BLAS, whose sums depend on the batch
                 rows = np.stack([np.einsum("ij,j->i", matrix, row) for row in rows])
@@ -98,7 +105,8 @@ class Embedder:
                 number = texts[np.isfinite(rows).all(1).argmin()].number
                 raise ValueError(f"the result for {name}[{number}] is not finite; the file may be damaged")
             result[[text.number for text in texts]] = _normalized(rows) if normalize else rows
-            show(steps_done.add(len(texts)))
+            with lock:
+                show(done := done + len(texts))
 
         with progress_bar(count, "text") as show:
             read_all(self._reader, count, text_at, self._pooling, take)
@@ -111,14 +119,6 @@ class Embedder:
                 stacklevel=4,
             )
         return result
-
-
-class _Count:
-    total = 0
-
-    def add(self, count: int) -> int:
-        self.total += count
-        return self.total
 
 
 def _listed(given: Any, hint: str) -> list[Any]:

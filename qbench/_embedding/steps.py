@@ -16,7 +16,7 @@ from qbench._decoding.runner import MOST_TOKENS
 from qbench._embedding.reader import Reader, Text
 from qbench_kernels.codegen import threads
 
-_OWN_TOKENS = 384  # in a step of one thread
+_OWN_TOKENS, _FEWEST_TOKENS = 384, 96  # in a step of one thread
 _STEPS_WAITING = 3  # for each thread. With more texts to choose from, steps are fuller and take fewer sizes
 
 
@@ -27,27 +27,30 @@ def read_all(
     pooling: str,
     take: Callable[[list[Text], np.ndarray], None],
 ) -> None:
-    """Give `take` each step's texts and rows. It and `text_at` are called from several threads at once."""
-    workers = threads.get_num_threads()
-    waiting = _Waiting(reader, count, text_at, _STEPS_WAITING * workers * _OWN_TOKENS)
+    """Give `take` each step's texts and rows. It and `text_at` are called from several threads at once.
 
-    def work(most: int) -> Iterator[None]:
-        while texts := waiting.next_step(most):
+    `text_at` gives texts that `Reader.check` would pass. Empty ones are left out.
+    """
+    workers = threads.get_num_threads()
+    waiting = _Waiting(count, text_at, _STEPS_WAITING * workers * _OWN_TOKENS)
+
+    def work(most: int, sharers: int) -> Iterator[None]:
+        while texts := waiting.next_step(most, sharers):
             take(texts, reader.read(texts, pooling))
             yield
 
-    if not reader.is_causal and workers > 1 and waiting.fill() and waiting.has_texts_for(workers):
-        threads.on_each_thread(lambda: work(_OWN_TOKENS))
+    if not reader.is_causal and workers > 1 and count >= 2 * workers and waiting.fill():
+        threads.on_each_thread(lambda: work(_OWN_TOKENS, workers))
     else:
-        for _ in work(MOST_TOKENS if workers > 1 else _OWN_TOKENS):
+        for _ in work(MOST_TOKENS if workers > 1 else _OWN_TOKENS, 1):
             pass
 
 
 class _Waiting:
     """The texts that have been tokenized and not yet read, of which there are never many."""
 
-    def __init__(self, reader: Reader, count: int, text_at: Callable[[int], Text], wanted: int) -> None:
-        self._reader, self._text_at, self._wanted = reader, text_at, wanted
+    def __init__(self, count: int, text_at: Callable[[int], Text], wanted: int) -> None:
+        self._text_at, self._wanted = text_at, wanted
         self._numbers, self._lock = iter(range(count)), threading.Lock()
         self._texts: list[Text] = []  # by length
         self._tokens = 0
@@ -60,20 +63,20 @@ class _Waiting:
             if number is None:
                 return False
             if (text := self._text_at(number)).ids:
-                self._reader.check(text)
                 with self._lock:
                     bisect.insort(self._texts, text, key=_length)
                     self._tokens += len(text.ids)
         return True
 
-    def has_texts_for(self, workers: int) -> bool:
-        return len(self._texts) + self._numbers.__length_hint__() >= 2 * workers  # type: ignore[attr-defined]
-
-    def next_step(self, most: int) -> list[Text]:
+    def next_step(self, most: int, sharers: int) -> list[Text]:
         """The longest text, and then again and again the longest that still fits."""
-        self.fill()
-        step, room = list[Text](), most
+        is_ending, step = not self.fill(), list[Text]()
         with self._lock:
+            if is_ending and sharers > 1:  # shorter steps, so that the threads finish together
+                most = min(
+                    most, max(_FEWEST_TOKENS, self._tokens // sharers // _FEWEST_TOKENS * _FEWEST_TOKENS)
+                )
+            room = most
             fitting = len(self._texts)
             while fitting:
                 step.append(self._texts.pop(fitting - 1))

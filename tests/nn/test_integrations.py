@@ -41,7 +41,7 @@ def test_sentence_transformers():
     assert np.array_equal(vectors, names["model"].encode(texts))
     assert sum(isinstance(each, QLinear) for each in names["loaded"].modules()) > 30
     exact = names["SentenceTransformer"]("sentence-transformers/all-MiniLM-L6-v2", device="cpu").encode(texts)
-    assert (vectors * exact).sum(1).min() > 0.999
+    assert (vectors * exact).sum(1).min() > 0.999 and names["loaded"][0].model.forward.ran_natively
 
 
 def test_lm_eval_and_then_lora_on_one_file(steps, monkeypatch, tmp_path):

@@ -62,8 +62,8 @@ def load_gguf(
     mark_packed(model)
     if builder.family.is_embedder:  # even if all is float, since transformers would make up a pooler
         save_as_ours(model)
-    if fuse and hasattr(model, "lm_head"):
-        _generate.attach(model, precision)
+    if fuse:
+        _generate.attach(model if hasattr(model, "lm_head") else model.base_model, precision)
     return model
 
 

@@ -36,6 +36,14 @@ def is_known_language_model(model: nn.Module) -> bool:
     return bool(_families.of_module(model)) and type(model).__name__.endswith("ForCausalLM")
 
 
+def native_part(model: Any) -> Any:
+    """What a step can stand for: a language model, an encoder under any head, or a headless decoder."""
+    if is_known_language_model(model):
+        return model
+    family = _families.of_module(model)
+    return model.base_model if family and (family.is_embedder or model.base_model is model) else None
+
+
 def is_conv1d(module: nn.Module) -> bool:
     """GPT-2's Conv1D is a Linear whose weight is transposed."""
     return type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers.")

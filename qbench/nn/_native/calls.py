@@ -117,7 +117,7 @@ def _mask(given: dict[str, Any]) -> np.ndarray:
 
 
 def _obstacle_in_inputs(ids: Any, mask: Any, positions: Any, *, cache: Any) -> str:
-    if not (is_matrix(ids) and ids.dtype in _INTEGERS and ids.numel()):
+    if not (is_integer_matrix(ids) and ids.numel()):
         return "input_ids are not a matrix of integers on the CPU"
     if cache is not None and not is_dynamic(cache):
         return "the cache is not a plain DynamicCache"
@@ -127,7 +127,7 @@ def _obstacle_in_inputs(ids: Any, mask: Any, positions: Any, *, cache: Any) -> s
     if positions is None:
         return ""
     shapes = ((1, ids.shape[1]), ids.shape)
-    if not (is_matrix(positions) and positions.dtype in _INTEGERS and positions.shape in shapes):
+    if not (is_integer_matrix(positions) and positions.shape in shapes):
         return "position_ids do not have the shape of input_ids"
     if mask is None and cache is None and (np.diff(as_numpy(positions, "position_ids")) != 1).any():
         return "position_ids may mark sequences that are packed into one row"
@@ -136,6 +136,10 @@ def _obstacle_in_inputs(ids: Any, mask: Any, positions: Any, *, cache: Any) -> s
 
 def is_matrix(value: Any) -> bool:
     return type(value) is torch.Tensor and value.ndim == 2 and value.is_cpu and private.has_own_storage(value)
+
+
+def is_integer_matrix(value: Any) -> bool:
+    return is_matrix(value) and value.dtype in _INTEGERS
 
 
 def is_dynamic(cache: Any) -> bool:

@@ -108,13 +108,17 @@ class NativeForward(Method):
         if reason and not purpose and reason not in self._warned_of:
             self._warned_of.add(reason)
             warnings.warn(_WARNING.format(type(self.model).__name__, reason), stacklevel=_callers_level())
+        self._note(reason)
+        return None if isinstance(found, str) else found
+
+    def _note(self, reason: str) -> None:
+        """Why this call runs in transformers; empty if it does not."""
         if reason != self._last_reason:
             self._last_reason = reason
             path = f"in transformers, since {reason}" if reason else "natively"
             log.info("%s runs %s", type(self.model).__name__, path)
         if reason and (captured := self.captured) and not (_checked.get() or captured[0].still_holds()):
             self.captured = None  # it would keep old weights alive
-        return None if isinstance(found, str) else found
 
     def step_for_ids(self) -> Step | None:
         """For a caller who feeds the step itself."""

@@ -16,6 +16,7 @@ from qbench._torch import private
 from qbench.nn import _pickles, _private
 from qbench.nn._native import calls, kv_cache, lending
 from qbench.nn._native.decoding import Decoding
+from qbench.nn._native.encoder import NativeEncoder
 from qbench.nn._native.forward import Method, NativeForward, log
 from qbench.nn._native.step import Step
 from qbench.nn._native.traceable import is_unpatched
@@ -35,9 +36,12 @@ _OTHER_MODES = (
 
 def attach(model: Any, precision: str) -> None:
     """As attributes of the instance, so that its class stays transformers' own."""
-    forward = NativeForward(model, precision)
-    ours: dict[str, Any] = {"forward": forward, "generate": NativeGenerate(forward)}
-    ours["init_continuous_batching"] = functools.partial(_init_continuous_batching, forward)
+    generates = hasattr(type(model), "generate")
+    forward = (NativeForward if generates else NativeEncoder)(model, precision)
+    ours: dict[str, Any] = {"forward": forward}
+    if generates:
+        ours["generate"] = NativeGenerate(forward)
+        ours["init_continuous_batching"] = functools.partial(_init_continuous_batching, forward)
 
     def reduce(protocol: int) -> tuple[Any, ...]:
         """So that even a shallow copy gets methods of its own."""

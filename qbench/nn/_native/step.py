@@ -54,7 +54,7 @@ def capture(
 
     try:
         graph, weights = capture_step(
-            copy_with, "float32" if _precision_of(model, precision) == "float" else cache_dtype
+            copy_with, "float32" if precision_of(model, precision) == "float" else cache_dtype
         )
     except MemoryError:
         raise
@@ -82,7 +82,7 @@ class Step(Runner):
     """The runner of one model, with what its callers need to speak transformers' language."""
 
     def __init__(self, model: Any, precision: str) -> None:
-        self.precision = _precision_of(model, precision)
+        self.precision = precision_of(model, precision)
         self.adapter = LiveAdapter(model, self.precision)
         graph, weights, self.output_class = capture(model, precision, self.adapter.factors)
         if not graph.cached:
@@ -95,7 +95,7 @@ def new_cache(model: Any) -> Any:
     return import_for_models("transformers").DynamicCache(config=model.config)
 
 
-def _precision_of(model: Any, default: str) -> str:
+def precision_of(model: Any, default: str) -> str:
     precisions = {module.precision for module in model.modules() if hasattr(module, "precision")}
     return "float" if "float" in (precisions or {default}) else "int8"
 

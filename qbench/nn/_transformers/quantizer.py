@@ -31,7 +31,7 @@ _VERSION = 1
 class QbenchConfig(QuantizationConfigMixin):
     """Has `from_pretrained` pack each weight as it is read, as `quantize_module` would.
 
-    With `fuse`, a causal language model of a family that qbench knows runs natively, as from `load_gguf`.
+    With `fuse`, a causal language model or an encoder of a family that qbench knows runs natively.
     """
 
     def __init__(
@@ -151,15 +151,15 @@ class QbenchQuantizer(HfQuantizer):
                 module.hf_quantizer = self
                 # Some models would take another path than after `quantize_module`, and round otherwise.
                 _private.forget_quantization(module.config)
-        if kinds.is_known_language_model(model) and self.quantization_config.fuse:
-            generate.attach(model, self.quantization_config.precision)
+        if self.quantization_config.fuse and (part := kinds.native_part(model)) is not None:
+            generate.attach(part, self.quantization_config.precision)
         return model
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
         """transformers asks for these before it writes the config, so that can describe today's layers."""
         config = model.config.quantization_config = copy.copy(self.quantization_config)
         state, config.layers = checkpoint.saved(model)
-        forward = vars(model).get("forward")
+        forward = vars(model).get("forward") or vars(model.base_model).get("forward")
         config.fuse = isinstance(forward, NativeForward)  # the step rounds in its own way
         config.precision = forward._precision if isinstance(forward, NativeForward) else config.precision
         _private.save_under_own_names(model)
