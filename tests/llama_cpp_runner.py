@@ -15,7 +15,8 @@ def run_in_llama_cpp(path, ids, prompt, *, pooled=False, adapter=None):
     model = api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
     assert model, f"llama.cpp refuses {path}"
     options = api.llama_context_default_params()
-    options.n_ctx, options.n_threads, options.n_threads_batch, options.embeddings = 256, 1, 1, pooled
+    options.n_ctx, options.embeddings = max(256, len(ids)), pooled
+    options.n_threads = options.n_threads_batch = 1
     options.type_k = options.type_v = api.GGML_TYPE_F32
     options.flash_attn_type = api.LLAMA_FLASH_ATTN_TYPE_DISABLED
     context, batch, found = (

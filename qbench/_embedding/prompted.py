@@ -14,10 +14,12 @@ _PLACE = re.compile(r"\{(query|document)\}")
 
 
 def encoding_of(weights: FileWeights, context: int, length: int | None) -> Encoding:
-    metadata = weights.metadata
-    if pooled.is_reranker(weights.config) and pooled.PAIR_TEMPLATE in metadata:
-        return _Templated(metadata, context, length)
-    return (_Prefixed if pooled.PROMPT in metadata else Encoding)(metadata, context, length)
+    metadata, ranks = weights.metadata, pooled.is_reranker(weights.config)
+    if (key := pooled.PAIR_TEMPLATE if ranks else pooled.TEXT_TEMPLATE) not in metadata:
+        return (_Prefixed if pooled.PROMPT in metadata else Encoding)(metadata, context, length)
+    if {*_PLACE.findall(str(metadata[key]))} != {"document", *["query"] * ranks}:
+        raise ValueError(f"{key} must have a place for {'{query} and ' * ranks}{{document}}")
+    return _Templated(metadata, context, length, str(metadata[key]))
 
 
 class _Prefixed(Encoding):
@@ -30,13 +32,11 @@ class _Prefixed(Encoding):
 
 
 class _Templated(Encoding):
-    """A long pair loses its end, but not the template's, after which the model answers."""
+    """A long text loses its end, but not the template's, after which the model answers."""
 
-    def __init__(self, metadata: Mapping[str, Any], context: int, length: int | None) -> None:
+    def __init__(self, metadata: Mapping[str, Any], context: int, length: int | None, template: str) -> None:
         super().__init__(metadata, context, length)
-        self._template = metadata[pooled.PAIR_TEMPLATE]
-        if {*_PLACE.findall(self._template)} != {"query", "document"}:
-            raise ValueError(f"{pooled.PAIR_TEMPLATE} must have a place for {{query}} and {{document}}")
+        self._template = template
         self._ending = self._start_of(_PLACE.split(self._template)[-1]).ids
         if self.length < (own := len(self._start_of(_PLACE.sub("", self._template)))) + 2:
             raise ValueError(
@@ -44,7 +44,9 @@ class _Templated(Encoding):
             )
 
     def encode(self, *texts: str) -> tuple[list[int], list[int] | None, bool]:
-        ids = self._start_of(_PLACE.sub(lambda place: texts[place[1] == "document"], self._template)).ids
+        ids = self._start_of(
+            _PLACE.sub(lambda place: texts[0 if place[1] == "query" else -1], self._template)
+        ).ids
         if len(ids) <= self.length:
             return ids, None, False
         return ids[: self.length - len(self._ending)] + self._ending, None, True

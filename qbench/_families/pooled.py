@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from qbench._families.settings import Config
 
-# Not a key of llama.cpp's, which leaves it to each caller.
+# Not keys of llama.cpp's, which leaves these to each caller.
 NORMALIZE = "qbench.embedding.normalize"
 PROMPT = "qbench.embedding.prompt"  # what goes before each text
+TEXT_TEMPLATE = "qbench.embedding.template"  # or all that is read, with {document} in the place of the text
 PAIR_TEMPLATE = "tokenizer.chat_template.rerank"  # with {query} and {document} in the places of the two
 ANSWERS = ("yes", "no")  # the labels of a head whose score is the first logit less the second
 DENSE = ("dense_2", "dense_3")  # the stems of the matrices that follow the pooling

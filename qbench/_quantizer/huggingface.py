@@ -8,7 +8,7 @@ from qbench import _families
 from qbench._errors import blaming
 from qbench._families import checkpoint, configs, pooled
 from qbench._families.family import Family
-from qbench._quantizer import adapter, prequantized, reranking, weight_files
+from qbench._quantizer import adapter, prequantized, prompts, reranking, weight_files
 from qbench._quantizer.folder import ModelFolder
 from qbench._quantizer.pooling import Steps
 from qbench._quantizer.source import Source
@@ -47,10 +47,10 @@ def from_huggingface(source: str, pre_tokenizer: str | None = None) -> Source:
     metadata = configs.metadata(family, config)
     metadata |= tokenizer_metadata(folder, config["vocab_size"], pre_tokenizer)
     with blaming(source):
-        if pooled.is_reranker(config) and not family.is_embedder:
-            metadata |= reranking.prompt_metadata(metadata, steps, answers)
-        if pooled.is_pooled(config) and pooled.PAIR_TEMPLATE not in metadata and steps.prompt():
-            metadata[pooled.PROMPT] = steps.prompt()
+        if pooled.is_reranker(config):
+            metadata |= prompts.for_reranker(metadata, steps, answers)
+        elif pooled.is_pooled(config):
+            metadata |= prompts.for_embedder(metadata, steps)
     stored = _stored(folder, files := folder.weight_files())
     with blaming(source):
         _check_not_rearranged_by_mlx(family, files[0], stored)

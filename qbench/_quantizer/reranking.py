@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any
 
 import numpy as np
@@ -10,21 +9,10 @@ import numpy as np
 from qbench._families import pooled
 from qbench._families.checkpoint import HEAD, check_holds_weights
 from qbench._families.settings import Config
-from qbench._families.tokens import chat
 from qbench._families.tokens.special import PREFIX
-from qbench._families.tokens.vocabulary import TEMPLATE, Vocabulary
 from qbench._quantizer.folder import ModelFolder, read_object
 from qbench._quantizer.pooling import Steps
 from qbench.gguf._lazy import LazyTensor
-
-# What Qwen3-Reranker was trained to read.
-_QWEN_PROMPT = (
-    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the "
-    'Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n'
-    "<Instruct>: Given a web search query, retrieve relevant passages that answer the query\n"
-    "<Query>: {query}\n<Document>: {document}<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
-)
-_ROLES = ("query", "document")
 
 
 def answers_with_a_token(folder: ModelFolder, steps: Steps, config: Config) -> bool:
@@ -55,33 +43,3 @@ def with_answers_alone(
     rows = np.concatenate([head.floats(head.read(slice(at, at + 1))) for at in ids])  # type: ignore[operator]
     others = {name: tensor for name, tensor in weights.items() if name != HEAD}
     return others | {"score.weight": LazyTensor.of("score.weight", rows)}
-
-
-def prompt_metadata(metadata: dict[str, Any], steps: Steps, is_language_model: bool) -> dict[str, Any]:
-    """llama.cpp's template for a pair. A model with a classifier may read the bare texts, and get none."""
-    if pooled.PAIR_TEMPLATE in metadata:
-        return {}
-    if not (template := _from_chat_template(metadata, steps) or _QWEN_PROMPT * is_language_model):
-        return {}
-    names = [*metadata.get(f"{TEMPLATE}s", ()), "rerank"]
-    return {pooled.PAIR_TEMPLATE: template, f"{TEMPLATE}s": names}
-
-
-def _from_chat_template(metadata: dict[str, Any], steps: Steps) -> str:
-    """sentence-transformers gives it the pair as two messages. Most chat templates know no such roles."""
-    import jinja2
-
-    if TEMPLATE not in metadata:
-        return ""
-    messages = [{"role": "system", "content": prompt}] if (prompt := steps.prompt()) else []
-    messages += [{"role": role, "content": f"{{{role}}}"} for role in _ROLES]
-    settings = read_object(steps.path / "sentence_bert_config.json").get("processing_kwargs") or {}
-    vocabulary = Vocabulary(metadata)
-    variables = {name: vocabulary.tokens[at] for name, at in vocabulary.named_roles().items()}
-    with contextlib.suppress(jinja2.TemplateError):
-        text = chat.render(metadata[TEMPLATE], [messages], variables | settings.get("chat_template", {}))[
-            0
-        ].text
-        if all(f"{{{role}}}" in text for role in _ROLES):
-            return text
-    return ""

@@ -149,6 +149,19 @@ def test_the_default_prompt_and_the_tokens_to_score_are_followed(made, tmp_path,
     close(run(converted(folder, proof=True), name), exact)
 
 
+def test_an_embedder_of_messages_reads_its_chat_template(made, tmp_path):
+    from sentence_transformers import SentenceTransformer
+
+    folder = shutil.copytree(made("qwen3-embedding")[0], tmp_path / "model")
+    (folder / "modules.json").unlink()
+    SentenceTransformer(str(folder), device="cpu").save_pretrained(
+        str(folder := tmp_path / "saved"), create_model_card=False
+    )
+    path = converted(folder)
+    assert "qbench.embedding.template" in qbench.open_gguf(path).metadata
+    close(run(path, "qwen3-embedding"), wanted(folder, False))
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
