@@ -87,7 +87,11 @@ def measure_sensitivity(
 
 def _random_sum(output: Any, windows: int, random: torch.Generator) -> torch.Tensor:
     """A random sum of the predictions, whose gradient's covariance is the curvature of the mean loss."""
-    if "logits" in output:
+    if "logits" in output and output.logits.ndim == 2:
+        # A reranker's loss is half the squared error of its logits.
+        predicted = output.logits
+        factors = _signs(predicted.shape, random)
+    elif "logits" in output:
         # As the gradient of a drawn token's log-likelihood, with less noise.
         predicted = output.logits.squeeze(0)
         chances = predicted.detach().softmax(-1)

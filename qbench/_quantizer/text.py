@@ -16,6 +16,7 @@ from qbench._calibration.chunks import chunks_of, read_text
 from qbench._errors import blaming
 from qbench._families.mixes import MIXES
 from qbench._families.parts import EMBEDDING
+from qbench._families.pooled import CLASSIFIER
 from qbench._families.settings import MetadataKeys
 from qbench._quantizer import pipeline
 from qbench._quantizer.sampling import sample_windows
@@ -76,7 +77,8 @@ def _sampled(
     source: Source, shape: tuple[int, int], seed: int, folder: Path, progress: Callable[[str], object]
 ) -> torch.Tensor:
     """From a plainly rounded copy, since the floats may not fit in memory."""
-    if _families.of_file(source.metadata).is_embedder:
+    ranks = any(tensor.name == f"{CLASSIFIER}.weight" for tensor in source.tensors)
+    if ranks or _families.of_file(source.metadata).is_embedder:
         raise ValueError("an embedding model cannot write its own calibration text; give one with --text")
     tokenizer, weights = _tokenizer(source), sum(math.prod(tensor.shape) for tensor in source.tensors)
     mix = MIXES["q8_0" if weights <= _MOST_WEIGHTS_AT_8_BITS else "q4_0"]

@@ -20,6 +20,7 @@ from huggingface_hub import snapshot_download
 from llama_cpp_runner import run_in_llama_cpp
 
 import qbench
+from qbench._quantizer.prompts import _QWEN_PROMPT
 
 TEXTS = [
     "The longest river in Europe rises north-west of Moscow, and runs 3,531 km to the Caspian Sea.",
@@ -45,7 +46,7 @@ def convert_with_llama_cpp(folder, path, format, is_tiny):
     converter.model_tensors = {
         key: each for key, each in converter.model_tensors.items() if "lm_head." not in key or "Qwen" in name
     }
-    if is_tiny:  # it takes only the tokenizers that it knows
+    if is_tiny and "unigram" not in folder.name:  # it takes only the tokenizers that it knows
         converter.get_vocab_base_pre = lambda _: "gpt-2"
         if "Gemma" in name:
             converter.set_vocab = converter._set_vocab_gpt2
@@ -78,6 +79,11 @@ def compare(name, work):
         if is_tiny
         else Path(snapshot_download(name, allow_patterns=patterns))
     )
+    if name == "qwen3-reranker":  # llama.cpp's converter always writes Qwen's own prompt
+        template = _QWEN_PROMPT.format(
+            query="{{ messages[0].content }}", document="{{ messages[1].content }}"
+        )
+        (folder / "chat_template.jinja").write_text(template + "\n")
     wanted, ours, theirs = embedder_models.wanted(folder, ranks, texts), work / "a.gguf", work / "b.gguf"
     qbench.quantize_model(str(folder), ours, format=format)
     cells = [figure(embedder_models.found(qbench.Engine(ours), ranks, texts), wanted)]

@@ -3,6 +3,7 @@
 import functools
 import json
 import shutil
+import warnings
 
 import numpy as np
 import pytest
@@ -13,6 +14,8 @@ from llama_cpp_runner import run_in_llama_cpp
 from tiny_models import rewritten
 
 import qbench
+from qbench._quantizer.sensitivity import measure_sensitivity
+from qbench._quantizer.source import from_gguf
 from qbench.nn import export_gguf, load_gguf, load_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:. of the 5 .* had to be cut")
@@ -22,6 +25,7 @@ close = functools.partial(np.testing.assert_allclose, atol=2e-4)
 def converted(folder, format="f32", proof=False):
     report = qbench.quantize_model(str(folder), path := folder / f"{format}.gguf", format=format, proof=proof)
     assert not proof or "outputs" in report.notes[-1]
+    assert ("ignores token types" in str(report.notes)) == (folder.name == "bert-reranker")
     return path
 
 
@@ -103,6 +107,25 @@ def test_the_file_runs_in_llama_cpp(made, name):
     if "reranker" in name:
         row = np.log(row[0] / row[1]) if "qwen3" in name else row[0]  # it takes the softmax of yes and no
     close(row / np.linalg.norm(row) if KINDS[name][-1] else row, exact[0], atol=5e-3)
+
+
+def test_a_masked_language_model_is_exported_as_an_embedder(made, tmp_path):
+    folder, _, exact = made("roberta")
+    model, tokenizer = (
+        kind.from_pretrained(folder) for kind in (KINDS["roberta"][1], transformers.AutoTokenizer)
+    )
+    with warnings.catch_warnings(action="ignore"):  # about llama.cpp's tokens
+        export_gguf(model, tmp_path / "m.gguf", tokenizer=tokenizer)
+    close(run(tmp_path / "m.gguf", "roberta"), exact)
+
+
+@pytest.mark.parametrize("name", ["bert-reranker", "qwen3-reranker"])
+def test_each_matrix_of_a_reranker_matters_to_its_score(made, name):
+    source = from_gguf(made(name)[1])
+    measured = measure_sensitivity(source, torch.arange(5, 17)[None], 0, lambda _: None)
+    assert len(measured) > 12 and all(each.rows.sum() > 0 for each in measured.values())
+    with pytest.raises(ValueError, match="cannot write its own calibration text"):
+        qbench.quantize_model(str(made(name)[1]), made(name)[0] / "out.gguf", format="q4_0", calibrate=True)
 
 
 def test_a_cross_encoder_without_its_pooler_is_refused(made, tmp_path):

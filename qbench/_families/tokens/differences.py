@@ -44,6 +44,8 @@ def llama_cpp_differences(metadata: Mapping[str, Any]) -> list[str]:
         ends = SpecialTokens(theirs, len(tokens)).ends
         if missed := [tokens[at] for at in SpecialTokens(metadata, len(tokens)).ends if at not in ends]:
             notes.append(f"llama.cpp will not stop at {', '.join(map(repr, missed))}.")
+    if "bert.classifier.output_labels" in metadata and metadata.get(f"{PREFIX}model") == "bert":
+        notes.append("llama.cpp ignores token types, so its scores for pairs will be wrong.")
     return notes
 
 

@@ -44,8 +44,9 @@ class InMemory:
         raise UncheckedError("it does not say which tokens it answers with")
 
     def model(self) -> Any:
+        is_masked = type(self._model).__name__.endswith("ForMaskedLM")  # whose head no file has
         with asking("copying the model"):
-            return _twin(self._model, {})
+            return _twin(self._model.base_model if is_masked else self._model, {})
 
 
 def _twin(module: Any, configs: dict[int, Any]) -> Any:
