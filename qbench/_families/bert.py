@@ -143,7 +143,7 @@ def _offset(config: Config) -> int:
 
 def _offset_in_file(keys: MetadataKeys) -> int:
     """llama.cpp's converter does not say. RoBERTa has one token type, and pads with token 1."""
-    signs = [keys.metadata.get(f"{PREFIX}{key}") for key in ("token_type_count", "padding_token_id")]
+    signs = [keys.metadata.get(f"{PREFIX}{key}", 0) for key in ("token_type_count", "padding_token_id")]
     offset = keys.metadata.get(_POSITION_OFFSET, 2 * all(np.array_equal(sign, 1) for sign in signs))
     if not isinstance(offset, int | np.integer) or not 0 <= offset <= _LARGEST_OFFSET:
         raise ValueError(f"{_POSITION_OFFSET} must be from 0 to {_LARGEST_OFFSET}, not {offset!r:.40}")

@@ -93,9 +93,16 @@ class Vocabulary:
     def is_for_encoder(self) -> bool:
         return self.model in ("bert", "t5") or self.architecture in ("bert", "gemma-embedding")
 
+    @property
+    def has_token_types(self) -> bool:
+        """A RoBERTa with WordPiece has no row for a second type."""
+        return self.model == "bert" and not np.array_equal(
+            self._metadata.get(f"{PREFIX}token_type_count", 2), 1
+        )
+
     def max_length(self) -> int | None:
         """The tokens that a text is truncated to."""
-        context = self._metadata.get(f"{self.architecture}.context_length")
+        context = self._metadata.get(f"{self.architecture}.context_length", 0)
         is_stated = isinstance(context, int | np.integer) and context > 0
         return self.pipeline.max_length or (int(context) if is_stated else None)
 

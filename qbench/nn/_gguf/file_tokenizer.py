@@ -45,7 +45,7 @@ class TokenizersBackend(_Backend):  # type: ignore[misc, valid-type]
             padding_side="right" if vocabulary.is_for_encoder else "left",  # as generation needs
             model_input_names=[
                 "input_ids",
-                *["token_type_ids"] * (vocabulary.model == "bert"),
+                *["token_type_ids"] * vocabulary.has_token_types,
                 "attention_mask",
             ],
         )
