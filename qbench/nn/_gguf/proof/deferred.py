@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from qbench._torch import private
 
-_CHUNK_ELEMENTS = 1 << 21
+_CHUNK_ELEMENTS = 1 << 20
 _aten = torch.ops.aten
 
 
@@ -44,7 +44,7 @@ class Deferred(torch.Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """A linear layer has fallen into pieces by the time that it is dispatched."""
         if function is F.linear and not kwargs and isinstance(weight := args[1], cls):
-            y = torch.cat([F.linear(args[0], weight.rows(rows)) for rows in weight.chunks()], -1)
+            y = _product(args[0], weight)
             return y if len(args) < 3 or args[2] is None else y + args[2]
         return private.call_without_overrides(function, args, kwargs or {})
 
@@ -76,6 +76,15 @@ def _read(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_read(each) for each in value]
     return value.whole() if isinstance(value, Deferred) else value
+
+
+def _product(x: torch.Tensor, weight: Deferred) -> torch.Tensor:
+    """One buffer takes each chunk's floats in turn, since fresh memory costs more than the arithmetic."""
+    columns, chunks = x.reshape(-1, x.shape[-1]).T.contiguous(), weight.chunks()
+    y, floats = x.new_empty(len(weight), columns.shape[1]), x.new_empty(chunks[0].stop, weight.shape[1])
+    for rows in chunks:
+        torch.mm(floats[: rows.stop - rows.start].copy_(weight.read(rows)), columns, out=y[rows])
+    return y.T.contiguous().view(*x.shape[:-1], -1)
 
 
 def _looked_up(table: Deferred, ids: torch.Tensor) -> torch.Tensor:

@@ -21,7 +21,7 @@ from qbench._families.read_back import MismatchError
 from qbench.nn import _private
 from qbench.nn._gguf.proof.original import Original, UncheckedError, asking
 
-_TOKENS = 32
+_TOKENS = 16  # and twice as many with experts, so that more of them run
 _WINDOW = 5  # a real one is compared as a number, and then replaced by one that a short text outgrows
 _TOLERANCE = 2e-3  # of what a layer adds to a token
 _NOISE = 1e-5  # of a token's whole length, which float32 may lose
@@ -204,11 +204,12 @@ def _inputs(model: Any, vocabulary: int, original: Original) -> tuple[torch.Tens
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     first = 0 if (padding := getattr(table, "padding_idx", None)) is None else padding + 1  # as in RoBERTa
     context = model.config.get_text_config().max_position_embeddings - first
-    count, ids = min(_TOKENS, context), []
+    has_experts = any(name.endswith("experts") for name, _ in model.named_modules())
+    count, ids = min(_TOKENS * (1 + has_experts), context), []
     with contextlib.suppress(UncheckedError, StopIteration):
         if original.has_tokenizer:
-            ids = next(original.tokenizers()).encode("Rivers run to the sea, and 12 of them don't.")
-    ids = [at for at in ids if at < vocabulary][: count - 8] + torch.linspace(
+            ids = next(original.tokenizers()).encode("Rivers run to the sea, but 12 don't.")
+    ids = [at for at in ids if at < vocabulary][: count // 2] + torch.linspace(
         1, 0.8 * vocabulary, count
     ).tolist()
     near = count // 2
