@@ -118,6 +118,8 @@ def choose_types(
             raise ValueError(
                 f"tensor {tensor.name!r} is {tensor.type.name} already, and quantizing it again adds to its "
                 "error. Start from a float model, or pass --allow-requantize"
+                + ". --format mxfp4_moe keeps such experts as they are"
+                * (tensor.type.name == "mxfp4")
             )
         steps.append(step)
     return steps
