@@ -145,7 +145,7 @@ def replace_tensors(copy: nn.Module, replacement: Callable[[str, Any], Any]) -> 
 
 def without_storage(kind: type[Any], shape: Sequence[int], dtype: torch.dtype) -> Any:
     """A CPU tensor of a subclass whose `__torch_dispatch__` supplies the values."""
-    return torch.Tensor._make_wrapper_subclass(kind, tuple(shape), dtype=dtype, device="cpu")
+    return torch.Tensor._make_wrapper_subclass(kind, tuple(shape), dtype=dtype, device=torch.device("cpu"))
 
 
 def call_without_overrides(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

@@ -49,7 +49,7 @@ class Deferred(torch.Tensor):
         return private.call_without_overrides(function, args, kwargs or {})
 
     @classmethod
-    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         first, kwargs = args[0], kwargs or {}
         if isinstance(first, cls):
             if operator in (_aten.detach.default, _aten.alias.default, _aten._to_copy.default):

@@ -75,7 +75,7 @@ class Tokenizers:
             if wanted.get(name) != found.get(name):
                 at = _parting(wanted.get(name, ""), found.get(name, ""))
                 raise MismatchError(f"the {name} chat template, from character {at} on")
-        template = wanted.get("default")
+        template = wanted.get("default", "")
         text = template and _rendered(template, source)
         if text and (own := _rendered(template, self._written) or "") != text:
             at = _parting(own, text)
