@@ -159,6 +159,8 @@ class Batch:
             cache = self.runner.cache
             kept = cache.trimmed(answer.context, len(answer.ids) - 1) or before
             answer.context = cache.rewound(answer.context, kept)
+        if answer.context.has_long_rope != self.runner.takes_long_rope(len(answer.ids)):
+            self.release(answer)  # it is read again with the long factors, shared and budgeted like a prompt
 
     def _fail(self, answer: Answer, error: Exception) -> None:
         self._owners[answer].fail(answer, error)

@@ -40,8 +40,6 @@ class Sharing:
                 branch = max(branch, length)
                 if other.context.length < length:
                     answer.leader, least = (other, length), length + 1
-        if self._runner.graph.short_context and not is_long:  # its answer may be read with other factors
-            answer.checkpoints.add(len(answer.request.ids))
         if self._cache.can_always_trim:
             return
         if answer.leader:

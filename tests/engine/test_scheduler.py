@@ -11,7 +11,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
 from interrupts import interrupt_after
-from step_models import VOCABULARY, packed_model
+from step_models import SHORT_CONTEXT, VOCABULARY, packed_model
 
 from qbench._decoding.answer import Request, Rules
 from qbench._decoding.call import Call
@@ -154,6 +154,14 @@ def test_the_questions_about_a_document_need_not_stand_together(name, monkeypatc
     found = complete(Scheduler(runner(name)), *prompts, room=1)
     assert [each.cached_tokens for each in found[20:]] == [100] * 20
     assert uncached(found[::13]) == [complete(Scheduler(runner(name)), n, room=1)[0] for n in prompts[::13]]
+
+
+def test_answers_that_pass_the_short_context_read_their_document_again_only_once(steps):
+    scheduler, prompts = Scheduler(runner("phi3")), [[*DOCUMENT[: SHORT_CONTEXT - 2], n] for n in range(8)]
+    found = complete(scheduler, *prompts, room=5)
+    assert sum(map(sum, steps)) <= 2 * SHORT_CONTEXT + 8 * 7
+    assert uncached(found) == [complete(Scheduler(runner("phi3")), each, room=5)[0] for each in prompts]
+    assert complete(scheduler, prompts[0])[0].cached_tokens == SHORT_CONTEXT - 2
 
 
 @pytest.mark.parametrize("pages", [0, 1000])
