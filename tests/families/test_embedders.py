@@ -4,6 +4,7 @@ import functools
 import json
 import shutil
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from llama_cpp_runner import run_in_llama_cpp
 from tiny_models import rewritten
 
 import qbench
+from qbench._embedding.reader import Reader
 from qbench._quantizer.sensitivity import measure_sensitivity
 from qbench._quantizer.source import from_gguf
 from qbench.nn import export_gguf, load_gguf, load_tokenizer
@@ -67,8 +69,10 @@ def in_torch(model, tokenizer, name):
 )
 def test_a_loaded_model_runs_and_is_saved_and_exported(made, tmp_path, name):
     _, path, exact = made(name)
-    model, tokenizer = load_gguf(path, precision="float", fuse=False), load_tokenizer(path)
-    close(in_torch(model, tokenizer, name), exact)
+    model, tokenizer = load_gguf(path, precision="float"), load_tokenizer(path)
+    with mock.patch.object(Reader, "read", autospec=True, side_effect=Reader.read) as native_step:
+        close(in_torch(model, tokenizer, name), exact)
+    assert native_step.called
     export_gguf(model, tmp_path / "again.gguf")
     assert (tmp_path / "again.gguf").read_bytes() == path.read_bytes()
     model.save_pretrained(tmp_path)
