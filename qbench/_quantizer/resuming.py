@@ -40,7 +40,7 @@ class ResumeCache:
     def load(self, name: str) -> Arrays | None:
         try:
             with self._path(name).open("rb") as file, np.lib.npyio.NpzFile(file) as stored:
-                arrays = dict(stored) if _is_whole(file, stored.zip) else {}
+                arrays = dict(stored) if stored.zip and _is_whole(file, stored.zip) else {}
         except MemoryError:
             raise
         except Exception:  # what zipfile and NumPy raise depends on which byte is damaged
