@@ -68,6 +68,8 @@ class Choice:
 
 Choices = Mapping[Work, Choice]
 _WIDE_BYTES = Choice(2, 6)  # on Zen 5, codes that fill a byte gain nothing from a copy
+# With rows as short as an encoder's, a taller band spreads the cost of each band and each loud value.
+_WIDE_BYTES_SHORT_ROWS, _SHORT_ROW = Choice(4, 3), 3072
 
 
 def choices(isa: Isa, work: Work) -> list[Choice]:
@@ -105,7 +107,7 @@ def default(problem: Problem, chosen: Choices | None = None) -> Config:
         return configure(problem, replace(choice, prefetch=0) if is_cached else choice)
     if work in (Work.DOZENS, Work.MANY):
         if problem.layout.scheme.codes.bits == 8 and problem.isa.vector_bytes >= CACHE_LINE:
-            choice = _WIDE_BYTES
+            choice = _WIDE_BYTES_SHORT_ROWS if problem.cols <= _SHORT_ROW else _WIDE_BYTES
         elif _must_unpack(problem):
             choice = replace(choice, unpack=True)
     return configure(problem, choice)

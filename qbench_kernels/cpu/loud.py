@@ -39,9 +39,9 @@ class Method:
     by_column: bool = False  # whether buckets are sorted, so that a column is decoded once for all tokens
 
     @classmethod
-    def of(cls, scheme: Scheme, tokens: int, bands: int) -> Method:
-        """For an item of so many `bands`, which share the cost of sorting."""
-        if tokens > 32 and bands >= 12:
+    def of(cls, scheme: Scheme, tokens: int, panels: int) -> Method:
+        """For an item of so many `panels`, which share the cost of sorting."""
+        if tokens > 32 and panels >= 24:
             return cls(False, False, True)
         return cls(tokens > 4 and bool(scheme.group_scales) and scheme.block_size == BLOCK, tokens <= 2)
 

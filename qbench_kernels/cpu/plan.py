@@ -18,6 +18,7 @@ from qbench_kernels.cpu.layout import Layout
 from qbench_kernels.cpu.sweep import Tile
 
 _MOST_TILES_PACED_BY_STRIPS = 8
+_MOST_TOKENS_IN_CACHE = 32  # whose records stay in the first level beside a span of weights
 
 
 @dataclass(frozen=True)
@@ -168,7 +169,7 @@ def microkernel_of(problem: Problem, config: Config) -> tuple[native.Emitter, Ti
         return float_microkernel, tile
     plan = arithmetic_of(problem, config)
     return microkernel.int8_microkernel, tile._replace(
-        folds=plan.folds, step=plan.step, fetches_records=problem.tokens > 32
+        folds=plan.folds, step=plan.step, fetches_records=problem.tokens > _MOST_TOKENS_IN_CACHE
     )
 
 
@@ -214,7 +215,7 @@ def _choose_operands(nest: loops.Nest, problem: Problem, config: Config) -> None
 
 def _choose_loud(nest: loops.Nest, problem: Problem, config: Config) -> None:
     isa, layout, rows = problem.isa, problem.layout, loud.directory(problem.layout).rows
-    method = loud.Method.of(layout.scheme, problem.tokens, nest.item_bands)
+    method = loud.Method.of(layout.scheme, problem.tokens, nest.item_bands * config.panels)
     nest.loud = native.address(loud.multiply_loud, isa, layout, config.panels, method)
     nest.sort = native.address(loud.sort_by_column, isa, layout) if method.by_column else 0
     nest.directory, nest.directory_stride = memory.address(rows), rows.strides[0]

@@ -149,7 +149,7 @@ def test_full_lists_in_one_large_item(name):
 @pytest.mark.parametrize("name", ["q8_0", "q4_k"])
 def test_long_items_that_sort_by_column_give_the_same_bits(name):
     w, x, bias = random_tensor(name, 1000, 1280), varied(50, 1280), gaussian(1000)
-    assert loud.Method.of(w._storage.format.scheme, 50, 1000 // (PACKED.panels * BEST.lanes)).by_column
+    assert loud.Method.of(w._storage.format.scheme, 50, 1000 // BEST.lanes).by_column
     few, many = (replace(PACKED, item_rows=rows) for rows in (16, 1000))
     found = multiply(BEST, w, x, "int8", many, bias=bias, threads=1)
     assert np.array_equal(found, multiply(BEST, w, x, "int8", few, bias=bias, threads=1))
