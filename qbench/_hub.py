@@ -70,7 +70,7 @@ def gguf_behind(source: str) -> Path | None:
 
 
 def download(name: str, patterns: list[str], revision: str | None = None) -> Path:
-    """The folder in the Hub's cache that holds the files which match."""
+    """The folder in the Hub's cache that holds the files which match. Offline, it may lack the model card."""
     repository = Repository(name, revision)
     try:
         with _asking_for(name):
@@ -79,6 +79,7 @@ def download(name: str, patterns: list[str], revision: str | None = None) -> Pat
         for snapshot in repository.snapshots():
             listed = repository.files_once_listed(snapshot) or files_in(snapshot)
             wanted = [file for file in listed if any(fnmatch.fnmatch(file, each) for each in patterns)]
+            wanted = [file for file in wanted if file != "README.md"]  # which transformers never downloads
             if wanted and all((snapshot / file).is_file() for file in wanted):
                 return _instead(snapshot, repository, error)
         raise

@@ -170,6 +170,15 @@ def test_downloads_open_when_the_hub_stalls_or_fails(hub, monkeypatch, stalls_at
             absent()
 
 
+def test_what_transformers_downloaded_opens_offline_without_the_model_card(hub, monkeypatch):
+    hub.repositories["org/m"] = {"config.json": b"{}", "README.md": b"# M", "modules.json": b"[]"}
+    folder = Path(huggingface_hub.snapshot_download("org/m", allow_patterns=["config.json"]))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert download("org/m", ["config.json", "README.md"]) == folder
+    with pytest.raises(ValueError, match="offline"):  # without its steps it would be another model
+        download("org/m", ["*.json"])
+
+
 def test_downloads_open_after_the_repository_has_changed(hub, monkeypatch):
     hub.repositories["org/m"] = {
         "a-Q4_0.gguf": b"4",
