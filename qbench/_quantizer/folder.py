@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import glob
-import json
 from pathlib import Path
 from typing import Any
 
 from qbench._errors import blaming
+from qbench._families.json_files import read_object
 from qbench._hub import REPOSITORY, download, expanded
 from qbench._quantizer.source import WatchedFiles
-from qbench.gguf._sniff import guess_kind
 
 ADAPTER_CONFIG = "adapter_config.json"
 # In the order in which transformers looks for them. Each may be in shards, which its index lists.
@@ -150,19 +149,3 @@ def _shards(index: Path) -> list[str]:
     if outside := [name for name in places.values() if Path(name).name != name]:
         raise ValueError(f"{index} names a file outside its folder: {outside[0]}")
     return sorted(set(places.values()))
-
-
-def read_object(path: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
-    if not isinstance(content := parsed(path) if path.exists() else {}, dict):
-        raise ValueError(f"{path} must hold a JSON object")
-    return content
-
-
-def parsed(path: Path) -> Any:
-    data = path.read_bytes()
-    try:
-        return json.loads(data)
-    except (ValueError, RecursionError) as error:
-        cause = error if data.lstrip().startswith((b"{", b"[")) else guess_kind(data[:256])
-        raise ValueError(f"{path} is not valid JSON: {cause}") from None

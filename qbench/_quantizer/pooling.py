@@ -7,8 +7,9 @@ from typing import Any
 
 from qbench._families import pooled
 from qbench._families.family import Family
+from qbench._families.json_files import parsed, read_object
 from qbench._families.settings import Config
-from qbench._quantizer.folder import ModelFolder, parsed, read_object
+from qbench._quantizer.folder import ModelFolder
 
 _OLDER_NAMES = {"mean_tokens": "mean", "cls_token": "cls"}
 # The only Dense step that llama.cpp has. For each setting, its value there and its default.

@@ -6,9 +6,9 @@ from typing import Any
 
 from qbench._errors import import_for_models
 from qbench._families import pooled
+from qbench._families.json_files import read_object
 from qbench._families.tokens import chat
 from qbench._families.tokens.vocabulary import TEMPLATE, Vocabulary
-from qbench._quantizer.folder import read_object
 from qbench._quantizer.pooling import Steps
 
 # What Qwen3-Reranker was trained to read.

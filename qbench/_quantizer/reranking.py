@@ -8,9 +8,10 @@ import numpy as np
 
 from qbench._families import pooled
 from qbench._families.checkpoint import HEAD, check_holds_weights
+from qbench._families.json_files import read_object
 from qbench._families.settings import Config
 from qbench._families.tokens.special import PREFIX
-from qbench._quantizer.folder import ModelFolder, read_object
+from qbench._quantizer.folder import ModelFolder
 from qbench._quantizer.pooling import Steps
 from qbench.gguf._lazy import LazyTensor
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import re
 from collections import defaultdict
@@ -16,6 +15,7 @@ import numpy as np
 from qbench._errors import import_for_models, listed_tensors
 from qbench._families.adapters import saved_tensors
 from qbench._families.adapters.factors import Factors, checked
+from qbench._families.json_files import read_object
 from qbench._families.parts import Part
 from qbench._families.weights import FileWeights
 
@@ -63,13 +63,7 @@ def read(folder: Path, model: FileWeights) -> dict[str, Factors]:
 def _config(folder: Path) -> dict[str, Any]:
     if not (folder / _CONFIG).is_file():
         raise ValueError(f"it has no {_CONFIG}, so it is not PEFT's")
-    try:
-        config = json.loads((folder / _CONFIG).read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"its {_CONFIG} is not valid JSON: {error}") from None
-    if not isinstance(config, dict):
-        raise ValueError(f"its {_CONFIG} must hold a JSON object")
-    check_is_plain(config)
+    check_is_plain(config := read_object(folder / _CONFIG))
     return config
 
 
