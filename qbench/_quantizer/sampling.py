@@ -78,7 +78,7 @@ class _Scripts:
 
     def __init__(self, tokenizer: Any, size: int, ends: set[int], random: np.random.Generator) -> None:
         self._tokenizer, self._size, self._ends, self._random = tokenizer, size, ends, random
-        self._first = [tokenizer.bos_token_id] if tokenizer.add_bos_token else []
+        self._first = tokenizer.encode("")[:1] if tokenizer.add_bos_token else []
         self._turns = self._around_question() if tokenizer.chat_template else None
 
     def for_window(self, index: int) -> _Script:

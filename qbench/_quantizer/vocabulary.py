@@ -38,7 +38,9 @@ def tokenizer_metadata(folder: ModelFolder, size: int, pre_tokenizer: str | None
         metadata = {"general.name": name} | found
         if source is None:
             return metadata
-        return with_pipeline(metadata, source.backend_tokenizer, source.model_max_length)
+        return with_pipeline(
+            metadata, source.backend_tokenizer, source.model_max_length, source.special_tokens_map
+        )
     except ValueError as error:
         raise ValueError(f"the tokenizer in {folder.path}: {error}") from None
     except (LookupError, TypeError, AttributeError) as error:

@@ -15,9 +15,10 @@ from safetensors.torch import load_file, save_file
 
 import qbench
 from qbench._families import checkpoint, configs, rope
+from qbench._families.tokens.codec import Codec
 from qbench._quantizer import huggingface, pipeline, prequantized
 from qbench.gguf._lazy import LazyTensor
-from qbench.nn import export_gguf, load_gguf
+from qbench.nn import export_gguf, load_gguf, load_tokenizer
 from qbench.nn._gguf.proof import by_layer, deferred
 
 pytestmark = pytest.mark.filterwarnings("error:not checked")
@@ -199,6 +200,30 @@ def test_rounding_is_no_fault(saved, tmp_path, name, format):
     status, printed, error = run("quantize", saved(name), tmp_path / "out.gguf", "--format", format)
     assert not status, error
     assert "source in: token ids, chat template, end tokens, context length, outputs." in printed
+
+
+@pytest.mark.parametrize(
+    ("file", "settings", "wanted"),
+    [
+        ("chat_template.json", {"chat_template": TEMPLATE}, "<s>a</s>"),
+        ("tokenizer_config.json", {"chat_template": TEMPLATE, "bos_token": None}, "a</s>"),
+        (
+            "tokenizer_config.json",
+            {"chat_template": "{{ pad_token }}{{ turn_token }}", "turn_token": "<unused2>"},
+            "<unused2>",
+        ),
+    ],
+)
+def test_a_chat_is_the_sources_wherever_its_template_and_tokens_are(tmp_path, file, settings, wanted):
+    folder = save_checkpoint(family_model("llama"), tmp_path)
+    stored = json.loads(path.read_text()) if (path := folder / file).exists() else {}
+    path.write_text(json.dumps(stored | settings))
+    edit(folder, return_dict=False)
+    qbench.quantize_model(folder, out := tmp_path / "out.gguf", format="q8_0")
+    export_gguf(load_gguf(out), again := tmp_path / "again.gguf", tokenizer=load_tokenizer(out), proof=False)
+    chat = [{"role": "user", "content": "a"}]
+    assert load_tokenizer(again).apply_chat_template(chat, tokenize=False) == wanted
+    assert Codec(qbench.open_gguf(out).metadata).encode_chat(chat) == load_tokenizer(out).encode(wanted)
 
 
 def test_a_lost_fp8_scale_is_named(saved, tmp_path, monkeypatch):

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from qbench._errors import import_for_models
-from qbench._families.tokens.pipeline import PIPELINE, without_pipeline
+from qbench._families.tokens.pipeline import PIPELINE, Pipeline, without_pipeline
 from qbench._families.tokens.pre_tokenizers import SPACE
 from qbench._families.tokens.special import ALL_ENDS, PREFIX, SpecialTokens
 from qbench._families.tokens.vocabulary import Vocabulary
@@ -39,6 +39,8 @@ def llama_cpp_differences(metadata: Mapping[str, Any]) -> list[str]:
     if PIPELINE in metadata and (kinds := _texts_that_differ(metadata)):
         listed = "most texts" if "plain text" in kinds else ", ".join(kinds)
         notes.append(f"llama.cpp will give other tokens than the source and qbench for {listed}.")
+    if named := Pipeline.read(metadata, len(metadata.get(f"{PREFIX}tokens", ()))).named:
+        notes.append(f"llama.cpp may give the chat template another {' and '.join(named)} than the source.")
     if (key := PREFIX + ALL_ENDS) in metadata:
         tokens, theirs = metadata[f"{PREFIX}tokens"], {k: v for k, v in metadata.items() if k != key}
         ends = SpecialTokens(theirs, len(tokens)).ends

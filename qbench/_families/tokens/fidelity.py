@@ -14,6 +14,7 @@ from qbench._families.tokens.pipeline import (
     FLAGS,
     LONGEST_WORD,
     STAGES,
+    TOKEN_NAME,
     Pipeline,
     is_bounded,
     state_of,
@@ -27,11 +28,14 @@ NO_LIMIT = 1 << 40  # transformers writes 1e30 for none
 
 
 def with_pipeline(
-    metadata: Mapping[str, Any], tokenizer: Any, max_length: int | None = None
+    metadata: Mapping[str, Any],
+    tokenizer: Any,
+    max_length: int | None = None,
+    named: Mapping[str, str] | None = None,
 ) -> dict[str, Any]:
     """With the keys that make qbench give the ids of `tokenizer`, a `tokenizers.Tokenizer`.
 
-    `metadata` has GGUF's keys for it.
+    `metadata` has GGUF's keys for it, and `named` is its `special_tokens_map`.
     """
     metadata = without_pipeline(metadata)
     vocabulary = Vocabulary(metadata, pipeline=Pipeline({"pre_tokenizer": None}))  # so any name will do
@@ -68,7 +72,19 @@ def with_pipeline(
             merges = np.array([ids[part] for pair in pairs for part in pair], np.int32)
     max_length = int(max_length) if max_length and 0 < max_length < NO_LIMIT else None
     frame = vocabulary.first, vocabulary.last
-    return metadata | Pipeline(stages, options, spellings, added, frame, max_length, merges).as_metadata()
+    variables = {} if named is None else _template_variables(vocabulary, named, known)
+    pipeline = Pipeline(stages, options, spellings, added, frame, max_length, merges, variables)
+    return metadata | pipeline.as_metadata()
+
+
+def _template_variables(
+    vocabulary: Vocabulary, named: Mapping[str, str], known: Mapping[int, str]
+) -> dict[str, int | None]:
+    """Qwen's config has a BOS and its tokenizer none, for one, so a template's bos_token is to be empty."""
+    templates, by_keys = vocabulary.chat_template or "", vocabulary.named_roles()
+    names = TOKEN_NAME.findall(templates if isinstance(templates, str) else " ".join(templates.values()))
+    ids = {text: at for at, text in known.items() if text in named.values()}
+    return {name: at for name in names if (at := ids.get(named.get(name, ""))) != by_keys.get(name)}
 
 
 def is_described_by(metadata: Mapping[str, Any], tokenizer: Any) -> bool:

@@ -17,6 +17,7 @@ import numpy as np
 PIPELINE, MERGES = "tokenizer.qbench.pipeline", "tokenizer.qbench.merges"
 VERSION = 1
 STAGES = ("normalizer", "pre_tokenizer", "post_processor")
+TOKEN_NAME = re.compile(r"\b[a-z]\w{0,40}_token\b")
 FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")  # of an added token
 LONGEST_WORD = 1000  # for WordPiece, whose time grows with the cube of a word's length
 
@@ -44,6 +45,8 @@ class Pipeline:
     frame: tuple[int | None, ...] = ()
     max_length: int | None = None
     merges: np.ndarray | None = None  # pairs of ids
+    # The chat templates' variables, such as bos_token, where GGUF's keys say otherwise. None is undefined.
+    named: dict[str, int | None] = field(default_factory=dict)
 
     @classmethod
     def read(cls, metadata: Mapping[str, Any], size: int) -> Pipeline:
@@ -67,6 +70,7 @@ class Pipeline:
                 tuple(held["frame"]),
                 held["max_length"],
                 metadata[MERGES].reshape(-1, 2) if MERGES in metadata else None,
+                dict(held.get("named", {})),
             )
             self._check(size)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
@@ -86,15 +90,18 @@ class Pipeline:
             "added": list(groups.items()),
             "frame": self.frame,
             "max_length": self.max_length,
+            **({"named": self.named} if self.named else {}),
         }
         merges = {} if self.merges is None else {MERGES: self.merges.ravel()}
         return {PIPELINE: json.dumps(held, separators=(",", ":"))} | merges
 
     def _check(self, size: int) -> None:
-        ids = [*self.spellings, *self.added]
+        ids = [*self.spellings, *self.added, *(at for at in self.named.values() if at is not None)]
         ids += [] if self.merges is None or not self.merges.size else [self.merges.min(), self.merges.max()]
         if not all(isinstance(at, int | np.integer) and 0 <= at < size for at in ids):
             raise ValueError(f"it names a token that is not among the file's {size:,}")
+        if not all(map(TOKEN_NAME.fullmatch, self.named)):
+            raise ValueError("it gives a token a name that is not like bos_token")
         if self.options.get("max_input_chars_per_word", 0) > LONGEST_WORD or "dropout" in self.options:
             raise ValueError("its options would make tokenizing slow or random")
         if self.max_length is not None and not (type(self.max_length) is int and self.max_length > 0):

@@ -87,7 +87,8 @@ class Vocabulary:
         """As transformers and chat templates name them. The end token pads if no other does."""
         roles = {"pad": self.roles["eos"]} if "eos" in self.roles else {}
         roles |= self.roles | ({"cls": self.roles["bos"]} if self.model == "bert" else {})
-        return {f"{role}_token": at for role, at in roles.items()}
+        named = {f"{role}_token": at for role, at in roles.items()} | self.pipeline.named
+        return {name: at for name, at in named.items() if at is not None}
 
     @property
     def is_for_encoder(self) -> bool:

@@ -52,7 +52,9 @@ class TokenizersBackend(_Backend):  # type: ignore[misc, valid-type]
         self.name_or_path = name_or_path
         _private.set_framing(self, bos=vocabulary.first is not None, eos=vocabulary.last is not None)
         # Named only now, or transformers would match each in the text, whatever its type in the file.
-        for role, at in vocabulary.named_roles().items():
+        named = vocabulary.named_roles()
+        self.SPECIAL_TOKENS_ATTRIBUTES = list(dict.fromkeys([*_Backend.SPECIAL_TOKENS_ATTRIBUTES, *named]))
+        for role, at in named.items():
             setattr(self, role, backend.id_to_token(at))
         return self
 

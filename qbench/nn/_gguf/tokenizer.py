@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 from gguf import TokenType
 
-from qbench._errors import import_for_models
+from qbench._errors import blaming, import_for_models
+from qbench._families.tokens.codec import built
 from qbench._families.tokens.pipeline import PIPELINE, Pipeline, state_of
 from qbench._families.tokens.special import PREFIX, ROLES
-from qbench._families.tokens.vocabulary import Vocabulary, fitting_name
+from qbench._families.tokens.vocabulary import fitting_name
 from qbench._hub import gguf_path
 from qbench.gguf import open_gguf
 
@@ -34,16 +35,10 @@ def tokenizer_from(metadata: dict[str, Any], path: Path) -> Any:
     if f"{PREFIX}tokens" not in metadata:
         raise ValueError(f"{path} holds no tokenizer")
     import_for_models("transformers")
-    from qbench._families.tokens.backend import build
     from qbench.nn._gguf.file_tokenizer import TokenizersBackend
 
-    try:
-        vocabulary = Vocabulary(metadata)
-        backend = build(vocabulary)
-    except (Warning, MemoryError):
-        raise
-    except Exception as error:  # the tokenizers library raises Exception itself
-        raise ValueError(f"cannot build the tokenizer in {path}: {error}") from None
+    with blaming(str(path)):
+        vocabulary, backend = built(metadata)
     tokenizer = TokenizersBackend.around(backend, vocabulary, name_or_path=str(path.absolute().parent))
     stored = {key: value for key, value in metadata.items() if key.startswith("tokenizer.")}
     tokenizer._origin = stored, _settings(tokenizer), _added(tokenizer)
@@ -56,9 +51,13 @@ def metadata_of(tokenizer: Any, size: int) -> dict[str, Any]:
 
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise TypeError(f"tokenizer must be a fast transformers tokenizer, not {type(tokenizer).__name__}")
-    backend, length = tokenizer.backend_tokenizer, tokenizer.model_max_length
+    backend, length, named = (
+        tokenizer.backend_tokenizer,
+        tokenizer.model_max_length,
+        tokenizer.special_tokens_map,
+    )
     if not hasattr(tokenizer, "_origin"):
-        return fidelity.with_pipeline(_converted(tokenizer, size), backend, length)
+        return fidelity.with_pipeline(_converted(tokenizer, size), backend, length, named)
     metadata = _changed(tokenizer, size)
     # llama.cpp knows Phi-3's blanks by the model's name, which the caller writes.
     name = fitting_name("", {each.content: each.rstrip for each in tokenizer.added_tokens_decoder.values()})
@@ -67,7 +66,7 @@ def metadata_of(tokenizer: Any, size: int) -> dict[str, Any]:
     is_plain = PIPELINE not in metadata and not (length and length < fidelity.NO_LIMIT)
     if is_plain and fidelity.is_described_by(metadata | {"general.name": name}, backend):
         return metadata
-    return fidelity.with_pipeline(metadata, backend, length)
+    return fidelity.with_pipeline(metadata, backend, length, named)
 
 
 def _changed(tokenizer: Any, size: int) -> dict[str, Any]:

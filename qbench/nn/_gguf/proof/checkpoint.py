@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib.util
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 
 from qbench._errors import import_for_models
+from qbench._families.json_files import parsed, read_object
 from qbench.nn._gguf.proof.by_layer import loading_by_layer
 from qbench.nn._gguf.proof.original import UncheckedError, asking
 
@@ -74,9 +74,9 @@ class Checkpoint:
         return [lambda x, step=step: step({key: x})[key] for step in steps]
 
     def answers(self) -> list[int]:
-        for step in _read(self._steps / "modules.json"):
+        for step in _listed_steps(self._steps):
             if step["type"].endswith(".LogitScore") and (
-                ids := _read(self._steps / step["path"] / "config.json")
+                ids := read_object(self._steps / step["path"] / "config.json")
             ):
                 return [ids[key] for key in ("true_token_id", "false_token_id") if ids.get(key) is not None]
         return self._tokenizer_by_class().convert_tokens_to_ids(["yes", "no"])
@@ -105,7 +105,11 @@ class Checkpoint:
             except UncheckedError:
                 if _lowers_case(self._steps):  # which sentence-transformers does, and the tokenizer does not
                     raise
-                return self._transformers.AutoTokenizer.from_pretrained(self._tokenizer, **_LOCAL)
+                tokenizer = self._transformers.AutoTokenizer.from_pretrained(self._tokenizer, **_LOCAL)
+            # A model that takes images may keep its template where only its processor looks.
+            of_processor = read_object(self._tokenizer / "chat_template.json").get("chat_template")
+            tokenizer.chat_template = tokenizer.chat_template or of_processor
+            return tokenizer
 
     def _config(self) -> Any:
         with asking("loading its config in transformers"):
@@ -165,16 +169,16 @@ def _add_adapter(model: Any, folder: str) -> None:
         raise UncheckedError(f"PEFT finds no place for {min(lost)}")
 
 
-def _read(path: Path) -> Any:
-    return json.loads(path.read_bytes()) if path.exists() else {}
+def _listed_steps(folder: Path) -> Any:
+    return parsed(path) if (path := folder / "modules.json").exists() else []
 
 
 def _step_types(folder: Path) -> list[str]:
-    return [step["type"] for step in _read(folder / "modules.json")]
+    return [step["type"] for step in _listed_steps(folder)]
 
 
 def _lowers_case(folder: Path) -> bool:
-    return bool(_read(folder / "sentence_bert_config.json").get("do_lower_case"))
+    return bool(read_object(folder / "sentence_bert_config.json").get("do_lower_case"))
 
 
 def _cutting(tokenizer: Any) -> str:

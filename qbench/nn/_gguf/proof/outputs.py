@@ -80,6 +80,7 @@ class _Side:
         if self._window:
             self.config.sliding_window = _WINDOW
         self.config.pad_token_id = getattr(self.config, "pad_token_id", None) or 0  # Gemma 4 needs one
+        model.config.return_dict = self.config.return_dict = True
         _private.set_eager(model.config)
 
     def run(

@@ -13,6 +13,7 @@ import numpy as np
 
 from qbench._families.read_back import MismatchError
 from qbench._families.tokens import chat, special_ids
+from qbench._families.tokens.named_templates import TEMPLATES
 from qbench.nn._gguf.proof.original import Original, UncheckedError, asking
 from qbench.nn._gguf.tokenizer import tokenizer_from
 
@@ -94,6 +95,7 @@ def _templates(tokenizer: Any) -> dict[str, str]:
     """By name, which in a file has only letters and digits."""
     given = tokenizer.chat_template or {}
     named = {"default": given} if isinstance(given, str) else given
+    named = {name: TEMPLATES.get(text, text) for name, text in named.items()}  # some are only names
     return {re.sub("[^A-Za-z0-9]", "_", name): text.removeprefix("\ufeff") for name, text in named.items()}
 
 
