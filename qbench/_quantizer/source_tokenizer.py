@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from qbench._errors import import_for_models
+from qbench._errors import MissingExtraError, import_for_models
 from qbench._families.tokens.pipeline import state_of, steps_of
 from qbench._quantizer.folder import ModelFolder
 
@@ -18,7 +18,11 @@ _TEXT_FILES = ("*config.json", "tokenizer.json", "*tokens*.json", "vocab.*", "me
 
 def source_tokenizer(folder: ModelFolder) -> Any:
     """As transformers or sentence-transformers loads it, or None if they cannot."""
-    transformers, saved = import_for_models("transformers"), folder.read_json("tokenizer.json")
+    try:
+        transformers = import_for_models("transformers")
+    except MissingExtraError:  # the proof then says that the tokens were not checked
+        return None
+    saved = folder.read_json("tokenizer.json")
     is_bare = (folder.path / "tokenizer.model").exists() and not (
         saved or folder.read_json("tokenizer_config.json")
     )

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import json
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -202,6 +203,7 @@ def test_rounding_is_no_fault(saved, tmp_path, name, format):
     assert "source in: token ids, chat template, end tokens, context length, outputs." in printed
 
 
+@pytest.mark.filterwarnings("ignore:llama.cpp")
 @pytest.mark.parametrize(
     ("file", "settings", "wanted"),
     [
@@ -254,6 +256,33 @@ def test_a_dropped_adapter_is_named(saved, tmp_path, monkeypatch):
         qbench.quantize_model(folder, tmp_path / "out.gguf", format="q8_0")
 
 
+@pytest.mark.parametrize("is_for_experts", [False, True])
+def test_an_adapter_with_more_tokens_or_for_experts_is_run(tmp_path, monkeypatch, is_for_experts):
+    import peft
+
+    base = save_checkpoint(model := family_model("qwen3_moe", tie_word_embeddings=True), tmp_path / "base")
+    if not is_for_experts:
+        model.resize_token_embeddings(320, mean_resizing=False)
+    experts = {"target_parameters": ["mlp.experts.down_proj"]} if is_for_experts else {}
+    model.name_or_path, folder = str(base), tmp_path / "adapter"
+    settings = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False, **experts)
+    peft.get_peft_model(model, settings).save_pretrained(folder, save_embedding_layers=not is_for_experts)
+    assert "outputs" in qbench.quantize_model(folder, tmp_path / "out.gguf", format="q8_0").notes[-1]
+    method = "_add_to_experts" if is_for_experts else "add"
+    monkeypatch.setattr(huggingface.adapter._Merge, method, lambda *_: None)
+    with pytest.raises(ValueError, match=r"output of .*layer 0"):
+        qbench.quantize_model(folder, tmp_path / "out.gguf", format="q8_0")
+
+
+def test_a_gap_between_added_tokens_is_no_fault(tmp_path):
+    folder = save_checkpoint(family_model("llama", vocab_size=320), tmp_path)
+    settings = json.loads((path := folder / "tokenizer_config.json").read_text())
+    added = {"added_tokens_decoder": {"300": {"content": "<|done|>", "special": True}}}
+    path.write_text(json.dumps(settings | added | {"eos_token": "<|done|>"}))
+    qbench.quantize_model(folder, out := tmp_path / "out.gguf", format="q8_0")
+    assert load_tokenizer(out).encode("<|done|>") == [300]
+
+
 def test_a_wrong_pooling_is_named(saved, tmp_path, monkeypatch):
     folder = shutil.copytree(saved("bert"), tmp_path / "model")
     steps = [
@@ -276,6 +305,13 @@ def test_no_code_of_a_checkpoint_runs_and_what_is_not_checked_is_said(saved, tmp
     with pytest.warns(UserWarning, match="not checked: pooling, since its modules.json names code"):
         assert "outputs" in qbench.quantize_model(folder, tmp_path / "out.gguf").notes[-1]
     assert not (tmp_path / "ran").exists()
+
+
+def test_without_transformers_it_converts_and_says_so(saved, tmp_path, monkeypatch):
+    folder = saved("llama")
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.warns(UserWarning, match="not checked: all else, since models need transformers"):
+        qbench.quantize_model(folder, tmp_path / "out.gguf", format="q8_0")
 
 
 def test_the_source_is_read_a_layer_and_a_chunk_at_a_time(saved, tmp_path, monkeypatch):

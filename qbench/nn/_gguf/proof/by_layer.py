@@ -81,6 +81,12 @@ def _load(model: Any, files: list[str], load: Callable[[Any, _Tensors], Any]) ->
     missing = {name for name, each in model.state_dict().items() if each.is_meta}
     ties = [set(pair) for pair in model.all_tied_weights_keys.items()]
     report.missing_keys = missing & {name for tie in ties if tie - missing for name in tie}
+    # An adapter may bring a larger embedding, which the head then shares.
+    report.missing_keys |= {
+        head
+        for head, table in model.all_tied_weights_keys.items()
+        if {head, table} <= missing and _layer_of(head) is None
+    }
     report.mismatched_keys, report.conversion_errors = set(), {}
     for name in missing - report.missing_keys:
         _private.put(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from qbench._families.json_files import parsed, read_object
 from qbench.nn._gguf.proof.by_layer import loading_by_layer
 from qbench.nn._gguf.proof.original import UncheckedError, asking
 
+_EMBEDDING = re.compile(r"\.embed_tokens(\.base_layer|\.token_adapter)*\.weight$")
 _LOCAL: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
 # Stated, since a config.json can name kernels on the Hub for transformers to download and run.
 _PLAIN = {"attn_implementation": "eager", "experts_implementation": "eager", "use_kernels": False}
@@ -48,6 +50,15 @@ class Checkpoint:
                 loader = self._transformers.AutoTokenizer
                 with_bos = loader.from_pretrained(self._tokenizer, add_bos_token=True, **_LOCAL)
             yield with_bos
+
+    def stated_ids(self) -> dict[str, int]:
+        saved, settings, older = (
+            read_object(self._tokenizer / f"{name}.json")
+            for name in ("tokenizer", "tokenizer_config", "added_tokens")
+        )
+        added = {each["id"]: each for each in saved.get("added_tokens") or ()}
+        added |= settings.get("added_tokens_decoder") or {}
+        return older | {each["content"]: int(at) for at, each in added.items()}
 
     def config(self) -> Any:
         return self._config().get_text_config()
@@ -92,6 +103,8 @@ class Checkpoint:
         with asking("loading it in transformers"):
             # transformers' own way with an adapter drops DoRA's magnitudes, so it is sent where none is.
             options = self._options() | {"adapter_kwargs": {"subfolder": "no adapter"}}
+            if has_adapter and (size := _vocabulary_of_adapter(self._folder)):
+                options.setdefault("config", self._config()).get_text_config().vocab_size = size
             with loading_by_layer():
                 model = kind.from_pretrained(self._base, **options, **_LOCAL)
             if has_adapter:
@@ -160,6 +173,12 @@ class Checkpoint:
                     str(self._folder), device="cpu", model_kwargs=self._options(), **_LOCAL
                 )
         return self._loaded_steps.eval()
+
+
+def _vocabulary_of_adapter(folder: Path) -> int | None:
+    """One that was trained with further tokens holds the whole embedding, and PEFT resizes no base."""
+    tensors = import_for_models("peft").load_peft_weights(str(folder), "cpu")
+    return next((len(each) for name, each in tensors.items() if _EMBEDDING.search(name)), None)
 
 
 def _add_adapter(model: Any, folder: str) -> None:

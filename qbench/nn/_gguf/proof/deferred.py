@@ -57,6 +57,8 @@ class Deferred(torch.Tensor):
             if operator is _aten.copy_.default:  # as an adapter replaces a bias
                 first.read = _read(args[1]).expand(first.shape).clone().__getitem__
                 return first
+            if operator is _aten.set_.source_Tensor and args[1] is first:  # as an adapter wraps experts
+                return first
             if operator.overloadpacket.__name__.endswith("_"):
                 raise NotImplementedError(f"{operator} would change weights that stay in their file")
             if operator is _aten.select.int and args[1] == 0:  # an expert

@@ -26,6 +26,9 @@ class InMemory:
     def tokenizers(self) -> Iterator[Any]:
         yield self._tokenizer
 
+    def stated_ids(self) -> dict[str, int]:
+        return {}
+
     def config(self) -> Any:
         return self._model.config.get_text_config()
 

@@ -24,6 +24,9 @@ class Original(Protocol):
     def tokenizers(self) -> Iterator[Any]:
         """The tokenizer as it is loaded, and then any other reading of it that is as right."""
 
+    def stated_ids(self) -> dict[str, int]:
+        """The added tokens' ids in a checkpoint's files. transformers closes any gaps between them."""
+
     def model(self) -> Any:
         """A transformers model in float32, with eager attention, which the proof may change."""
 

@@ -58,7 +58,13 @@ class Tokenizers:
             )
             spread = np.linspace(0, min(source.vocab_size, self._size) - 1, _SAMPLED_TOKENS).astype(int)
             texts = [*_TEXTS, *(f"{each}a {each} b{each}\nc" for each in markers), source.decode(spread)]
-            wanted = [source.encode(text) for text in texts]
+            stated = self._original.stated_ids()
+            moved = {
+                at: stated.get(each.content, at)
+                for at, each in source.added_tokens_decoder.items()
+                if at >= source.vocab_size
+            }
+            wanted = [[moved.get(at, at) for at in source.encode(text)] for text in texts]
         for text, ids in zip(texts, wanted, strict=True):
             # A token past the embeddings cannot be in the file, and the model could not take it.
             if max(ids, default=0) < self._size and (found := self._written.encode(text)) != ids:
@@ -121,7 +127,8 @@ def compare_ends(metadata: Mapping[str, Any], written: Any, original: Original) 
     if (extra := extra - ids(getattr(original.config(), "eos_token_id", None))) and original.has_tokenizer:
         try:
             tokenizer = next(original.tokenizers())
-            extra -= ids([tokenizer.eos_token_id or 0, *tokenizer.encode("")[-1:]])
+            end = original.stated_ids().get(tokenizer.eos_token, tokenizer.eos_token_id)
+            extra -= ids([end or 0, *tokenizer.encode("")[-1:]])
         except UncheckedError:
             extra = set()
         if extra:
