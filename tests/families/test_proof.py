@@ -283,6 +283,25 @@ def test_a_gap_between_added_tokens_is_no_fault(tmp_path):
     assert load_tokenizer(out).encode("<|done|>") == [300]
 
 
+def test_what_only_transformers_classes_assume_is_no_fault(tmp_path):
+    """LlamaTokenizer rebuilds any tokenizer as BPE, and LlamaConfig ends at token 2 unless it is told."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    folder = save_checkpoint(family_model("llama"), tmp_path)
+    pieces = ["<unk>", "</s>", "a", "▁", "ll", *"Helo"]
+    unigram = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], 0))
+    unigram.pre_tokenizer = pre_tokenizers.Metaspace()
+    unigram.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(
+        '{"tokenizer_class": "LlamaTokenizer", "eos_token": "</s>"}'
+    )
+    (folder / "generation_config.json").unlink()
+    edit(folder, eos_token_id="absent")
+    qbench.quantize_model(folder, out := tmp_path / "out.gguf", format="q8_0")
+    assert load_tokenizer(out).encode("Hello") == unigram.encode("Hello").ids
+    assert load_gguf(out).generation_config.eos_token_id == 1
+
+
 def test_a_wrong_pooling_is_named(saved, tmp_path, monkeypatch):
     folder = shutil.copytree(saved("bert"), tmp_path / "model")
     steps = [

@@ -42,7 +42,9 @@ class Checkpoint:
         if (file := self._tokenizer / "tokenizer.json").exists():
             with asking("loading its tokenizer.json"):
                 saved = self._transformers.PreTrainedTokenizerFast.from_pretrained(file.parent, **_LOCAL)
-            if _cutting(saved) != _cutting(loaded) and "ByteLevel" in _cutting(saved) + _cutting(loaded):
+            ways = {repr(_stage(each, "pre_tokenizer")) for each in (saved, loaded)}
+            kinds = {type(_stage(each, "model")) for each in (saved, loaded)}
+            if len(kinds) > 1 or (len(ways) > 1 and "ByteLevel" in "".join(ways)):
                 yield saved
         elif file.with_suffix(".model").exists() and not file.with_name("tokenizer_config.json").exists():
             # With only a tokenizer.model, transformers leaves out the BOS that such models are trained with.
@@ -69,7 +71,10 @@ class Checkpoint:
             for folder in (self._folder, self._base):
                 if (folder / "generation_config.json").exists():
                     return kind.from_pretrained(folder)
-            return kind.from_model_config(self._config())
+            settings, stated = kind.from_model_config(self._config()), read_object(self._base / "config.json")
+        if not any("eos_token_id" in each for each in (stated, stated.get("text_config") or {})):
+            settings.eos_token_id = None  # the class's default is from another vocabulary
+        return settings
 
     def pooling(self) -> str:
         if not self.is_embedder:  # what sentence-transformers makes of a model that lists no such step
@@ -200,5 +205,5 @@ def _lowers_case(folder: Path) -> bool:
     return bool(read_object(folder / "sentence_bert_config.json").get("do_lower_case"))
 
 
-def _cutting(tokenizer: Any) -> str:
-    return repr(getattr(tokenizer, "backend_tokenizer", None) and tokenizer.backend_tokenizer.pre_tokenizer)
+def _stage(tokenizer: Any, name: str) -> Any:
+    return getattr(getattr(tokenizer, "backend_tokenizer", None), name, None)
