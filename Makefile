@@ -2,13 +2,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test gpu cuda-checks platforms lint install
+.PHONY: demo test test-all gpu cuda-checks platforms lint install
 
 demo: install
 	$(BIN)/python -m qbench qmatmul --shape 4096x11008
 
 test: install
 	$(BIN)/python -m pytest -n auto --dist worksteal
+
+# Also the slow recipes with other tools, and every family where make test takes one of each kind.
+test-all: install
+	$(BIN)/python -m pytest -n auto --dist worksteal -m ""
 
 # Installs nothing and needs no network. It takes PYTHON if that is given, and else .venv's if there is one.
 gpu: EXISTING := $(firstword $(if $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)) $(PYTHON))

@@ -7,6 +7,7 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 import transformers
 
@@ -152,6 +153,13 @@ MODELS = {
     "bert": ("bert", {"num_key_value_heads": 4}, {}),
 }
 DECODERS = [name for name in MODELS if name != "bert"]
+# For a slow test that hardly depends on the family: make test runs one of each kind.
+ONE_OF_EACH = [
+    pytest.param(
+        name, marks=[pytest.mark.thorough] * (name not in ("llama", "gemma3", "qwen3_5", "gpt_oss", "bert"))
+    )
+    for name in MODELS
+]
 
 
 def random_model(model_type, kind=None, **settings):

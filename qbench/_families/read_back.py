@@ -30,7 +30,7 @@ class Unrounded(NamedTuple):
     """A tensor as it went into the writer."""
 
     tensor: LazyTensor
-    importance: np.ndarray | None = None  # (matrices, cols)
+    importance: np.ndarray | None = None  # (matrices, cols), or one row that a whole stack shares
     is_calibrated: bool = False
 
 
@@ -57,13 +57,13 @@ def _same(one: Any, other: Any) -> bool:
 
 
 def _check_rows(written: LazyTensor, unrounded: Unrounded) -> None:
-    source = unrounded.tensor
+    source, given = unrounded.tensor, unrounded.importance
     for matrix, rows in _spans(source.shape):
         stored, meant = written.read(rows), source.read(rows)
         if written.type is source.type and source.type.name != "f32":
             is_right = stored.tobytes() == meant.tobytes()
         else:
-            importance = None if unrounded.importance is None else unrounded.importance[matrix]
+            importance = None if given is None else given[matrix % len(given)]
             weights, found = source.floats(meant), written.floats(stored)
             plain = _rounded(weights, written.type, importance)
             if unrounded.is_calibrated:  # which moves weights on purpose

@@ -138,6 +138,7 @@ def test_texts_are_embedded_beside_the_float_model(run, here, folder, monkeypatc
 
 
 @pytest.mark.parametrize("kind", ["bert-reranker", "qwen3-embedding", "gemma"])
+@pytest.mark.thorough
 def test_the_float_model_has_the_pairs_prompts_and_dense_steps(run, here, folder, monkeypatch, kind):
     monkeypatch.setattr(os, "environ", dict(os.environ))
     model, text = embedder_models.save(kind, folder), folder / "a.txt"

@@ -213,6 +213,7 @@ def test_another_process_embeds_from_a_pickle_without_torch(file):
     assert found == engine.embed(["a cat"]).tobytes()
 
 
+@pytest.mark.thorough
 def test_the_example_embeds_a_table_with_dask(minilm, tmp_path, monkeypatch):
     import pandas as pd
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from family_models import MODELS, as_llama_cpp_writes
+from family_models import ONE_OF_EACH, as_llama_cpp_writes
 from gguf_samples import run
 from oracle import nmse
 
@@ -43,7 +43,7 @@ def error(path, family_file):
     return nmse(found.numpy(), exact.double().numpy())
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_every_family_gains(family, quantize, name):
     source = family(name)[1]
     plain = error(quantize(source, "--format=q4_0", "--pure", name="plain.gguf"), source)

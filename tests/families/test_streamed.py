@@ -7,7 +7,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from family_models import IDS, MODELS, as_llama_cpp_writes, outputs
+from family_models import IDS, ONE_OF_EACH, as_llama_cpp_writes, outputs
 from oracle import nmse
 from tiny_models import rewritten
 
@@ -23,7 +23,7 @@ def assert_same(model, exact):
     assert nmse(outputs(model).double().numpy(), outputs(exact, cached=False).numpy()) < 1e-10
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_a_checkpoint_and_a_file_give_the_logits_of_transformers(family, name, tmp_path):
     exact, path = family(name)
     assert_same(streamed_model(from_huggingface(str(path.parent))), exact)

@@ -44,6 +44,7 @@ def test_sentence_transformers():
     assert (vectors * exact).sum(1).min() > 0.999 and names["loaded"][0].model.forward.ran_natively
 
 
+@pytest.mark.thorough
 def test_lm_eval_and_then_lora_on_one_file(steps, monkeypatch, tmp_path):
     (command,) = re.findall(r"```sh\nqbench (.*?)\n```", PAGE)
     assert not run(*shlex.split(command))[0]

@@ -57,6 +57,7 @@ def port():
                 process.kill()
 
 
+@pytest.mark.thorough
 def test_the_server_answers_as_the_model_does(port, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     exec(CLIENT.replace("8000", port), names := {})

@@ -6,7 +6,7 @@ import importlib.util
 import numpy as np
 import pytest
 import torch
-from family_models import MODELS, VOCABULARY, family_model, save_checkpoint
+from family_models import ONE_OF_EACH, VOCABULARY, family_model, save_checkpoint
 from gguf_samples import run
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -126,7 +126,7 @@ def test_the_float_peer_has_no_layer_of_ours(family):
     }
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_the_work_of_a_token_is_what_torch_counts(family, name):
     model, _, found = family(name)
     model.set_attn_implementation("eager")

@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  # so that NumPy knows bfloat16
 import numpy as np
 
 from qbench._errors import import_for_models, listed_tensors
@@ -79,6 +78,8 @@ def check_is_plain(config: Mapping[str, Any]) -> None:
 def _tensors(folder: Path) -> dict[str, np.ndarray]:
     if not (folder / _WEIGHTS).is_file():
         raise ValueError(f"it has no {_WEIGHTS}, which PEFT's save_pretrained writes")
+    import ml_dtypes  # noqa: F401  # so that NumPy knows bfloat16; it is slow to import
+
     safetensors = import_for_models("safetensors")
     try:
         with safetensors.safe_open(folder / _WEIGHTS, "numpy") as file:
