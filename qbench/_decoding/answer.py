@@ -63,7 +63,8 @@ class Answer(Text):
         self.request, self.rules, self.is_done = request, rules, not request.room
         self.cached_tokens = 0
         self.serial = 0  # which counts up from 1 as answers start, and is 0 while it waits
-        self.origin, self.checkpoints = context, set[int]()  # the lengths at which its context is stored
+        self.origin = context  # the prefix from which it started
+        self.checkpoints = set[int]()  # the lengths at which its context is stored
         self.leader: tuple[Answer, int] | None = None  # which is about to have read so many of its tokens
         self.pieces: list[str] = []  # of its text, each of which is certain
         self.lookup, self.constraint = Lookup(), rules.grammar.start() if rules.grammar else None
@@ -116,11 +117,10 @@ class Answer(Text):
         return copy
 
     def completion(self) -> Completion:
-        tokens, logprobs = ([each[at] for each in self._chosen] for at in range(2))
         return Completion(
             "".join(self.pieces),
-            tokens,  # type: ignore[arg-type]
-            logprobs if self.rules.wants_logprobs else None,
+            [token for token, _ in self._chosen],
+            [logprob for _, logprob in self._chosen] if self.rules.wants_logprobs else None,
             "stop" if self._has_stopped else "length",
             self.cached_tokens,
         )
