@@ -19,7 +19,7 @@ gpu: EXISTING := $(firstword $(if $(filter file,$(origin PYTHON)),$(wildcard $(B
 gpu: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu:
 	TRITON_INTERPRET=0 $(EXISTING) -m pytest -n auto --maxprocesses 8 tests/cuda
-	$(EXISTING) bench/gpu.py
+	$(EXISTING) -m qbench run benchmarks/gpu.py --seconds 0.2
 
 # Needs no GPU. Each Triton gets a folder of its own, so the environment keeps the one that it has.
 TRITONS ?= 3.6.0 3.9.0
@@ -28,8 +28,8 @@ cuda-checks: $(TRITONS:%=cuda-checks-%)
 cuda-checks-%: export PYTHONPATH = $(abspath $(VENV))/triton-$*
 cuda-checks-%: install
 	test -d $$PYTHONPATH || $(BIN)/python -m pip install --quiet --no-deps --target $$PYTHONPATH triton==$*
-	$(BIN)/python bench/gpu_assembly.py --variant all --format all --dtype all --arch all --rotate format,dtype
-	$(BIN)/python bench/gpu_assembly.py --variant "matmul 4x16x3" --format all --dtype all --rotate dtype
+	$(BIN)/python tests/cuda/assembly.py --variant all --format all --dtype all --arch all --rotate format,dtype
+	$(BIN)/python tests/cuda/assembly.py --variant "matmul 4x16x3" --format all --dtype all --rotate dtype
 	$(BIN)/python -m pytest -n auto tests/cuda
 
 platforms: install

@@ -23,7 +23,8 @@ class Case:
     `prepare` runs before every call, and `execute` then takes its result. `sync` runs after every call,
     and on CUDA defaults to waiting for the device. `output` turns `execute`'s result into what is
     checked against the first implementation's, within an NMSE of `tolerance` (by default, the dtype's).
-    `operations` and `nbytes` are the work in one call. `counters` are stored with the result.
+    `operations` and `nbytes` are the work in one call, and `work` has further amounts, such as "tokens".
+    `counters` are stored with the result.
     """
 
     execute: Callable[..., Any]
@@ -34,6 +35,7 @@ class Case:
     tolerance: float | None = None
     operations: float = 0
     nbytes: float = 0
+    work: Mapping[str, float] = field(default_factory=dict)
     counters: Mapping[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

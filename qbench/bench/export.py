@@ -128,6 +128,7 @@ def summary(entries: Sequence[Entry]) -> tuple[list[str], dict[str, list[str]]]:
         best = min((cost(entry) for entry, _ in timed), default=0)
         for entry, timing in timed:
             seconds, peak = timing.median, entry.counters.get("peak_bytes")
+            error = None if is_qmatmul(entry) else entry.counters.get("weight_nmse")
             rates = {name: digits(amount / seconds / 1e9) for name, amount in entry.work.items() if seconds}
             rows[entry.name] = {
                 "median": duration(seconds),
@@ -141,6 +142,7 @@ def summary(entries: Sequence[Entry]) -> tuple[list[str], dict[str, list[str]]]:
                 "GB/s": rates.get("bytes", ""),
                 "GOPS": rates.get("operations", ""),
                 "limit": roofline_share(entry),
+                "weight NMSE": "" if error is None else f"{error:.2e}",
                 "peak": "" if peak is None else _in_units(peak, _SIZE_UNITS),
             }
     first = next(iter(rows.values()), {"median": "", "+-": ""})

@@ -26,7 +26,6 @@ class Variant(Case):
     is_cold: bool | None = None
     arithmetic: str | None = None
     float_operations: float = 0  # those of `operations` that the float32 peak bounds instead
-    work: Mapping[str, float] = field(default_factory=dict)  # further amounts in one call, such as tokens
     times_itself: bool = False  # `execute` gives the seconds that count, as from another process
 
 

@@ -64,11 +64,13 @@ def parse_choices(texts: Texts, option: str, choices: Collection[str]) -> list[s
 
 
 def parse_formats(texts: Texts) -> list[str]:
-    """Format names, or `all` for every format."""
+    """Format names, `common` for the 13 that most files are made of, or `all` for every format."""
+    from qbench.suites.workload import COMMON_FORMATS
     from qbench_kernels.formats import BY_NAME
 
-    names = parse_choices(texts, "--format", [*BY_NAME, "all"])
-    return list(dict.fromkeys(each for name in names for each in (BY_NAME if name == "all" else [name])))
+    groups = {"common": COMMON_FORMATS, "all": tuple(BY_NAME)}
+    names = parse_choices(texts, "--format", [*BY_NAME, *groups])
+    return list(dict.fromkeys(each for name in names for each in groups.get(name, [name])))
 
 
 def parse_list(texts: Texts | None) -> list[str]:

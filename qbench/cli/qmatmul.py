@@ -35,7 +35,7 @@ def qmatmul(
         list[str] | None, typer.Option(metavar="FILE:NAME", help="Check your own kernel, and time it too.")
     ] = None,
     formats: Annotated[
-        list[str] | None, _list_option("--format", "NAME", "GGML formats, or all that we encode.", "q4_0")
+        list[str] | None, _list_option("--format", "NAME", "GGML formats, or common, or all.", "q4_0")
     ] = None,
     batch: Annotated[list[str] | None, _list_option("--batch", "N", "Tokens in a call.", "1,8,128")] = None,
     threads: Annotated[

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -50,13 +51,17 @@ def render(cases: Sequence[Sequence[Entry]], sources: Mapping[str, Layers], noun
         for name, layers in sources.items()
         if (text := _layer_totals(cases, layers, noun))
     ]
-    return "\n\n".join([table(header, rows, _WIDTH), *totals, "\n".join(notes)])
+    return "\n\n".join([table(header, rows, _WIDTH), *totals, *_format_means(cases), "\n".join(notes)])
 
 
 def title(entry: Entry) -> str:
     (rows, cols), name = _matrix(entry)
-    batch, device = entry.parameters["batch"], entry.parameters["device"]
-    return f"{name} {rows}x{cols}, batch {batch}, {thread_count(entry) if device == 'cpu' else device}"
+    return f"{name} {rows}x{cols}, batch {entry.parameters['batch']}, {_place(entry)}"
+
+
+def _place(entry: Entry) -> str:
+    device = entry.parameters["device"]
+    return thread_count(entry) if device == "cpu" else device
 
 
 def _matrix(entry: Entry) -> Matrix:
@@ -154,3 +159,33 @@ def _layer_totals(cases: Sequence[Sequence[Entry]], layers: Layers, noun: str) -
         if len(parts) == count and math.isfinite(sum(parts))
     ]
     return table((f"all {count} {noun}", "format", "threads", "batch", "ms"), rows) if rows else ""
+
+
+def _format_means(cases: Sequence[Sequence[Entry]]) -> Iterator[str]:
+    """A table for each shape that has several formats. A rival that lacks one of them gets no mean."""
+    shapes: dict[str, dict[int, dict[str, dict[str, float]]]] = defaultdict(lambda: defaultdict(dict))
+    for entries in cases:
+        if ours := fastest(entries, "ours"):
+            (rows, cols), name = _matrix(ours)
+            rivals: dict[str, Entry | None] = {
+                each.parameters["kernel"]: each for each in entries if each.parameters["kind"] == "peer"
+            }
+            rivals |= {"best peer": fastest(entries, "peer"), "fastest dense": fastest(entries, "dense")}
+            shapes[f"{rows}x{cols}, {_place(ours)}"][ours.parameters["batch"]][name] = {
+                rival: seconds(each) / seconds(ours) for rival, each in rivals.items() if each and each.timing
+            }
+    for shape, batches in shapes.items():
+        formats = {name for batch in batches.values() for name in batch}
+        lines: dict[str, dict[int, str]] = defaultdict(dict)
+        for batch, ratios in batches.items():
+            for rival in next(iter(ratios.values())):
+                own = {name: each[rival] for name, each in ratios.items() if rival in each}
+                if len(own) == len(formats) > 1:
+                    worst = min(own, key=own.__getitem__)
+                    lines[rival][batch] = f"{statistics.geometric_mean(own.values()):.2f}x"
+                    if rival == "best peer":
+                        lines["  worst format"][batch] = f"{worst} {own[worst]:.2f}x"
+        if lines:
+            header = ["our speed over", *(f"batch {batch}" for batch in batches)]
+            cells = [[label, *(line.get(batch, "-") for batch in batches)] for label, line in lines.items()]
+            yield f"{shape}: geometric means over {len(formats)} formats\n{table(header, cells, _WIDTH)}"

@@ -59,7 +59,6 @@ class MatmulSpec:
     kernels: Mapping[str, Kernel] = field(default_factory=dict)  # a user's
     tune: bool = False
     callers: int = 1  # each has weights of its own
-    reuse_output: bool = True  # as every peer does that is not in torch
     device: str = "cpu"
     tensors: Mapping[Matrix, QTensor] = field(default_factory=dict)  # in place of the shapes and formats
 

@@ -2,7 +2,6 @@ import json
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -188,20 +187,26 @@ def test_help_does_not_load_torch():
     assert not re.search(r"\| +torch$", done.stderr, re.MULTILINE)
 
 
-@needs_onednn
-def test_the_peer_script_compares_with_onednn_alone():
-    script = Path(__file__).parents[2] / "bench" / "matmul.py"
-    arguments = "--all-peers --shape 64x256 --format q4_0,q8_0 --batch 1 --seconds 0.01"
-    done = subprocess.run(
-        [sys.executable, script, *arguments.split()], capture_output=True, text=True, check=True
-    )
-    assert re.search(r"\| × oneDNN.*\n.*\n\| q4_0 +\| +- \|\n\| q8_0 +\| +[\d.]+ \|", done.stdout)
+def test_several_formats_get_geometric_means_over_the_rivals_that_have_them_all():
+    def entry(name, batch, kernel, kind, seconds):
+        parameters = {"kernel": kernel, "kind": kind, "cold": True, "shape": (64, 256), "device": "cpu"}
+        parameters |= {"format": name, "batch": batch}
+        counters, work = {"weight_bytes": 1, "nmse": 0}, {"bytes": 1, "operations": 1}
+        return Entry("", 2, Timing([seconds * batch]) if seconds else None, parameters, work, counters)
 
-
-def test_the_peer_script_prints_markdown():
-    script = Path(__file__).parents[2] / "bench" / "matmul.py"
-    arguments = "--mode float --shape 64x256 --format q4_0 --batch 1 --seconds 0.01"
-    done = subprocess.run(
-        [sys.executable, script, *arguments.split()], capture_output=True, text=True, check=True
-    )
-    assert re.search(r"\| × best dense.*\n.*\n\| q4_0 +\| +[\d.]+ \|", done.stdout)
+    kernels = {"qbench": "ours", "whole": "peer", "partial": "peer", "numpy": "dense"}
+    cases = [
+        [entry(name, batch, *kernel, each) for kernel, each in zip(kernels.items(), times, strict=True)]
+        for name, times in {"q4_0": (1, 2, 0.5, 3), "q8_0": (2, 16, None, 6)}.items()
+        for batch in (1, 8)
+    ]
+    means = qmatmul_table.render(cases, {}, "").split("\n\n")[-2]
+    assert [" ".join(line.split()) for line in means.splitlines()] == [
+        "64x256, 2 threads: geometric means over 2 formats",
+        "our speed over batch 1 batch 8",
+        "whole 4.00x 4.00x",
+        "best peer 2.00x 2.00x",
+        "worst format q4_0 0.50x q4_0 0.50x",
+        "fastest dense 3.00x 3.00x",
+    ]
+    assert "geometric" not in qmatmul_table.render(cases[:2], {}, "")

@@ -12,6 +12,7 @@ def test_lists_join_and_lose_their_duplicates():
     assert options.parse_shapes(["1x32,2x64", "3,96", "1x32"]) == [(1, 32), (2, 64), (3, 96)]
     assert options.parse_counts(["8, 1", "8"], "--batch") == [8, 1]
     assert options.parse_formats("Q4_K,q4_0,q4_k") == ["q4_k", "q4_0"]
+    assert len(options.parse_formats("q4_k,Common")) == 13
     assert {"q4_0", "q8_0"} < set(options.parse_formats("all"))
 
 

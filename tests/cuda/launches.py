@@ -4,7 +4,7 @@ import json
 import sys
 from types import SimpleNamespace
 
-import gpu_assembly
+import assembly
 import torch
 import triton
 
@@ -13,13 +13,13 @@ from qbench._backends.cuda import CudaStorage, trust
 from qbench_kernels.cuda.configs import Gpu
 
 
-class RecordingGpu(gpu_assembly.AbsentGpu):
+class RecordingGpu(assembly.AbsentGpu):
     def __init__(self):
         super().__init__(90)
         self.utils, self.binaries, self.launches = self, [], []
 
     def get_device_properties(self, device):
-        return {"max_shared_mem": gpu_assembly.SHARED_BYTES}
+        return {"max_shared_mem": assembly.SHARED_BYTES}
 
     def load_binary(self, name, *_):
         self.binaries.append(name)

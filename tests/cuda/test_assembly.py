@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from devices import needs_triton
 
-BENCH = Path(__file__).parents[2] / "bench"
+HERE = Path(__file__).parent
 
 
 @needs_triton
@@ -24,8 +24,8 @@ BENCH = Path(__file__).parents[2] / "bench"
 )
 def test_each_kind_of_kernel_compiles_and_fits(arch, variants):
     """Formats and types take turns. `make cuda-checks` has every variant and architecture, on two Tritons."""
-    options = f"--json --format all --dtype all --rotate format,dtype --arch {arch} --first-turn {arch}"
-    command = [sys.executable, BENCH / "gpu_assembly.py", *options.split(), "--variant", ",".join(variants)]
+    options = f"--format all --dtype all --rotate format,dtype --arch {arch} --first-turn {arch}"
+    command = [sys.executable, HERE / "assembly.py", *options.split(), "--variant", ",".join(variants)]
     done = subprocess.run(command, capture_output=True, text=True)
     reports = list(map(json.loads, done.stdout.splitlines()))
     assert not [report for report in reports if report["faults"]]
@@ -35,8 +35,8 @@ def test_each_kind_of_kernel_compiles_and_fits(arch, variants):
 
 @needs_triton
 def test_a_batch_size_compiles_nothing_and_a_second_call_searches_for_nothing():
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [BENCH, BENCH.parent, *sys.path]))}
-    script = Path(__file__).with_name("launches.py")
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [HERE.parents[1], *sys.path]))}
+    script = HERE / "launches.py"
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, env=environment)
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout)
@@ -65,5 +65,5 @@ OTHER = "HGMMA.64x16x16.F32 R24, R8, gdesc[UR4], R24, gsb0"
 )
 def test_writes_that_overtake_a_wgmma_are_found(lines, early):
     listing = ".L_x_0:\n" + "".join(f"    /*{at}*/  {line} ;\n" for at, line in enumerate(lines))
-    early_writes = runpy.run_path(BENCH / "gpu_hazards.py")["early_writes"]
+    early_writes = runpy.run_path(HERE / "hazards.py")["early_writes"]
     assert early_writes(listing) == list(map(str, early))

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,10 +13,10 @@ import torch
 from devices import assert_product, inputs, needs_kernels, place, random_weights
 
 import qbench
-from qbench import tune
+from qbench import bench, tune
 from qbench._backends import cuda
 from qbench._measure import cuda_clock, timing
-from qbench.bench import trial
+from qbench.bench import sources, trial
 from qbench.bench.settings import Settings
 from qbench.cli import qmatmul_table
 from qbench.suites import qmatmul
@@ -160,21 +161,17 @@ def test_the_suite_checks_and_then_times(is_right, fake, monkeypatch):
         assert "eager" in header.split() and ours.split()[2] == "1.00" and "3.00" in ours.split()
 
 
-def test_the_model_benchmark_checks_logits_and_times_each_mode(monkeypatch):
+def test_the_model_benchmark_checks_logits_and_times_each_cache(monkeypatch):
     pytest.importorskip("transformers")
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "bench")
-    import gpu_generation
-
-    sizes = dict(zip(gpu_generation.MADE_UP, (64, 64, 1, 2, 1, 32), strict=True))
-    monkeypatch.setattr(gpu_generation, "MADE_UP", sizes)
-    monkeypatch.setattr(gpu_generation, "NEW_TOKENS", 2)
-    rows = [row.split(" | ") for row in gpu_generation.report(None, str(devices.DEVICE))][2:]
-    assert [row[0] for row in rows] == ["| eager", "| static cache"] and all(
-        float(row[3]) > 0 for row in rows
-    )
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    gpu = sources.execute(Path(__file__).parents[2] / "benchmarks" / "gpu.py")
+    gpu.RANDOM_LLAMA = dict(zip(gpu.RANDOM_LLAMA, (64, 64, 1, 2, 1, 32), strict=True))
+    (small,) = sources.with_parameters([gpu.generate], {"tokens": ["2"], "device": [devices.DEVICE.type]})
+    found = bench.run(small, iterations=1)
+    assert [(each.message, each.work) for each in found] == [("", {"tokens": 2})] * 4
 
     monkeypatch.setattr(
         qbench.nn.QLinear, "forward", lambda self, x: x.new_ones(*x.shape[:-1], self.out_features)
     )
-    with pytest.raises(ValueError, match="logits are wrong"):
-        list(gpu_generation.report(None, str(devices.DEVICE)))
+    found = bench.run(small, iterations=1)
+    assert ["disagrees with float16" in each.message for each in found] == [False, True] * 2

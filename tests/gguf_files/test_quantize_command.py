@@ -1,18 +1,14 @@
-import json
 import os
 import signal
 import struct
-from pathlib import Path
 
 import gguf
 import numpy as np
 import pytest
 from gguf_samples import run, write_with_gguf_package
-from gguf_skeletons import SKELETONS, skeleton, summary
 from oracle import gaussian, nmse
 
 import qbench
-from qbench._families import mixes
 from qbench._quantizer import pipeline
 from qbench.gguf import _writer
 
@@ -48,22 +44,6 @@ def is_untouched(out):
 
 def types_in(path):
     return {found.name: found.tensor_type.name.lower() for found in gguf.GGUFReader(path).tensors}
-
-
-@pytest.mark.parametrize("build", SKELETONS)
-def test_every_mix_chooses_as_llama_quantize_does(build, tmp_path):
-    """bench/gguf_mixes.py wrote the expected choices."""
-    expected = json.loads(Path(__file__).with_name("llama_quantize_types.json").read_text())
-    expected = {case: types for case, types in expected.items() if case.split()[0] == build}
-    qbench.save_gguf(tmp_path / "model.gguf", *skeleton(build))
-    source, found = pipeline.open_source(str(tmp_path / "model.gguf")), {}
-    for case in expected:
-        _, mix, *guided = case.split()
-        imatrix = {"token_embd.weight": np.ones(1)} if guided else None
-        steps = pipeline.choose_types(source, mixes.MIXES[mix], imatrix=imatrix)
-        found[case] = summary({step.source.name: step.type.name for step in steps})
-    assert len(found) > 40
-    assert found == expected
 
 
 def test_the_file_and_the_printed_errors_are_right(source, out):

@@ -1,8 +1,9 @@
-"""Compile the GPU kernels without a GPU, check them, and print what their machine code holds.
+"""Compile the GPU kernels without a GPU, and check their machine code. It prints a line of JSON for each.
 
-python bench/gpu_assembly.py                                     the default kernels of two formats
-python bench/gpu_assembly.py --variant all --format all --dtype all --arch all      everything: hours
-python bench/gpu_assembly.py --variant all --format all --dtype all --arch all --rotate dtype,arch
+python tests/cuda/assembly.py                                  the default kernels of two formats
+python tests/cuda/assembly.py --variant all --format all --dtype all --arch all --rotate dtype,arch
+
+Without --rotate, that would take hours.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from typing import Any
 
 os.environ["TRITON_INTERPRET"] = "0"
 
-import gpu_hazards
+import hazards
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -153,16 +154,10 @@ def inspect(kernel: Any, case: tuple[str, str, str, int]) -> Report:
     usage = output_of(triton.knobs.nvidia.cuobjdump.path, "-res-usage", kernel)
     registers, spilled = (int(re.findall(rf"{name}:(\d+)", usage)[0]) for name in ("REG", "STACK"))
     ptx, shared = kernel.asm["ptx"], kernel.metadata.shared
-    early = gpu_hazards.early_writes(machine_code(kernel)) if "wgmma" in ptx else []
+    early = hazards.early_writes(machine_code(kernel)) if "wgmma" in ptx else []
     sharing = re.findall(r"nvidia_mma<.*warpsPerCTA = \[\d+, (\d+)\]", kernel.asm["ttgir"])
     decodings = max(map(int, sharing), default=1)
     return Report(*case, registers, spilled, shared, len(early), decodings, main_loop(ptx))
-
-
-def instructions_per_weight(kernel: Any, variant: str) -> float:
-    """In the machine code's main loop, in which a thread decodes one unit of each of its rows."""
-    rows = 1 if variant == "gather" else PANEL_ROWS * (2 if re.fullmatch(r"matvec \dx2", variant) else 1)
-    return len(main_loop(machine_code(kernel))) / (rows * UNIT)
 
 
 def machine_code(kernel: Any) -> str:
@@ -176,16 +171,16 @@ def output_of(tool: str, option: str, kernel: Any) -> str:
         return subprocess.run([tool, option, file.name], capture_output=True, text=True, check=True).stdout
 
 
-def main_loop(assembly: str) -> list[str]:
-    """The instructions of the longest loop in PTX or SASS, or without one, of the whole kernel."""
+def main_loop(ptx: str) -> list[str]:
+    """The instructions of the longest loop, or without one, of the whole kernel."""
     names: list[str] = []
     labels, loop = {}, []
-    for line in assembly.splitlines():
-        if label := re.match(r"([.$]L_\w+):", line):
+    for line in ptx.splitlines():
+        if label := re.match(r"(\$L_\w+):", line):
             labels[label[1]] = len(names)
-        elif instruction := re.match(r"\s+(?:/\*\w+\*/\s+)?(?:@\S+\s+)?([a-zA-Z][\w.]*)", line):
+        elif instruction := re.match(r"\s+(?:@\S+\s+)?([a-zA-Z][\w.]*)", line):
             names.append(instruction[1])
-            if (target := re.search(r"(?i:bra).*([.$]L_\w+)", line)) and target[1] in labels:
+            if (target := re.search(r"bra.*(\$L_\w+)", line)) and target[1] in labels:
                 loop = max(loop, names[labels[target[1]] :], key=len)
     return loop if len(loop) > UNIT else names
 
@@ -220,21 +215,11 @@ def main() -> int:
     parser.add_argument("--arch", default="90", help="compute capabilities, such as 80,90, or all")
     parser.add_argument("--rotate", default="", help="of format, dtype and arch: take turns on these")
     parser.add_argument("--first-turn", type=int, default=0, help="another number rotates to other cases")
-    parser.add_argument("--json", action="store_true", help="count no instructions, and print JSON lines")
-    arguments, failed = parser.parse_args(), False
-    if not arguments.json:
-        print(f"Triton {triton.__version__}, {ROWS}x{COLS}\n")
-        print("| Kernel | Format | Type | sm | Instructions a weight | Registers | Shared KiB | Faults |")
-        print("|---|---|---|--:|--:|--:|--:|---|")
-    for case in cases(arguments):
-        report = inspect(kernel := compiled(*case), case)
+    failed = False
+    for case in cases(parser.parse_args()):
+        report = inspect(compiled(*case), case)
         failed |= bool(faults := report.faults())
-        if arguments.json:
-            print(json.dumps(asdict(report) | {"ptx": len(report.ptx), "faults": faults}), flush=True)
-            continue
-        per_weight = f"{instructions_per_weight(kernel, report.variant):.1f}"
-        cells = (*case, per_weight, report.registers, round(report.shared_bytes / 1024), ", ".join(faults))
-        print(f"| {' | '.join(map(str, cells))} |", flush=True)
+        print(json.dumps(asdict(report) | {"ptx": len(report.ptx), "faults": faults}), flush=True)
     return int(failed)
 
 
