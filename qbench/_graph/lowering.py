@@ -35,6 +35,7 @@ from qbench_kernels.graph.steps import WORK_PER_THREAD
 # A lowered call has stand-ins for slots: this one, and below it one for each of its operation's addresses.
 TEMPORARY, RESULT = -1, -2
 _TEMPORARY = (TEMPORARY, 0)
+_ROUNDING = "rounding activations"
 _TYPICAL_DEPTH = 256  # positions, for guessing attention's work
 
 
@@ -70,6 +71,7 @@ class Piece(NamedTuple):
     per_token: bool = False  # whether its units are tokens that do not depend on each other
     writes: int = RESULT  # it waits for the earlier writers of this and of its operands
     after: tuple[int, ...] = ()  # further slots whose writers it waits for
+    role: str = ""  # its name in a profile, if it only helps with its operation
 
 
 Lowered = Iterator[Piece | Temporary]
@@ -156,9 +158,12 @@ def _product(
     yield Temporary(plan.records_bytes, (x[1], tokens, plan.activations), (x[0],))
     call, work = plan.prepare(x, (ABSOLUTE, 4 * cols), _TEMPORARY), 4 * tokens * cols
     if units_per_token:
-        yield Piece(Task([call._replace(scale=units_per_token)], on.rows), work, True, TEMPORARY)
+        yield Piece(
+            Task([call._replace(scale=units_per_token)], on.rows), work, True, TEMPORARY, role=_ROUNDING
+        )
     else:
-        yield Piece(Task([call], tokens, max(1, WORK_PER_THREAD * tokens // work)), work, False, TEMPORARY)
+        task = Task([call], tokens, max(1, WORK_PER_THREAD * tokens // work))
+        yield Piece(task, work, False, TEMPORARY, role=_ROUNDING)
     yield Piece(plan.multiply(weights, _TEMPORARY, y, bias), tokens * geometry.rows * cols)
 
 
@@ -170,8 +175,8 @@ def _experts(
     _, routing = plan_for(geometry, tokens, precision, rows, k)
     assert routing
     yield Temporary(routing.work_bytes, (x[1], ids[1], tokens, k, routing.activations), (x[0], ids[0]))
-    yield Piece(routing.sort(ids, _TEMPORARY), tokens * k, False, TEMPORARY)
-    yield Piece(routing.prepare(x, _TEMPORARY), 4 * tokens * k * cols, False, TEMPORARY)
+    yield Piece(routing.sort(ids, _TEMPORARY), tokens * k, False, TEMPORARY, role="choosing experts")
+    yield Piece(routing.prepare(x, _TEMPORARY), 4 * tokens * k * cols, False, TEMPORARY, role=_ROUNDING)
     yield Piece(routing.multiply(weights, y, _TEMPORARY), tokens * k * rows * cols)
 
 
@@ -247,9 +252,8 @@ def _attend(on: Target, shape: Attention, *operands: Address) -> Lowered:
     yield Temporary(tasks.partials_bytes)
     task = tasks.attend([y, step, sinks, _TEMPORARY, table, offset, queries])
     yield Piece(task, 8 * _TYPICAL_DEPTH * size, False, TEMPORARY, appended[:1])
-    yield Piece(
-        Task([tasks.combine([y, step, sinks, _TEMPORARY])], on.rows), 4 * size * (tasks.splits > 1), True
-    )
+    task = Task([tasks.combine([y, step, sinks, _TEMPORARY])], on.rows)
+    yield Piece(task, 4 * size * (tasks.splits > 1), True, role="merging attention")
 
 
 def _attend_both_ways(on: Target, shape: BothWays, *operands: Address) -> Lowered:

@@ -33,6 +33,7 @@ class Binding:
     def __init__(self, template: Template, lowered: Lowering, owner: object) -> None:
         self.template, self.extent, self.throttle = template, lowered.extent, throttle.shared(lowered.threads)
         body, work, scratch, self.offsets, self.nbytes = template.fill(lowered)
+        self.lowered, self.body = lowered, body
         self.arena_bytes = lowered.threads * scratch + self.offsets[-1]
         self.segments: list[tuple[TablePart, Foreign | None]] = []
         first = 0

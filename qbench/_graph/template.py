@@ -140,6 +140,10 @@ class Template:
         body = self._fixed + known.take(self._first) + known.take(self._second)
         return Filled(body, np.array(work, np.int64).take(self._outline_of), scratch, offsets, nbytes)
 
+    def pieces_at(self, words: np.ndarray) -> np.ndarray:
+        """The numbers of the pieces whose calls' records start at these words of a body."""
+        return np.searchsorted(self._call_at, self._first[words])
+
     def _nbytes(self, lowering: Lowering) -> list[int]:
         tokens, kept = lowering.extent[:2]
         own = [4 * sizes.at(numel, kept if is_kept else tokens) for numel, is_kept in self._sizes]

@@ -6,18 +6,16 @@ import contextlib
 import functools
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from qbench._terminal import printable
 from qbench.bench.definition import Benchmark
 from qbench.cli import options, output, recording
-
-
-def _counts(text: str, default: str) -> Any:
-    return typer.Option(metavar="N", help=f"{text} Default: {default}.")
+from qbench.cli.model_tests import Tests
 
 
 @options.with_groups
@@ -30,10 +28,7 @@ def throughput(
         ),
     ],
     *,
-    prompt: Annotated[list[str] | None, _counts("Tokens to read at once; 0 for no such test.", "512")] = None,
-    generate: Annotated[list[str] | None, _counts("Tokens to generate; 0 for no such test.", "32")] = None,
-    depth: Annotated[list[str] | None, _counts("Tokens that are in the cache before a test.", "0")] = None,
-    batch: Annotated[list[str] | None, _counts("Sequences that run together.", "1")] = None,
+    tests: Tests,
     requests: Annotated[
         list[str] | None,
         typer.Option(metavar="N", help="Time so many requests of mixed lengths instead, beside the peers."),
@@ -42,7 +37,6 @@ def throughput(
         Path | None,
         typer.Option(metavar="FILE", help="Embed or rerank its paragraphs instead, beside the peers."),
     ] = None,
-    threads: Annotated[list[str] | None, _counts("For every engine.", "all cores")] = None,
     iters: Annotated[
         int | None,
         typer.Option(
@@ -69,19 +63,15 @@ def throughput(
 
     --prompt, --generate, --depth, --batch, --requests and --threads take lists, as in --depth 0,4096.
     """
-    import qbench
     from qbench._errors import import_for_models
     from qbench.suites import throughput as suite
     from qbench.suites import throughput_requests
-    from qbench_kernels.codegen.threads import MAX_THREADS
 
-    tests = {"--text": text, "--requests": requests, "--prompt": prompt, "--generate": generate}
-    given = [flag for flag, value in (tests | {"--depth": depth, "--batch": batch}).items() if value]
+    named = {"text": text, "requests": requests, **vars(tests)}
+    given = [f"--{name}" for name, value in named.items() if value and name != "threads"]
     if (text or requests) and given[1:]:
         raise ValueError(f"{given[0]} is a test of its own, so it takes no {given[1]}")
-    counts = options.parse_counts(threads, "--threads") if threads else [qbench.get_num_threads()]
-    if max(counts) > MAX_THREADS:
-        raise ValueError(f"--threads must be at most {MAX_THREADS}, not {max(counts)}")
+    counts = tests.thread_counts()
     if ik_lib and not ik_lib.is_file():
         raise ValueError(f"there is no ik_llama.cpp library or program at {ik_lib}")
     import_for_models("transformers")
@@ -99,22 +89,7 @@ def throughput(
             raise ValueError(f"--requests must be at most {throughput_requests.MOST_REQUESTS:,}")
         time(throughput_requests.benchmark(suite.open_models(sources), sizes, counts, ik_lib), iters or 3)
     else:
-        prompts, generations = (
-            list(filter(None, options.parse_counts(texts, flag, with_zero=True)))
-            for texts, flag in ((prompt or "512", "--prompt"), (generate or "32", "--generate"))
-        )
-        if not prompts and not generations:
-            raise ValueError("--prompt and --generate are both 0, which leaves nothing to time")
-        spec = suite.ThroughputSpec(
-            prompts=prompts,
-            generations=generations,
-            depths=options.parse_counts(depth or "0", "--depth", with_zero=True),
-            batches=options.parse_counts(batch or "1", "--batch"),
-            threads=counts,
-            models=suite.open_models(sources),
-            peers=peers or ik_lib is not None,
-            ik_library=ik_lib,
-        )
+        spec = replace(tests.spec(sources), peers=peers or ik_lib is not None, ik_library=ik_lib)
         time(spec.benchmark(), iters or 10)
 
 

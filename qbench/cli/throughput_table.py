@@ -45,8 +45,13 @@ def title(case: Mapping[str, Any]) -> str:
     return ", ".join([export.model_test(case), *conditions, threads])
 
 
+def limit(entry: Entry) -> str:
+    binding = entry.parameters.get("roofline_limit")
+    return f"{export.roofline_share(entry)} {_LIMITS[binding]:3}" if binding else ""
+
+
 def _figures(entry: Entry) -> dict[str, str]:
-    timing, work, limit = entry.timing, entry.work, entry.parameters.get("roofline_limit")
+    timing, work = entry.timing, entry.work
     assert timing
     has_logits = "texts" not in work
     rates = {key: export.digits(amount / timing.median / 1e9) for key, amount in work.items()}
@@ -56,7 +61,7 @@ def _figures(entry: Entry) -> dict[str, str]:
         **export.model_figures(entry),
         "GB/s": rates.get("bytes", ""),
         "GOPS": rates.get("operations", ""),
-        "limit": f"{export.roofline_share(entry)} {_LIMITS[limit]:3}" if limit else "",
+        "limit": limit(entry),
         "MB": f"{entry.counters['peak_bytes'] / 1e6:.0f}",
         "NMSE": f"{entry.counters['nmse']:.0e}" if has_logits and entry.parameters["kind"] == "peer" else "",
     }

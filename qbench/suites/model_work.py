@@ -108,6 +108,16 @@ class Model:
             operations = 2 * tensor.size * tensor.share * tokens * steps * tensor.is_matrix
             is_packed = tensor.is_packed and not in_floats
             packed, floats = packed + operations * is_packed, floats + operations * (not is_packed)
+        attention = self.attention_work(sequences, depth, length, steps, in_floats=in_floats)
+        floats += attention.operations + _DELTA_RULE_OPERATIONS * self._state * sequences * length * steps
+        nbytes += attention.nbytes + 4 * self._state * sequences * steps
+        return Work(nbytes, packed + floats, floats)
+
+    def attention_work(
+        self, sequences: int, depth: int, length: int, steps: int, *, in_floats: bool = False
+    ) -> Work:
+        """Attention's part of `work`."""
+        nbytes = floats = 0.0
         positions = depth + 1 + np.arange(steps * length).reshape(steps, length)
         for layer in self._attention:
             seen = (
@@ -116,9 +126,7 @@ class Model:
             floats += 4 * layer.queries * sequences * float((seen[:, -1] if layer.is_late else seen).sum())
             cached = float(np.minimum(positions[:, 0], layer.window).sum()) - steps
             nbytes += 2 * layer.keys * (4 if in_floats else 2) * sequences * cached
-        floats += _DELTA_RULE_OPERATIONS * self._state * sequences * length * steps
-        nbytes += 4 * self._state * sequences * steps
-        return Work(nbytes, packed + floats, floats)
+        return Work(nbytes, floats, floats)
 
     def cache_bytes(self, sequences: int, length: int) -> float:
         """The size of the keys and values in float16, and of the recurrent states in float32."""

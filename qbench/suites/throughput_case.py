@@ -6,7 +6,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -102,6 +102,11 @@ class Case:
         self._reference = Reference()
 
     def variants(self, name: str, settings: Callable[[], Sequence[Setting]], kept: Kept) -> list[Variant]:
+        self.skip_if_impossible()
+        with skipping():
+            return [self._variant(name, setting, kept) for setting in settings()]
+
+    def skip_if_impossible(self) -> None:
         model, end = self.model, self.depth + self.tokens
         if model.is_embedder and (self.depth or not self.is_prompt):
             raise Skip("an embedder has no cache, and generates nothing")
@@ -109,12 +114,8 @@ class Case:
             raise Skip(f"{end:,} tokens are past the model's context length of {model.context:,}")
         with skipping():
             _check_room("the cache", model.cache_bytes(self.sequences, end))
-            return [self._variant(name, setting, kept) for setting in settings()]
 
     def _variant(self, name: str, setting: Setting, kept: Kept) -> Variant:
-        work = self.model.work(
-            self.sequences, self.depth, self._length, self._steps, in_floats=setting.in_floats
-        )
         process = Process.of(kept, (name, setting.name), setting, self.model, self.threads)
         counters: dict[str, float] = {}
 
@@ -123,12 +124,15 @@ class Case:
             outputs, counters["peak_bytes"] = process.call("examine", context, self.room, texts, self._steps)
             return self._reference.compared(name, np.stack(outputs))
 
+        timed = self.timed(functools.partial(process.call, "seconds"), in_floats=setting.in_floats)
+        return replace(timed, check=check, layout=setting.name or process.remark, counters=counters)
+
+    def timed(self, seconds: Callable[[], float], *, in_floats: bool = False) -> Variant:
+        """With this test's work. `seconds` runs it once."""
+        work = self.model.work(self.sequences, self.depth, self._length, self._steps, in_floats=in_floats)
         return Variant(
-            functools.partial(process.call, "seconds"),
+            seconds,
             times_itself=True,
-            check=check,
-            layout=setting.name or process.remark,
-            counters=counters,
             work={"tokens": self.sequences * self.tokens},
             nbytes=work.nbytes,
             operations=work.operations,

@@ -7,13 +7,14 @@ the phases of a single item that follow, and then opens the next one.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from qbench_kernels.codegen import native, tables, threads, windows_threads
+from qbench_kernels.codegen import native, tables, threads, timeline, windows_threads
 from qbench_kernels.codegen.isa.base import Isa
 from qbench_kernels.codegen.tables import Call, Table, Task
 from qbench_kernels.codegen.vector import CACHE_LINE, I32, I64, Function, Value, Variable
@@ -23,7 +24,7 @@ _PARALLEL_ELEMENTS = 1 << 15  # below this, waking other threads costs more than
 _SPINS, _SLEEP_MICROSECONDS = 1 << 12, 20
 
 # A region's state. The ticket is the open phase's number, above the next item's in the low 32 bits.
-_SLOTS_AT, _NEXT_THREAD_AT = 0, 8
+_SLOTS_AT, _NEXT_THREAD_AT, _TRACKS_AT = 0, 8, 16
 _TICKET_AT, _DONE_AT, _STATE_BYTES = (2 * CACHE_LINE * n for n in (1, 2, 3))
 
 
@@ -35,6 +36,11 @@ def driver(isa: Isa) -> Any:
     return run
 
 
+def timed_driver(isa: Isa) -> Callable[[bytes, int], int]:
+    """As `driver`, given a `Timeline`'s address too. It is other code, so that `driver` reads no clock."""
+    return native.function(run_timed_table, isa)
+
+
 def run_kernel(kernel: int, isa: Isa, operands: Any, units: int, share: int, elements: int) -> None:
     """One kernel whose operands are numbers, on a job that goes through this many elements in all."""
     task = Task([Call(kernel, tables.absolute(*operands))], units, share)
@@ -43,9 +49,10 @@ def run_kernel(kernel: int, isa: Isa, operands: Any, units: int, share: int, ele
 
 
 class _Reader:
-    """The table that some slots name."""
+    """The table that some slots name. With `tracks`, it notes there when each call ran."""
 
-    def __init__(self, slots: Value, thread: Value | int) -> None:
+    def __init__(self, isa: Isa, slots: Value, thread: Value | int, tracks: Value | None) -> None:
+        self._isa, self._thread, self._tracks = isa, thread, tracks
         self.f, self._slots, self.header = slots.f, slots, slots.load(I64).fields(tables.Header)
         self._table = self.header.body
         self._scratch = (slots + 8 * tables.ARENA).load(I64) + self.header.scratch_bytes * thread
@@ -65,10 +72,21 @@ class _Reader:
         with f.repeat_while(lambda: call_at.get() < self._table + task.next_task):
             call = call_at.get().fields(tables.CallRecord)
             span = {"start": start * call.scale, "stop": stop * call.scale}
-            call.function.call(
-                f.record(tables.Item, slots=self._slots, call=call_at.get(), scratch=self._scratch, **span)
+            given = f.record(
+                tables.Item, slots=self._slots, call=call_at.get(), scratch=self._scratch, **span
             )
+            with self.noted(call_at.get()):
+                call.function.call(given)
             call_at.set(call_at.get() + call.nbytes)
+
+    @contextlib.contextmanager
+    def noted(self, call: Value | int) -> Iterator[None]:
+        if self._tracks is None:
+            yield
+            return
+        start = timeline.ticks(self.f, self._isa)
+        yield
+        timeline.note(self._tracks, self._thread, call, start, timeline.ticks(self.f, self._isa))
 
     def run_alone(self, first: Value) -> Value:
         """Run the phases from `first` on that nobody could help with, and give the number of the next."""
@@ -90,8 +108,17 @@ class _Reader:
 
 
 def run_table(f: Function, isa: Isa, *, slots: Value) -> None:
-    table = _Reader(slots, 0)
-    with f.when(table.header.stop > table.header.first):
+    _run(f, isa, slots, None)
+
+
+def run_timed_table(f: Function, isa: Isa, *, slots: Value, tracks: Value) -> None:
+    """The whole run is an event too, with zero for its call."""
+    _run(f, isa, slots, tracks)
+
+
+def _run(f: Function, isa: Isa, slots: Value, tracks: Value | None) -> None:
+    table = _Reader(isa, slots, 0, tracks)
+    with f.when(table.header.stop > table.header.first), table.noted(0):
         first = table.run_alone(table.header.first)
         with f.when(first < table.header.stop):
             state = f.stack(_STATE_BYTES)
@@ -100,12 +127,13 @@ def run_table(f: Function, isa: Isa, *, slots: Value) -> None:
                 _NEXT_THREAD_AT: 0,
                 _TICKET_AT: first << 32,
                 _DONE_AT: 0,
+                **({} if tracks is None else {_TRACKS_AT: tracks}),
             }
             for at, value in start.items():
                 (state + at).store(state.like(value))
             launch = windows_threads.launch if threads.ON_WINDOWS else _launch
             launch(
-                lambda worker, state: _work(worker, isa, state),
+                lambda worker, state: _work(worker, isa, state, is_timed=tracks is not None),
                 state,
                 table.header,
                 f.stack(8 * threads.MAX_THREADS),
@@ -127,8 +155,9 @@ def _launch(emit: Callable[[Function, Value], None], state: Value, header: Any, 
             team.join.call((handles + 8 * index).load(I64), 0)
 
 
-def _work(f: Function, isa: Isa, state: Value) -> None:
-    table = _Reader((state + _SLOTS_AT).load(I64), (state + _NEXT_THREAD_AT).fetch_and_add(1))
+def _work(f: Function, isa: Isa, state: Value, *, is_timed: bool) -> None:
+    tracks = (state + _TRACKS_AT).load(I64) if is_timed else None
+    table = _Reader(isa, (state + _SLOTS_AT).load(I64), (state + _NEXT_THREAD_AT).fetch_and_add(1), tracks)
     tickets, done = state + _TICKET_AT, state + _DONE_AT
     ticket, finished = Variable(tickets.fetch_and_add(1)), Variable(state.like(0))
     with f.repeat_while(lambda: ticket.get() >> 32 < table.header.stop):
