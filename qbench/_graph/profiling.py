@@ -119,16 +119,17 @@ class TimedProgram(Program):
         self._bound.add(binding := super().bind(*sizes))
         return binding
 
-    def record(self, work: Callable[[], object]) -> Recording:
+    def record(self, work: Callable[[], object]) -> tuple[object, Recording]:
         """`work` runs this program. It is called again if the timeline was too short for it."""
         while True:
             self._timeline.clear()
             self._callers, self._widths = {threading.get_ident(): 0}, [[] for _ in range(self._threads)]
             first, start = timeline.now(self.isa), time.perf_counter()
-            work()
+            result = work()
             last, seconds = timeline.now(self.isa), time.perf_counter() - start
             if (tracks := self._timeline.events()) is not None:
-                return Recording(seconds, self._threads, self._runs(tracks, first, seconds / (last - first)))
+                runs = self._runs(tracks, first, seconds / (last - first))
+                return result, Recording(seconds, self._threads, runs)
             self._timeline = timeline.Timeline(self._threads, self._timeline.count)
 
     def _run(self, slots: bytes) -> None:

@@ -17,7 +17,7 @@ from qbench.cli.model_tests import Tests
 
 _HEADINGS = ("operator", "calls", "time", "share", "GB/s", "GOPS", "limit", "loss", "waited for")
 _LEGEND = """\
-calls, time: in one step, or in the whole prompt. The time is the threads' mean, in the median run.
+calls, time: in one step, or in the whole prompt. A time is the threads' mean, and the runs' median.
 GB/s, GOPS: of the least that the operator must read and compute, in its time and the wait for it.
 limit: share of the roofline that binds (memory, int8 or float32). ~: doubtful. !: above the limit.
 loss: the share of the step that it takes beyond its roofline, or all of its share if it has none.

@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from qbench._decoding.batch import _MOST_RUNNING
+from qbench._decoding.cache import Context
 from qbench._decoding.runner import Feed
 from qbench._embedding.reader import Text
 from qbench._graph.operators import ATTENTION
@@ -33,36 +35,38 @@ class _Subject:
         self._engine = engine
         self._runner = engine._embedder._reader if engine._embedder else engine._runner
         self._plain, self._timed = self._runner.program, TimedProgram(self._runner.program)
+        self.result: object = None  # of the last run
         self._contexts_of = functools.lru_cache(maxsize=1)(self._read)
 
     def seconds(self, work: Callable[[], object]) -> float:
         self._runner.program, start = self._plain, time.perf_counter()
-        work()
+        self.result = work()
         return time.perf_counter() - start
 
     def record(self, work: Callable[[], object]) -> Recording:
         self._runner.program = self._timed
-        return self._timed.record(work)
+        self.result, recording = self._timed.record(work)
+        return recording
 
-    def work_of(self, case: Case) -> Callable[[], object]:
+    def work_of(self, case: Case) -> Callable[[], np.ndarray]:
+        """It runs the test once, and gives the tokens or the vectors."""
         engine, (length, steps) = self._engine, _shape(case)
         texts = self._ids(case.sequences, case.depth + length)
         if embedder := engine._embedder:  # past the tokenizer, as a reranker takes no ids
             embedder._reader.check(Text(0, texts[0]))
             return lambda: embedder._rows("texts", len(texts), lambda at: (texts[at], None, False), False)
+        if case.sequences > _MOST_RUNNING:
+            raise Skip(f"a step of the engine has at most {_MOST_RUNNING} sequences")
+        if len(texts[0]) + steps > engine.context:
+            raise Skip(f"the model's context length of {engine.context:,} leaves no room for the last token")
         contexts = self._contexts_of(case.sequences, case.depth)
 
-        def generate() -> None:
+        def generate() -> np.ndarray:
             engine._scheduler.batch.sharing.prefixes.stored = list(contexts)
-            for answer in engine.generate(texts, max_tokens=steps, ignore_eos=True):
-                if len(answer.tokens) < steps:
-                    raise Skip(
-                        f"the model's context length of {engine.context:,} leaves no room for the answer"
-                    )
-                if answer.cached_tokens != case.depth:
-                    raise Skip(
-                        f"the engine read {answer.cached_tokens:,} tokens from its cache, not {case.depth:,}"
-                    )
+            answers = engine.generate(texts, max_tokens=steps, ignore_eos=True)
+            if any(each.cached_tokens != case.depth for each in answers):  # as past LongRoPE's short context
+                raise Skip(f"the engine does not go on from the {case.depth:,} tokens in its cache")
+            return np.array([each.tokens for each in answers])
 
         return generate
 
@@ -73,9 +77,9 @@ class _Subject:
         ids[:1] = np.arange(sequences) % count
         return ids.T.tolist()
 
-    def _read(self, sequences: int, depth: int) -> list[object]:
+    def _read(self, sequences: int, depth: int) -> list[Context]:
         feeds = [Feed(self._runner.cache.empty, ids, 0) for ids in self._ids(sequences, depth) if ids]
-        return list(self._runner.run(feeds)[0])
+        return self._runner.run(feeds)[0]
 
 
 def _shape(case: Case) -> tuple[int, int]:
@@ -109,7 +113,8 @@ class Profile:
                 return self.last.seconds
 
             timed = case.timed(profiled if name == PROFILED else functools.partial(subject.seconds, work))
-            return [dataclasses.replace(timed, output=lambda _: 0.0)]
+            # The runner checks that both give the same, in a first run that warms them up.
+            return [dataclasses.replace(timed, output=lambda _: subject.result)]
 
         return Lineup(
             {name: Entrant(functools.partial(variants, name)) for name in (PLAIN, PROFILED)},

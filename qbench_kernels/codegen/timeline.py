@@ -6,6 +6,7 @@ import ctypes
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 
 from qbench_kernels import host
 from qbench_kernels.codegen import memory, native, tables
@@ -29,9 +30,15 @@ class _Track(ctypes.Structure):
 
 def ticks(f: Function, isa: Isa) -> Value:
     """A counter that rises at a fixed rate, is the same on all cores, and needs no privilege."""
-    if (isa.architecture or host.architecture()) == "aarch64":  # whose cycle counter is the kernel's alone
-        return f.intrinsic("llvm.readsteadycounter", I64)
-    return f.intrinsic("llvm.readcyclecounter", I64)
+    architecture = isa.architecture or host.architecture()
+    if architecture == "x86_64":
+        return f.intrinsic("llvm.readcyclecounter", I64)
+    if architecture != "aarch64":
+        raise ValueError(f"qbench knows no counter of time on {architecture}")
+    # The system's timer, since programs may not read the cycle counter.
+    register = f.module.add_metadata([ir.MetaDataString(f.module, "cntvct_el0")])
+    read = f.declare("llvm.read_volatile_register.i64", I64.llvm, [register])
+    return Value(f, f.builder.call(read, [register]), I64)
 
 
 def note(tracks: Value, thread: Value | int, call: Value | int, start: Value, stop: Value) -> None:
