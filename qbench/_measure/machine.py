@@ -31,6 +31,7 @@ _PACKAGES = (
     "llama-cpp-python",
     "onnxruntime",
     "openvino",
+    "nncf",
 )
 _CPUS = Path("/sys/devices/system/cpu")
 _ASSUMED_CACHE_BYTES = 64 << 20
@@ -76,6 +77,10 @@ def check_memory(needed: int) -> None:
         raise ValueError(
             f"this won't fit in memory: it needs about {needed / 1e9:,.1f} GB of {free / 1e9:,.1f} GB free"
         )
+
+
+def has_bfloat16() -> bool:
+    return bool(host.cpu_features() & {"avx512bf16", "amx-bf16", "bf16"})
 
 
 def gpus() -> list[str]:

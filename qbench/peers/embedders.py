@@ -5,7 +5,6 @@ from __future__ import annotations
 import abc
 import functools
 import os
-import sys
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
@@ -17,12 +16,14 @@ import numpy as np
 
 from qbench._measure import timing
 from qbench.engine import Engine
+from qbench.peers import llama_engines
 from qbench.peers.interface import Unavailable
 from qbench_kernels.codegen.threads import set_num_threads
 
 QUERY = "how do I sort a list of names"
 INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 _MOST_TEXTS = 64  # in a batch
+_THREAD_TOKENS, _MOST_TOKENS = 256, 4096  # in a batch: for each thread that works on it, and in all
 
 
 class TextModel(NamedTuple):
@@ -39,11 +40,11 @@ class Embedder(abc.ABC):
     remark = ""
 
     @abc.abstractmethod
-    def rows(self, texts: Sequence[str], batch_tokens: int) -> np.ndarray:
+    def rows(self, texts: Sequence[str]) -> np.ndarray:
         """A vector for each text, or a reranker's score for it as an answer to QUERY."""
 
     def query_seconds(self) -> float:
-        return timing.measure({"": lambda: self.rows([QUERY], 0)}, rounds=15, calls=1, warmup=3)[""].median
+        return timing.measure({"": lambda: self.rows([QUERY])}, rounds=15, calls=1, warmup=3)[""].median
 
 
 class Qbench(Embedder):
@@ -52,7 +53,7 @@ class Qbench(Embedder):
         warnings.filterwarnings("ignore", ".* had to be cut")
         self._engine, self._is_reranker = Engine(model.path), model.is_reranker
 
-    def rows(self, texts: Sequence[str], batch_tokens: int) -> np.ndarray:
+    def rows(self, texts: Sequence[str]) -> np.ndarray:
         return self._engine.score(QUERY, texts)[:, None] if self._is_reranker else self._engine.embed(texts)
 
 
@@ -68,23 +69,24 @@ class Peer(Embedder):
         self._model, self._tokenizer = model, Tokenizer.from_str(model.tokenizer)
         self._map: Any = ThreadPoolExecutor(threads).map if in_streams else map
         self._batch_threads, self._local = 1 if in_streams else threads, threading.local()
+        self.batch_tokens = min(_THREAD_TOKENS * self._batch_threads, _MOST_TOKENS)
 
     def encode(self, texts: Sequence[str]) -> list[Any]:
         inputs = [(QUERY, text) if self._model.is_reranker else self._model.prompt + text for text in texts]
         return self._tokenizer.encode_batch_fast(inputs)
 
-    def rows(self, texts: Sequence[str], batch_tokens: int) -> np.ndarray:
+    def rows(self, texts: Sequence[str]) -> np.ndarray:
         encodings = self.encode(texts)
         order = sorted(range(len(texts)), key=lambda number: -len(encodings[number]))
-        batches = self._batches([encodings[number] for number in order], batch_tokens)
+        batches = self._batches([encodings[number] for number in order])
         return np.concatenate(list(self._map(self._run, batches)))[np.argsort(order)]
 
-    def _batches(self, longest_first: list[Any], most: int) -> Iterator[list[Any]]:
-        """Each has at most so many tokens, with its padding, or else one text."""
+    def _batches(self, longest_first: list[Any]) -> Iterator[list[Any]]:
+        """Each has at most `batch_tokens`, with its padding, or else one text."""
         batch, size = list[Any](), 0
         for each in longest_first:
             size += len(batch[0] if batch and self._pads else each)
-            if batch and (size > most or len(batch) == _MOST_TEXTS):
+            if batch and (size > self.batch_tokens or len(batch) == _MOST_TEXTS):
                 yield batch
                 batch, size = [], len(each)
             batch.append(each)
@@ -121,10 +123,9 @@ class OnnxRuntime(Peer):
 
 
 class OpenVino(Peer):
-    """In its default precision, which is bfloat16 where the CPU has that."""
+    """What is not quantized has its default precision, which is bfloat16 where the CPU has that."""
 
     def __init__(self, model: TextModel, threads: int, *, in_streams: bool, graph: Path) -> None:
-        sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # or importing reports to Intel
         import openvino
 
         super().__init__(model, threads, in_streams)
@@ -142,25 +143,27 @@ class OpenVino(Peer):
 
 
 class LlamaCpp(Peer):
-    """Through its C interface, with texts end to end. A batch has at most `room` tokens."""
+    """Through its C interface, with texts end to end, of which none has more than `longest` tokens.
+
+    Attention spans a whole batch, which makes it far slower without flash attention.
+    """
 
     _pads = False
 
-    def __init__(
-        self, model: TextModel, threads: int, *, in_streams: bool, flash_attention: bool, room: int
-    ) -> None:
+    def __init__(self, model: TextModel, threads: int, *, in_streams: bool, longest: int) -> None:
         import llama_cpp as api
 
         super().__init__(model, threads, in_streams)
-        api.llama_backend_init()
-        loading, options = api.llama_model_default_params(), api.llama_context_default_params()
-        loading.n_gpu_layers = 0
-        if not (loaded := api.llama_model_load_from_file(os.fsencode(model.path), loading)):
-            raise Unavailable("cannot load this file")
+        loaded, options = llama_engines.load(model.path), api.llama_context_default_params()
+        room = max(longest, self.batch_tokens)
         options.n_threads = options.n_threads_batch = self._batch_threads
         options.n_ctx = options.n_batch = options.n_ubatch = room
         options.n_seq_max, options.kv_unified = _MOST_TEXTS, True
-        options.embeddings, options.op_offload, options.flash_attn_type = True, False, int(flash_attention)
+        options.embeddings, options.op_offload, options.flash_attn_type = (
+            True,
+            False,
+            api.LLAMA_FLASH_ATTN_TYPE_ENABLED,
+        )
         pooling = "rank" if model.is_reranker else model.pooling.removesuffix("token")
         options.pooling_type = getattr(api, f"LLAMA_POOLING_TYPE_{pooling.upper()}")
         self._api, self._room = api, room

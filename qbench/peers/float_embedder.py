@@ -1,10 +1,13 @@
-"""An embedder or a reranker in float32: in torch, and as the ONNX graphs that other peers run."""
+"""An embedder or a reranker in floats: in torch, and as the graphs that other peers run."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import io
 import logging
 import warnings
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,19 +44,22 @@ class Pooled(torch.nn.Module):
     def forward(self, ids: torch.Tensor, mask: torch.Tensor, types: torch.Tensor) -> torch.Tensor:
         rows = self.model(ids, attention_mask=mask, **{"token_type_ids": types} if self._has_types else {})[0]
         if self._pooling == "mean":
-            rows = (mask[:, None].float() @ rows)[:, 0] / mask.sum(1, keepdim=True)
+            rows = (mask[:, None].to(rows.dtype) @ rows)[:, 0] / mask.sum(1, keepdim=True)
         elif self._pooling == "lasttoken":
             rows = rows[torch.arange(rows.shape[0]), mask.sum(1) - 1]
         elif self._pooling == "cls":
             rows = rows[:, 0]
-        return functools.reduce(torch.matmul, self._dense, rows)
+        return functools.reduce(torch.matmul, self._dense, rows.float())
 
 
 class Torch(Peer):
-    def __init__(self, model: TextModel, threads: int, *, in_streams: bool) -> None:
+    def __init__(
+        self, model: TextModel, threads: int, *, in_streams: bool, in_bfloat16: bool = False
+    ) -> None:
         super().__init__(model, threads, in_streams)
         torch.set_num_threads(self._batch_threads)
-        self.module = Pooled(model)
+        self.module, self.remark = Pooled(model), "bf16" if in_bfloat16 else "f32"
+        self.module.to(torch.bfloat16 if in_bfloat16 else torch.float32)
 
     @torch.inference_mode()
     def _run(self, batch: list[Any]) -> np.ndarray:
@@ -77,31 +83,56 @@ def export(module: Pooled, path: Path) -> None:
         )
 
 
-def optimize(source: Path, target: Path, config: Any, *, fuses_attention: bool, in_int8: bool) -> None:
-    """ONNX Runtime's fusions for transformers, except those that slow a CPU, and dynamic quantization."""
+def fuse(source: Path, target: Path, config: Any) -> None:
+    """ONNX Runtime's fusions for transformers, except those that slow a CPU."""
     import onnx
-    from onnxruntime import quantization
     from onnxruntime.transformers import fusion_options, optimizer
 
     options = fusion_options.FusionOptions("bert")
     options.enable_skip_layer_norm = options.enable_bias_skip_layer_norm = options.enable_bias_gelu = False
-    options.enable_attention = fuses_attention
-    logging.disable(logging.WARNING)
-    try:
+    with _silence():
         sizes = config.num_attention_heads, config.hidden_size
         fused = optimizer.optimize_by_fusion(onnx.load(source), "bert", *sizes, options)
-        floats = target.with_suffix(".float") if in_int8 else target
-        fused.save_model_to_file(str(floats), use_external_data_format=True)
-        if in_int8:
-            isa = trusted_isa().name
-            quantization.quantize_dynamic(
-                floats,
-                target,
-                ["MatMul", "Attention"],
-                per_channel=True,
-                reduce_range=isa.startswith("avx") and "vnni" not in isa,  # where sums would saturate
-                use_external_data_format=True,
-                extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
-            )
+        fused.save_model_to_file(str(target), use_external_data_format=True)
+
+
+def quantize_for_onnx_runtime(fused: Path, target: Path) -> None:
+    """Weights get a scale for each output, and activations one for each call."""
+    import onnx
+    from onnxruntime import quantization
+
+    isa = trusted_isa().name
+    with _silence():
+        quantization.quantize_dynamic(
+            fused,
+            target,
+            ["MatMul", "Attention"],
+            per_channel=True,
+            reduce_range=isa.startswith("avx") and "vnni" not in isa,  # where sums would saturate
+            use_external_data_format=True,
+            extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
+        )
+
+
+def quantize_for_openvino(exported: Path, target: Path, samples: Sequence[Any]) -> None:
+    """NNCF's recipe for transformers, whose activations have fixed scales from the encoded `samples`."""
+    with _silence():
+        import nncf
+        import openvino
+
+        model = openvino.Core().read_model(exported)
+        inputs = [{each.any_name: padded([text])[each.any_name] for each in model.inputs} for text in samples]
+        quantized = nncf.quantize(
+            model, nncf.Dataset(inputs), model_type=nncf.ModelType.TRANSFORMER, subset_size=len(inputs)
+        )
+        openvino.save_model(quantized, target, compress_to_fp16=False)
+
+
+@contextlib.contextmanager
+def _silence() -> Iterator[None]:
+    logging.disable(logging.WARNING)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            yield
     finally:
         logging.disable(logging.NOTSET)

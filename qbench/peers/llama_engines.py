@@ -41,12 +41,9 @@ class _Llama(Engine):
     _width: int  # of a token's output
     _state_flags: tuple[int, ...] = ()
 
-    def __init__(self, api: Any, path: Path, loading: Any) -> None:
+    def __init__(self, api: Any, model: int) -> None:
         super().__init__()
-        api.llama_backend_init()
-        self._api, self._model = api, api.llama_model_load_from_file(os.fsencode(path), loading)
-        if not self._model:
-            raise Unavailable("cannot load this file")
+        self._api, self._model = api, model
         self._handle = self._batch = None
         self._sequences = self._length = 0
 
@@ -167,6 +164,22 @@ def _pointer(data: np.ndarray) -> Any:
     return data.ctypes.data_as(POINTER(c_uint8))
 
 
+def load(path: Path) -> int:
+    """Into llama.cpp's own memory, which gets huge pages where a mapped file would not."""
+    import llama_cpp as api
+
+    loading = api.llama_model_default_params()
+    loading.n_gpu_layers, loading.load_mode = 0, api.LLAMA_LOAD_MODE_NONE
+    return _loaded(api, path, loading)
+
+
+def _loaded(api: Any, path: Path, loading: Any) -> int:
+    api.llama_backend_init()
+    if not (model := api.llama_model_load_from_file(os.fsencode(path), loading)):
+        raise Unavailable("cannot load this file")
+    return model
+
+
 class LlamaCpp(_Llama):
     """It repacks its weights by default."""
 
@@ -175,9 +188,7 @@ class LlamaCpp(_Llama):
     ) -> None:
         import llama_cpp as api
 
-        loading = api.llama_model_default_params()
-        loading.n_gpu_layers = 0
-        super().__init__(api, path, loading)
+        super().__init__(api, load(path))
         self._threads, self._flash_attention, self._is_embedder = threads, flash_attention, is_embedder
         self._is_unified = is_unified  # one cache for all sequences, in place of one each
         vocabulary = api.llama_vocab_n_tokens(api.llama_model_get_vocab(self._model))
@@ -269,8 +280,8 @@ class IkLlama(_Llama):
         flags = loading.vocab_only, loading.use_mmap, loading.use_mlock, loading.check_tensors
         if (*flags, options.seed, options.n_ubatch, options.n_seq_max) != (0, 1, 0, 0, 2**32 - 1, 512, 1):
             raise Unavailable("this build has other parameters than commit 8337e4c")
-        loading.repack_tensors = repack
-        super().__init__(api, path, loading)
+        loading.repack_tensors, loading.use_mmap = repack, False
+        super().__init__(api, _loaded(api, path, loading))
         self._threads, self._width = threads, api.llama_n_vocab(self._model)
 
     def _options(self, tokens: int) -> Any:

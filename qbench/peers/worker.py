@@ -91,14 +91,19 @@ def _resident() -> int:
 class Worker:
     """Calls a Session's methods by name. Their errors come back as Unavailable or Failure."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, huge_pages: bool = False) -> None:
+        """qbench asks for huge pages itself. With `huge_pages`, glibc's malloc does so for any library."""
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        if huge_pages:
+            tunables = "glibc.malloc.hugetlb=1", os.environ.get("GLIBC_TUNABLES")
+            environment["GLIBC_TUNABLES"] = ":".join(filter(None, tunables))
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            env=environment,
         )
 
     def call(self, method: str, *arguments: Any, **options: Any) -> Any:

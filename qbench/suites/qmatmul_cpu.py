@@ -12,6 +12,7 @@ import numpy as np
 
 import qbench
 from qbench import tune
+from qbench._measure import machine
 from qbench.bench.lineup import Kept
 from qbench.peers import ggml, ik_llama, onednn, onnx_runtime, torch_int4
 from qbench.peers.interface import Call, Layout, Unavailable, Weights
@@ -49,7 +50,7 @@ def _peak(name: str) -> str | None:
     if os.environ.get("QBENCH_ISA"):  # the probes obey it, and only our own kernels do
         return None
     if name in ("torch bfloat16", "torch int4"):
-        return None if features & {"avx512bf16", "amx-bf16", "bf16"} else "float32"
+        return None if machine.has_bfloat16() else "float32"
     if "float" in name:
         return "float32"
     return None if features & {"amx-int8", "i8mm"} else "int8"

@@ -56,7 +56,9 @@ class ThroughputSpec:
         found = self.models[model]
         room = min(max(*self.prompts, *self.generations, 1), found.context - depth)
         case = Case(found, threads, batch, depth, tokens, is_prompt=test == "prompt", room=int(room))
-        engines: dict[str, Callable[[], list[Setting]]] = {OURS: lambda: [Setting("torch_engines:Qbench")]}
+        engines: dict[str, Callable[[], list[Setting]]] = {
+            OURS: lambda: [Setting("torch_engines:Qbench", is_peer=False)]
+        }
         if self.peers:
             engines["llama.cpp"] = functools.partial(llama_cpp, found)
             engines["ik_llama.cpp"] = functools.partial(ik_llama, found, self.ik_library)

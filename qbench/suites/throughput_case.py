@@ -34,6 +34,7 @@ class Setting:
     name: str = ""
     options: Mapping[str, Any] = field(default_factory=dict)
     in_floats: bool = False
+    is_peer: bool = True
 
 
 class Process:
@@ -46,7 +47,7 @@ class Process:
         self.remark = ""
         try:
             _check_room("the model", nbytes)
-            self._worker = stack.enter_context(contextlib.closing(worker.Worker()))
+            self._worker = stack.enter_context(contextlib.closing(worker.Worker(huge_pages=setting.is_peer)))
             engine = f"qbench.peers.{setting.engine}"
             self.remark = self._worker.call("load", engine, *arguments, **setting.options)
         except (Unavailable, Failure) as error:

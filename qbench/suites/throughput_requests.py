@@ -29,8 +29,8 @@ def benchmark(
     def lineup(model: str, test: str, requests: int, threads: int) -> Lineup:
         found = models[model]
         engines: dict[str, Callable[[], list[Setting]]] = {
-            throughput.OURS: lambda: [Setting("serving:Qbench")],
-            _ONE_AT_A_TIME: lambda: [Setting("serving:QbenchOneAtATime")],
+            throughput.OURS: lambda: [Setting("serving:Qbench", is_peer=False)],
+            _ONE_AT_A_TIME: lambda: [Setting("serving:QbenchOneAtATime", is_peer=False)],
             "llama.cpp": functools.partial(throughput.llama_cpp, found, with_unified=True),
             "ik_llama.cpp": functools.partial(throughput.ik_llama, found, ik_library),
         }

@@ -6,6 +6,7 @@ import collections
 import functools
 import importlib.util
 import itertools
+import math
 import re
 import statistics
 import zlib
@@ -21,7 +22,7 @@ from qbench._families import pooled
 from qbench._families.tokens.codec import built
 from qbench._families.weights import FileWeights
 from qbench._hub import expanded, gguf_behind, gguf_path
-from qbench._measure import comparison
+from qbench._measure import comparison, machine
 from qbench._quantizer.model import quantize_model
 from qbench.bench import grid
 from qbench.bench.definition import Benchmark
@@ -35,9 +36,7 @@ from qbench.suites import throughput
 from qbench.suites.throughput_case import Process, Setting, skipping
 from qbench_kernels.codegen.threads import get_num_threads
 
-_THREAD_TOKENS = (128, 256, 512)  # to try in a batch, for each thread that works on it
-_MOST_TOKENS = 4096
-_MODES = (False, True)  # whether each thread takes batches of its own
+_CALIBRATION_TEXTS = 32
 _TOLERANCE = 0.5  # NMSE against the float model: for vectors, a mean cosine of 0.75
 
 
@@ -53,7 +52,7 @@ def benchmark(sources: Sequence[str], text: Path, threads: Sequence[int], folder
     def lineup(model: str, test: str, texts: int, threads: int) -> Lineup:
         variants = functools.partial(jobs[model].variants, threads)
         name = f"{test}:{texts}/crc:{checksum:08x}"
-        return throughput.lineup(model, name, threads, jobs[model].engines(threads), variants)
+        return throughput.lineup(model, name, threads, jobs[model].engines(), variants)
 
     rows = (
         {
@@ -80,7 +79,7 @@ def _open_model(source: str, folder: Path) -> TextModel:
         path, checkpoint = gguf_path(found).absolute(), None
     else:
         path, checkpoint = folder / "q8_0.gguf", str(expanded(source))
-        quantize_model(source, path, format="q8_0")
+        quantize_model(source, path, format="q8_0", proof=False)  # each row has a check of its own
     with open_gguf(path) as file, blaming(f"cannot run {source}"):
         weights = FileWeights.of(file)
         if not pooled.is_pooled(config := weights.config):
@@ -104,40 +103,25 @@ class _Job:
         self._float = float_embedder.Torch(model, get_num_threads(), in_streams=False)
         self._lengths = list(map(len, self._float.encode(texts)))
 
-    def engines(self, threads: int) -> dict[str, Callable[[], list[Setting]]]:
-        return {
-            throughput.OURS: lambda: [Setting("embedders:Qbench")],
-            "onnxruntime int8": functools.partial(self._onnx_runtime, in_int8=True),
-            "onnxruntime float32": functools.partial(self._onnx_runtime, in_int8=False),
-            "openvino": self._openvino,
-            "llama.cpp": functools.partial(self._llama_cpp, threads),
-            "torch float32": lambda: [_setting("float_embedder:Torch", each) for each in _MODES],
-        }
+    def engines(self) -> dict[str, Callable[[], list[Setting]]]:
 
-    def _onnx_runtime(self, *, in_int8: bool) -> list[Setting]:
-        """Its fused attention is the faster for one query, and the slower in bulk."""
-        _require("onnx", "onnxruntime")
-        settings, config = [], self._float.module.model.config
-        for in_streams in _MODES:
-            if not (graph := self._folder / f"{in_streams}-{in_int8}.onnx").exists():
-                float_embedder.optimize(
-                    self._exported, graph, config, fuses_attention=not in_streams, in_int8=in_int8
-                )
-            settings.append(_setting("embedders:OnnxRuntime", in_streams, graph=graph))
-        return settings
+        return {
+            throughput.OURS: lambda: [Setting("embedders:Qbench", is_peer=False)],
+            "onnxruntime int8": lambda: _both_ways("embedders:OnnxRuntime", graph=self._onnx_runtime_int8),
+            "onnxruntime float32": lambda: _both_ways("embedders:OnnxRuntime", graph=self._fused),
+            "openvino int8": lambda: _both_ways("embedders:OpenVino", graph=self._openvino_int8),
+            "openvino": self._openvino,
+            "llama.cpp": self._llama_cpp,
+            "torch": lambda: _both_ways("float_embedder:Torch", in_bfloat16=machine.has_bfloat16()),
+        }
 
     def _openvino(self) -> list[Setting]:
         _require("onnx", "openvino")
-        return [_setting("embedders:OpenVino", each, graph=self._exported) for each in _MODES]
+        return _both_ways("embedders:OpenVino", graph=self._exported)
 
-    def _llama_cpp(self, threads: int) -> list[Setting]:
+    def _llama_cpp(self) -> list[Setting]:
         throughput.require_llama_cpp()
-        rooms = {each: max(*_batch_sizes(threads, each), *self._lengths) for each in _MODES}
-        return [
-            _setting("embedders:LlamaCpp", each, name, flash_attention=is_on, room=room)
-            for each, room in rooms.items()
-            for name, is_on in (("flash", True), ("plain", False))
-        ]
+        return _both_ways("embedders:LlamaCpp", longest=max(self._lengths))
 
     @functools.cached_property
     def _exported(self) -> Path:
@@ -145,8 +129,27 @@ class _Job:
         return path
 
     @functools.cached_property
+    def _fused(self) -> Path:
+        _require("onnx", "onnxruntime")
+        path = self._folder / "fused.onnx"
+        float_embedder.fuse(self._exported, path, self._float.module.model.config)
+        return path
+
+    @functools.cached_property
+    def _onnx_runtime_int8(self) -> Path:
+        float_embedder.quantize_for_onnx_runtime(self._fused, path := self._folder / "int8.onnx")
+        return path
+
+    @functools.cached_property
+    def _openvino_int8(self) -> Path:
+        _require("onnx", "openvino", "nncf")
+        samples = self._float.encode(self._texts[:: math.ceil(len(self._texts) / _CALIBRATION_TEXTS)])
+        float_embedder.quantize_for_openvino(self._exported, path := self._folder / "int8.xml", samples)
+        return path
+
+    @functools.cached_property
     def _exact(self) -> np.ndarray:
-        return self._comparable(self._float.rows(self._texts, 512))
+        return self._comparable(self._float.rows(self._texts))
 
     def _comparable(self, rows: np.ndarray) -> np.ndarray:
         rows = rows.astype(np.float64)
@@ -159,12 +162,12 @@ class _Job:
         queries: dict[Process, list[float]] = collections.defaultdict(list)
         shared: dict[str, float] = {}
 
-        def variant(setting: Setting, batch_tokens: int) -> Variant:
+        def variant(setting: Setting) -> Variant:
             load = functools.partial(Process, setting, self._float_bytes, (self.model, threads))
             process, counters = kept((name, setting.name), load), collections.ChainMap({}, shared)
 
             def check() -> float:
-                rows = self._comparable(process.perform("rows", self._texts, batch_tokens).result)
+                rows = self._comparable(process.perform("rows", self._texts).result)
                 if self.model.is_reranker:
                     counters["score_difference"] = np.abs(rows - self._exact).max()
                 else:
@@ -175,43 +178,32 @@ class _Job:
                     raise comparison.Mismatch(f"disagrees with the float model: {mismatch}") from None
 
             def seconds() -> float:
-                _, taken, counters["peak_bytes"] = process.perform("rows", self._texts, batch_tokens)
+                _, taken, counters["peak_bytes"] = process.perform("rows", self._texts)
                 queries[process].append(process.perform("query_seconds").result)
                 shared["query_seconds"] = min(map(statistics.median, queries.values()))
                 return taken
 
-            size = f"{batch_tokens} tokens" if batch_tokens else ""
             return Variant(
                 seconds,
                 times_itself=True,
                 check=check,
-                layout=", ".join(filter(None, [process.remark, setting.name, size])),
+                layout=", ".join(filter(None, [process.remark, setting.name])),
                 counters=counters,
                 work={"tokens": sum(self._lengths), "texts": len(self._texts)},
                 is_cold=False,
             )
 
         with skipping():
-            if name == throughput.OURS:  # which sizes its own steps
-                return [variant(setting, 0) for setting in settings()]
-            return [
-                variant(setting, size)
-                for setting in settings()
-                for size in _batch_sizes(threads, setting.options["in_streams"])
-            ]
+            return list(map(variant, settings()))
 
     @property
     def _float_bytes(self) -> int:
         return sum(each.nbytes for each in self._float.module.parameters())
 
 
-def _batch_sizes(threads: int, in_streams: bool) -> list[int]:
-    return sorted({min(each * (1 if in_streams else threads), _MOST_TOKENS) for each in _THREAD_TOKENS})
-
-
-def _setting(engine: str, in_streams: bool, name: str = "", **options: object) -> Setting:
-    name = ", ".join(filter(None, [name, "streams" * in_streams]))
-    return Setting(engine, name, {"in_streams": in_streams, **options})
+def _both_ways(engine: str, **options: object) -> list[Setting]:
+    """With all threads on one batch, and with a batch on each thread."""
+    return [Setting(engine, "streams" * each, {"in_streams": each, **options}) for each in (False, True)]
 
 
 def _require(*modules: str) -> None:

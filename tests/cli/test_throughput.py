@@ -50,7 +50,7 @@ def here(monkeypatch):
             pass
 
     find_spec = importlib.util.find_spec
-    monkeypatch.setattr(worker, "Worker", Here)
+    monkeypatch.setattr(worker, "Worker", lambda **_: Here())
     monkeypatch.setattr(
         importlib.util, "find_spec", lambda name, *a: name != "llama_cpp" and find_spec(name, *a)
     )
@@ -127,7 +127,7 @@ def test_texts_are_embedded_beside_the_float_model(run, here, folder, monkeypatc
     assert (status, "had to be cut" in err) == (0, False)
     assert not any(entry.failed for entry in entries().values())
     assert re.fullmatch(rf"throughput/{model}/embed:3/crc:\w+/threads:1/qbench", timed["qbench"].name)
-    assert timed["torch float32"].counters["cosine"] == pytest.approx(1)
+    assert timed["torch"].counters["cosine"] == pytest.approx(1, abs=1e-3)  # it may be in bfloat16
     assert 0.999 < timed["qbench"].counters["cosine"] < 1 - 1e-7
     for entry in timed.values():
         assert entry.work == pytest.approx({"texts": 3, "tokens": 9 + 23 + 256})

@@ -58,14 +58,22 @@ def environment(monkeypatch):
 def test_batches_give_each_text_its_own_row(case):
     model, wanted = case
     for in_streams, tokens in ((False, 1000), (True, 30)):
-        found = float_embedder.Torch(model, 2, in_streams=in_streams).rows(TEXTS, tokens)
-        np.testing.assert_allclose(found, wanted, atol=1e-4)
+        peer = float_embedder.Torch(model, 2, in_streams=in_streams)
+        peer.batch_tokens = tokens
+        np.testing.assert_allclose(peer.rows(TEXTS), wanted, atol=1e-4)
+
+
+def test_torch_runs_in_bfloat16_if_asked(case):
+    model, wanted = case
+    found = float_embedder.Torch(model, 1, in_streams=False, in_bfloat16=True).rows(TEXTS)
+    assert 1e-4 < np.abs(found - wanted).max() < 0.2
 
 
 def test_a_batch_is_sorted_and_full_with_its_padding(case):
     peer, sizes = float_embedder.Torch(case[0]._replace(is_reranker=False), 1, in_streams=False), []
     peer._run = lambda batch: sizes.append(list(map(len, batch))) or np.zeros((len(batch), 1))
-    peer.rows(["x" * length for length in (3, 40, 10, 9, 2, 8, 7)], 28)
+    peer.batch_tokens = 28
+    peer.rows(["x" * length for length in (3, 40, 10, 9, 2, 8, 7)])
     assert sizes == [[40], [10, 9], [8, 7, 3], [2]]
 
 
@@ -73,15 +81,26 @@ def test_a_batch_is_sorted_and_full_with_its_padding(case):
 def test_onnx_runtime_gets_fused_and_quantized_graphs(case, tmp_path):
     import onnx
 
-    (model, wanted), exported = case, tmp_path / "exported.onnx"
+    model, wanted = case
+    exported, fused, int8 = (tmp_path / f"{name}.onnx" for name in ("exported", "fused", "int8"))
     float_embedder.export(module := float_embedder.Pooled(model), exported)
-    for fuses, in_int8, operator in (
-        (True, False, "Attention"),
-        (True, True, "QAttention"),
-        (False, True, "MatMulInteger"),
+    float_embedder.fuse(exported, fused, module.model.config)
+    float_embedder.quantize_for_onnx_runtime(fused, int8)
+    for graph, operators, error in (
+        (fused, {"Attention"}, 1e-4),
+        (int8, {"QAttention", "MatMulInteger"}, 0.2),
     ):
-        graph = tmp_path / f"{operator}.onnx"
-        float_embedder.optimize(exported, graph, module.model.config, fuses_attention=fuses, in_int8=in_int8)
-        assert {operator, "Gelu"} <= {node.op_type for node in onnx.load(graph).graph.node}
-        found = embedders.OnnxRuntime(model, 2, in_streams=not fuses, graph=graph).rows(TEXTS, 100)
-        np.testing.assert_allclose(found, wanted, atol=0.2 if in_int8 else 1e-4)
+        assert {*operators, "Gelu"} <= {node.op_type for node in onnx.load(graph).graph.node}
+        found = embedders.OnnxRuntime(model, 2, in_streams=graph == int8, graph=graph).rows(TEXTS)
+        np.testing.assert_allclose(found, wanted, atol=error)
+
+
+@pytest.mark.skipif(not all(map(importlib.util.find_spec, ["onnx", "openvino", "nncf"])), reason="absent")
+def test_openvino_gets_a_quantized_graph(case, tmp_path):
+    (model, wanted), exported, int8 = case, tmp_path / "exported.onnx", tmp_path / "int8.xml"
+    peer = float_embedder.Torch(model, 1, in_streams=False)
+    float_embedder.export(peer.module, exported)
+    float_embedder.quantize_for_openvino(exported, int8, peer.encode(TEXTS))
+    assert "FakeQuantize" in int8.read_text()
+    found = embedders.OpenVino(model, 2, in_streams=True, graph=int8).rows(TEXTS)
+    np.testing.assert_allclose(found, wanted, atol=0.3)
