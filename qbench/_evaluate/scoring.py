@@ -40,7 +40,6 @@ class Scores:
         }
 
 
-@torch.inference_mode()
 def check_finite(logits: torch.Tensor) -> torch.Tensor:
     """Minus infinity may rule out some tokens, but not all."""
     if not logits.amax(-1).isfinite().all():
@@ -48,6 +47,7 @@ def check_finite(logits: torch.Tensor) -> torch.Tensor:
     return logits
 
 
+@torch.inference_mode()
 def predict(model: Any, chunk: torch.Tensor) -> torch.Tensor:
     """The logits for the second half of a chunk, so that every token has half a chunk of context or more."""
     count = len(targets_in(chunk))
