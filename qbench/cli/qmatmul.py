@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -26,7 +27,7 @@ def qmatmul(
     ] = None,
     model: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help=f"Time a layer's projections: {', '.join(models.MODELS)}."),
+        typer.Option(metavar="NAME", help=f"Time a model's shapes: {models.HELP}."),
     ] = None,
     gguf: Annotated[
         list[str] | None, typer.Option(metavar="FILE", help="Time this file's own tensors, one of each kind.")
@@ -84,7 +85,8 @@ def qmatmul(
         raise ValueError("--threads, --precision and --ik-lib are for --device cpu")
     if gguf and model:
         raise ValueError("give either --gguf or --model, not both")
-    projections = {name: models.projections(name) for name in options.parse_list(model)}
+    listed = ([each] if os.path.exists(each) else options.parse_list(each) for each in model or ())  # noqa: PTH110
+    projections = {name: models.projections(name) for name in itertools.chain(*listed)}
     shapes = options.parse_shapes(shape or ([] if projections or gguf else "4096x11008"))
     chosen = options.parse_formats(formats or ([] if gguf else "q4_0"))
     sources: dict[str, qmatmul_table.Layers] = {

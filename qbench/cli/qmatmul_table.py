@@ -76,7 +76,7 @@ def _label(entry: Entry) -> str:
 
 
 def _case_rows(entries: Sequence[Entry], tensors: Mapping[Matrix, Sequence[str]]) -> Iterator[Row]:
-    found = [export.printable(name) for name in tensors.get(_matrix(entries[0]), ())]
+    found = [export.printable(name) for name in dict.fromkeys(tensors.get(_matrix(entries[0]), ()))]
     if len(found) > 1 and len(", ".join(found)) > 20:
         found = [f"{found[0]} and {len(found) - 1} more"]
     names = f" ({', '.join(found)})" if found else ""

@@ -22,7 +22,7 @@ def tune(
     shape: Annotated[Texts, typer.Option(metavar="ROWSxCOLS", help="Outputs by inputs.")] = None,
     model: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help=f"Tune a layer's projections: {', '.join(models.MODELS)}."),
+        typer.Option(metavar="NAME", help=f"Tune a model's shapes: {models.HELP}."),
     ] = None,
     formats: Annotated[
         Texts, typer.Option("--format", metavar="NAME", help="GGML formats, or all. Default: q4_0.")

@@ -17,12 +17,15 @@ def read(
     """For each distinct shape and format, its first tensor and the names of all. Empty filters keep all."""
     if not path.is_file():
         raise ValueError(f"there is no file {path}")
-    tensors = qbench.open_gguf(path).tensors
+    file = qbench.open_gguf(path)
+    tensors, architecture = file.tensors, file.metadata.get("general.architecture")
+    is_encoder = not file.metadata.get(f"{architecture}.attention.causal", True)
+    is_tied = "output.weight" not in tensors and not is_encoder
     quantized = {fmt.type_id: name for name, fmt in BY_NAME.items()}
     names: dict[Matrix, list[str]] = {}
     for name, info in tensors.infos.items():
         # An embedding is only looked up, unless it serves as the output layer too.
-        is_multiplied = name != "token_embd.weight" or "output.weight" not in tensors
+        is_multiplied = is_tied if name == "token_embd.weight" else not name.endswith("token_embd.weight")
         if info.type_id in quantized and len(info.shape) > 1 and all(info.shape) and is_multiplied:
             names.setdefault((info.shape[-2:], quantized[info.type_id]), []).append(name)
     if not names:

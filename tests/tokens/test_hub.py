@@ -3,6 +3,7 @@
 import hashlib
 import http.server
 import json
+import re
 import threading
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -15,6 +16,7 @@ from gguf_samples import run, write_with_gguf_package
 
 import qbench
 from qbench._hub import download, fetch_if_gguf, gguf_path
+from qbench.bench import roofline
 from qbench.nn import load_gguf, load_tokenizer
 
 MANY = [
@@ -225,6 +227,24 @@ def test_a_repository_with_float_weights_stays_a_checkpoint(hub):
     assert Path(fetch_if_gguf("org/both:Q8_0")).read_text() == "1"
     hub.fails_at, hub.failure = "/", 501
     assert fetch_if_gguf("org/both") == "org/both"
+
+
+def test_qmatmul_times_a_checkpoints_shapes_and_downloads_only_its_config(hub, monkeypatch):
+    monkeypatch.setattr(roofline.PeakMeter, "take", lambda _: roofline.Roofline(1e15, 1e15, 1e15))
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3, "vocab_size": 160}
+    config = {"model_type": "mixtral", "num_attention_heads": 4, "num_key_value_heads": 2, **sizes}
+    config |= {"num_local_experts": 8, "num_experts_per_tok": 2}
+    files = {"config.json": json.dumps(config).encode("utf-8-sig"), "model.safetensors": b"weights"}
+    hub.repositories |= {"org/model": files | {"tokenizer.json": b"{}"}, "org/packed": {"m-Q4_0.gguf": b""}}
+    status, out, _ = run(
+        "qmatmul", "--model=org/model", "--batch=1", "--iters=1", "--only=qbench", "--no-save"
+    )
+    assert not status and f"all {3 * (4 + 2 * 3) + 1} projections" in out
+    assert re.findall(r"q4_0 (\d+x\d+)", out) == ["64x64", "32x64", "96x64", "64x96", "160x64"]
+    for name, cause in (("org/packed", "--gguf"), ("org/packed:Q4_0", "--gguf"), ("org/absent", "the Hub")):
+        status, _, error = run("qmatmul", "--model", name)
+        assert status == 2 and cause in error
+    assert {path.rpartition("/")[2] for path in hub.asked if "/resolve/" in path} == {"config.json"}
 
 
 def test_the_loaders_and_the_commands_take_names(hub, tmp_path):
