@@ -7,6 +7,7 @@ many chunks as there is room for the base's logits: a chunk's take 265 MB with a
 from __future__ import annotations
 
 import gc
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -67,6 +68,15 @@ class ScoredModel:
     def scores(self) -> scoring.Scores:
         return scoring.Scores(*torch.cat(self._scored, 1))
 
+    def counters(self) -> dict[str, float]:
+        """Its size and its scores, as a run stores them."""
+        scores = self.scores
+        found: dict[str, float] = {"file_bytes": self.file_bytes} if self.file_bytes else {}
+        found["scored_tokens"] = len(scores.losses)
+        for key, (value, error) in scores.estimates().items():
+            found |= {key: value} | ({f"{key}_error": error} if math.isfinite(error) else {})
+        return found
+
 
 class ModelComparison:
     """Opens every model once as it is made, so that a bad one is found before any scoring."""
@@ -122,6 +132,11 @@ class ModelComparison:
                         each.take(chunks[index], expected.get(index))
                 self._make_room()
 
+    def close(self) -> None:
+        """Free the models' memory, and keep their scores."""
+        for each in self._all:
+            each.close()
+
     def _round(self, chunks: torch.Tensor) -> int:
         """How many chunks a model takes before the next one has its turn."""
         if self._fits:
@@ -132,8 +147,8 @@ class ModelComparison:
         return max(1, room // (4 * self.base.vocabulary * len(scoring.targets_in(chunks[0]))))
 
     def _make_room(self) -> None:
-        for each in () if self._fits else self._all:
-            each.close()
+        if not self._fits:
+            self.close()
 
 
 def _file_bytes(source: str) -> int | None:

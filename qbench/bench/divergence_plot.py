@@ -1,52 +1,85 @@
-"""The plot of `qbench perplexity`: each file's KL divergence against its size."""
+"""The plots of `qbench perplexity` and `qbench choose`: files' KL divergence against their size and speed."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
+import numpy as np
 from matplotlib.figure import Figure
 
-from qbench.bench import figures
-from qbench.bench.plot_data import Divergence, Point
+from qbench.bench import figures, labels
+from qbench.bench.plot_data import LEAST_DIVERGENCE, Choice, Divergence
 
-_BEST, _BEATEN = "#0b62c4", "#777777"
-_LONGEST_NAME = 48
-_MOST_NAMES = 40
-# From a point to its name, in points, in the order in which they are tried.
-_OFFSETS = [(across, up) for up in (3, -10, 14, -21, 25, -32) for across in (7, -7)]
+_LOOKS = {
+    "unbeaten": {"color": figures.BLUE, "zorder": 3},
+    "beaten": {"color": "#777777", "markerfacecolor": "white"},
+}
+_LONGEST_NAME = 22
 
 
-def figure(files: Mapping[str, Divergence]) -> Figure:
+def by_size(files: Mapping[str, Divergence]) -> Figure:
     """`files` come smallest first."""
-    whole, plots = figures.panels([""], 1, 4.6)
-    plot, (sizes, means, errors) = plots[""], zip(*files.values(), strict=True)
-    unit, unit_name = (1e9, "GB") if sizes[-1] >= 1e9 else (1e6, "MB")
-    places, least = [size / unit for size in sizes], list(itertools.accumulate(means, min))
-    plot.step(places, least, where="post", color=_BEST, linewidth=1, alpha=0.4)
-    for place, mean, error, best in zip(places, means, errors, least, strict=True):
-        color = _BEST if mean == best else _BEATEN
-        plot.errorbar(place, mean, abs(error), marker="o", markersize=5, capsize=2, color=color)
-    if max(means) > 10 * min(means):  # within less, a logarithmic axis may have no tick
-        figures.logarithmic(plot, "y")
-    plot.margins(x=0.12, y=0.1)
-    plot.set(xlabel=f"size, {unit_name}", ylabel="mean KL divergence, nats")
-    whole.draw_without_rendering()  # so that the names can be measured
-    _name(plot, dict(zip(list(files)[:_MOST_NAMES], zip(places, means, strict=True), strict=False)))
+    whole, plots = figures.panels([""], 1, 4.8)
+    plot, least = plots[""], list(itertools.accumulate((each.mean for each in files.values()), min))
+    best = [name for name, each in zip(files, least, strict=True) if files[name].mean == each]
+    sizes = _sizes(plot, files)
+    plot.step(list(sizes.values()), least, where="post", color=figures.BLUE, linewidth=1, alpha=0.4)
+    _draw(whole, {plot: sizes}, files, best)
     return whole
 
 
-def _name(plot: Any, points: Mapping[str, Point]) -> None:
-    """Each name takes the first place within the axes where it covers no point and no other name."""
-    taken = [line.get_window_extent() for line in plot.lines if line.get_marker() == "o"]
-    for name, point in points.items():
-        text = name if len(name) <= _LONGEST_NAME else f"...{name[3 - _LONGEST_NAME :]}"
-        figures.note(plot, text, point, (0, 0), in_layout=False)
-        note = plot.texts[-1]
-        for offset in (*_OFFSETS, _OFFSETS[0]):
-            note.set(position=offset, ha="left" if offset[0] > 0 else "right")
-            box = note.get_window_extent()
-            if not box.count_overlaps(taken) and plot.bbox.count_contains(box.corners()) == 4:
-                break
-        taken.append(box)
+def by_size_and_speed(choices: Mapping[str, Choice]) -> Figure:
+    whole, plots = figures.panels(["Smaller is to the left", "Faster is to the right"], 2, 4.6)
+    left, right = plots.values()
+    files = {name: each.divergence for name, each in choices.items()}
+    # A copy of the base has no place on a logarithmic axis, so it goes below all others.
+    floor = min((each.mean for each in files.values() if each.mean >= LEAST_DIVERGENCE), default=0) / 4
+    files = {name: each._replace(mean=max(each.mean, floor)) for name, each in files.items()}
+    names = {
+        name: name + " (KL 0)" * (each.divergence.mean < LEAST_DIVERGENCE) for name, each in choices.items()
+    }
+    files = {names[name]: each for name, each in files.items()}
+    _, lows, highs = zip(*(each.rate for each in choices.values()), strict=True)
+    right.hlines([each.mean for each in files.values()], lows, highs, color="#777777", linewidth=1)
+    right.set(xlabel=next(iter(choices.values())).test)
+    speeds = {names[name]: each.rate.median for name, each in choices.items()}
+    best = [names[name] for name, each in choices.items() if not each.is_beaten]
+    _draw(whole, {left: _sizes(left, files), right: speeds}, files, best)
+    return whole
+
+
+def _sizes(plot: Any, files: Mapping[str, Divergence]) -> dict[str, float]:
+    unit, unit_name = (1e9, "GB") if max(each.nbytes for each in files.values()) >= 1e9 else (1e6, "MB")
+    plot.set(xlabel=f"size, {unit_name}")
+    return {name: each.nbytes / unit for name, each in files.items()}
+
+
+def _draw(
+    whole: Figure,
+    places: Mapping[Any, Mapping[str, float]],
+    files: Mapping[str, Divergence],
+    best: Collection[str],
+) -> None:
+    """`places` has each file's x in each panel."""
+    groups = {"unbeaten": list(best), "beaten": [name for name in files if name not in best]}
+    means, handles = [each.mean for each in files.values()], {}
+    for plot, across in places.items():
+        for kind, names in groups.items():
+            if names:
+                x, y, errors = np.transpose([(across[n], files[n].mean, abs(files[n].error)) for n in names])
+                handles[kind] = plot.errorbar(
+                    x, y, errors, fmt="o", markersize=6, elinewidth=1, **_LOOKS[kind]
+                )
+        plot.margins(x=0.15, y=0.1)
+        if max(means) > 10 * min(means) > 0:
+            figures.logarithmic(plot, "y")
+        plot.ticklabel_format(axis="x", useOffset=False)
+        plot.locator_params(axis="x", nbins=6)
+        plot.set(ylabel="mean KL divergence, nats (lower is better)")
+    figures.legend(whole, handles)
+    whole.draw_without_rendering()
+    short = labels.brief(itertools.chain(*groups.values()), _LONGEST_NAME)
+    for plot, across in places.items():
+        labels.name_points(plot, [(label, (across[name], files[name].mean)) for name, label in short.items()])

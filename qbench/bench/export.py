@@ -60,9 +60,14 @@ def is_perplexity(entry: Entry) -> bool:
     return is_ours and ("perplexity" in entry.counters or "scored_tokens" in entry.counters)
 
 
+def is_choice(entry: Entry) -> bool:
+    """Whether it is a file that `qbench choose` has judged."""
+    return entry.parameters.get("benchmark") == "choose" and "beaten_by" in entry.parameters
+
+
 def are_scores(entries: Sequence[Entry]) -> bool:
     """Whether they are models to choose among, whose table has no times."""
-    return bool(entries) and all(map(is_perplexity, entries))
+    return bool(entries) and (all(map(is_perplexity, entries)) or all(map(is_choice, entries)))
 
 
 def subject(entries: Sequence[Entry]) -> str:
@@ -121,7 +126,7 @@ def by_case(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
 def summary(entries: Sequence[Entry]) -> tuple[list[str], dict[str, list[str]]]:
     """The headings of the figures that these entries have, and each timed entry's figures by its name."""
     if are_scores(entries):
-        return _scores(entries)
+        return (_choices if is_choice(entries[0]) else _scores)(entries)
     rows = {}
     for group in by_case(entries).values():
         timed = [(entry, entry.timing) for entry in group if entry.timing]
@@ -161,6 +166,38 @@ def _scores(entries: Sequence[Entry]) -> tuple[list[str], dict[str, list[str]]]:
             for key in (name, f"{name}_error")
         ]
     return ["size", *(each for heading, *_ in shown for each in (heading, "+/-"))], rows
+
+
+def _choices(entries: Sequence[Entry]) -> tuple[list[str], dict[str, list[str]]]:
+    rows = {}
+    for entry in entries:
+        if timing := entry.timing:
+            counters, winner = entry.counters, printable(entry.parameters["beaten_by"])
+            rows[entry.name] = [
+                f"{counters.get('file_bytes', 0) / 1e6:,.1f} MB",
+                digits(entry.work.get("tokens", 0) / timing.median) if timing.median else "",
+                f"{timing.spread:.0%}",
+                *(f"{counters[key]:.6f}" if key in counters else "" for key in ("kl", "kl_error")),
+                "" if winner else "*",
+                winner,
+            ]
+    return ["size", "tokens/s", "+-", "mean KL", "+/-", "unbeaten", "beaten by"], rows
+
+
+def choice_test(entry: Entry) -> str:
+    test, tokens, depth = map(entry.parameters.get, ("test", "tokens", "depth"))
+    after = f" after {depth}" if depth else ""
+    return printable(f"{'a prompt of' if test == 'prompt' else 'generating'} {tokens}{after}")
+
+
+def choice_legend(entry: Entry) -> str:
+    text, base = (printable(entry.parameters.get(key)) for key in ("text", "base"))
+    return (
+        f"tokens/s: median, {choice_test(entry)}. "
+        "+-: half the interquartile range.\n"
+        f"mean KL: divergence from {base} on {text}, in nats a token. +/-: its standard error.\n"
+        "*: no other file is as good in size, speed and KL, and better in one, beyond the noise."
+    )
 
 
 def roofline_share(entry: Entry) -> str:

@@ -4,56 +4,75 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+import textwrap
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from matplotlib import ticker
 from matplotlib.figure import Figure
 
-from qbench.bench import plot_data
+from qbench.bench import labels
 
-_OUR_COLORS = ("#0b62c4", "#58b4e9", "#07306b")
+BLUE = "#0b62c4"
+_OUR_COLORS = (BLUE, "#58b4e9", "#07306b")
 _OTHER_COLORS = ("#e69f00", "#009e73", "#d55e00", "#cc79a7", "#777777", "#8c564b", "#b5b82f", "#7b5fc4")
-_MARKERS = "os^Dv<>P"
+_MARKERS = "os^DvPX"  # one fewer than the colors, so that their pairs do not repeat
 MOST_PANELS = 30
+MOST_SERIES = 24  # that a reader can still tell apart
+_WIDTH, _LINE_HEIGHT = 10, 0.2  # in inches
+_CHARACTERS = 112  # that fit across a figure, also if many are capitals and digits
+_TITLE_LINES = 3
+_LONGEST_IN_LEGEND = 48
 
 
-def styles(labels: Iterable[str]) -> dict[str, dict[str, str]]:
+def styles(names: Iterable[str]) -> dict[str, dict[str, str]]:
     """One look for each implementation in all plots: blue for ours."""
     ours, others, markers = map(itertools.cycle, (_OUR_COLORS, _OTHER_COLORS, _MARKERS))
     return {
-        label: {"color": next(ours if label.startswith("qbench") else others), "marker": next(markers)}
-        for label in dict.fromkeys(labels)
+        name: {"color": next(ours if name.startswith("qbench") else others), "marker": next(markers)}
+        for name in dict.fromkeys(names)
     }
 
 
 def panels(titles: Iterable[str], most_across: int, height: float) -> tuple[Figure, dict[str, Any]]:
     shown = list(titles)[:MOST_PANELS]
     across = min(len(shown), most_across)
-    down = math.ceil(len(shown) / across)
-    figure = Figure((10, 0.6 + down * height), layout="constrained")
+    down, width = math.ceil(len(shown) / across), _CHARACTERS // across - 7
+    short = labels.brief(shown, _TITLE_LINES * width - width // 2)
+    lines = {title: textwrap.wrap(short[title], width) for title in shown}
+    height += _LINE_HEIGHT * max(0, *(len(each) - 1 for each in lines.values()))
+    figure = Figure((_WIDTH, 0.4 + down * height), layout="constrained")
     return figure, {
-        title: figure.add_subplot(down, across, at, title=title) for at, title in enumerate(shown, 1)
+        title: figure.add_subplot(down, across, at, title="\n".join(lines[title]))
+        for at, title in enumerate(shown, 1)
     }
 
 
+def heading(figure: Figure, text: str) -> None:
+    lines = textwrap.wrap(text, _CHARACTERS * 3 // 4, max_lines=_TITLE_LINES, placeholder="…")
+    figure.suptitle("\n".join(lines), fontweight="bold")
+    _grow(figure, len(lines))
+
+
 def legend(figure: Figure, handles: Mapping[str, Any]) -> None:
+    names = list(labels.brief(handles, _LONGEST_IN_LEGEND).values())
+    rows = math.ceil(len(names) / (_CHARACTERS // (max(map(len, names)) + 8)))
     figure.legend(
-        list(handles.values()), list(handles), loc="outside lower center", ncols=min(5, len(handles))
+        list(handles.values()), names, loc="outside lower center", ncols=math.ceil(len(names) / rows)
     )
+    _grow(figure, rows)
 
 
-def logarithmic(plot: Any, axes: str) -> None:
-    for name in axes:
-        plot.set(**{f"{name}scale": "log"})
-        axis = getattr(plot, f"{name}axis")
-        low, high = axis.get_data_interval()
-        axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if 0 < high < 100 * low else (1,)))
-        axis.set_major_formatter(ticker.FuncFormatter(lambda value, _: f"{value:g}"))
-        axis.set_minor_formatter(ticker.NullFormatter())
+def _grow(figure: Figure, lines: int) -> None:
+    figure.set_figheight(figure.get_figheight() + _LINE_HEIGHT * lines)
 
 
-def note(plot: Any, text: str, point: plot_data.Point, offset: tuple[int, int], **look: Any) -> None:
-    plot.annotate(
-        text, point, offset, textcoords="offset points", **{"fontsize": 8.5, "color": "#333", **look}
-    )
+def logarithmic(plot: Any, name: str, spell: Callable[[float], str] = "{:g}".format) -> None:
+    """Make the axis x or y logarithmic, with a few round ticks however much or little it spans."""
+    plot.set(**{f"{name}scale": "log"})
+    axis = getattr(plot, f"{name}axis")
+    low, high = axis.get_view_interval()
+    steps = ticker.LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,))
+    axis.set_major_locator(steps if high > 6 * low else ticker.MaxNLocator(4))
+    axis.set_major_formatter(ticker.FuncFormatter(lambda value, _: spell(value)))
+    axis.set_minor_locator(ticker.NullLocator())

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import PurePath
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from qbench.bench.fields import is_number
 from qbench.bench.record import Entry
 from qbench.bench.roofline import LIMITS
 
+T = TypeVar("T")
 Point = tuple[float, float]
 Panels = dict[str, dict[str, list[Point]]]  # by the panel's title, then by the line's label
 
@@ -45,8 +46,16 @@ class Divergence(NamedTuple):
     error: float
 
 
+class Choice(NamedTuple):
+    divergence: Divergence
+    rate: Rate
+    test: str  # the rate's unit
+    is_beaten: bool
+
+
 def has_own_plots(entry: Entry) -> bool:
-    return export.is_qmatmul(entry) or export.is_throughput(entry) or export.is_perplexity(entry)
+    kinds = (export.is_qmatmul, export.is_throughput, export.is_perplexity, export.is_choice)
+    return any(is_kind(entry) for is_kind in kinds)
 
 
 def timed(entries: Iterable[Entry]) -> list[tuple[Entry, float]]:
@@ -58,11 +67,11 @@ def label(entry: Entry) -> str:
 
 
 def time_by_batch(entries: Sequence[Entry]) -> Panels:
-    """Milliseconds by batch, for every problem that was timed at more than one."""
+    """Seconds by batch, for every problem that was timed at more than one."""
     panels: Panels = defaultdict(lambda: defaultdict(list))
     for entry, seconds in timed(entries):
         if _is_positive(batch := entry.parameters.get("batch")) and not export.is_throughput(entry):
-            panels[_problem(entry, "batch")][label(entry)].append((batch, seconds * 1e3))  # type: ignore[arg-type]
+            panels[_problem(entry, "batch")][label(entry)].append((batch, seconds))  # type: ignore[arg-type]
     return {title: lines for title, lines in panels.items() if any(len(line) > 1 for line in lines.values())}
 
 
@@ -83,18 +92,21 @@ def rooflines(entries: Sequence[Entry]) -> dict[str, Roofline]:
 
 def token_rates(entries: Sequence[Entry]) -> dict[str, dict[str, dict[str, Rate]]]:
     """By model and test, by the conditions that differ within the run, and by engine."""
-    found = [(entry, seconds) for entry, seconds in timed(entries) if export.is_throughput(entry)]
-    varied = [key for key in ("batch", "threads") if len({str(e.parameters.get(key)) for e, _ in found}) > 1]
+    found = [entry for entry, _ in timed(entries) if export.is_throughput(entry)]
+    varied = [key for key in ("batch", "threads") if len({str(e.parameters.get(key)) for e in found}) > 1]
     panels: dict[str, dict[str, dict[str, Rate]]] = defaultdict(lambda: defaultdict(dict))
-    for entry, seconds in found:
-        given, tokens = entry.parameters, entry.work.get("tokens", 0)
-        if entry.timing and tokens > 0 and min(entry.timing.samples) > 0:
-            title = export.model_test(given)
-            shown = [key for key in ("depth", *varied) if key in given]
-            group = "\n".join(export.printable(f"{key} {given[key]}") for key in shown)
-            fast, slow = np.percentile(entry.timing.samples, [25, 75]).tolist()
-            panels[title][group][label(entry)] = Rate(tokens / seconds, tokens / slow, tokens / fast)
+    for entry in found:
+        if rate := _rate(entry):
+            shown = [key for key in ("depth", *varied) if key in entry.parameters]
+            group = "\n".join(export.printable(f"{key} {entry.parameters[key]}") for key in shown)
+            panels[export.model_test(entry.parameters)][group][label(entry)] = rate
     return panels
+
+
+def _rate(entry: Entry) -> Rate | None:
+    if not entry.timing or (tokens := entry.work.get("tokens", 0)) <= 0 or min(entry.timing.samples) <= 0:
+        return None
+    return Rate(*(tokens / np.percentile(entry.timing.samples, [50, 75, 25])).tolist())
 
 
 def speedups(entries: Sequence[Entry], rival: str) -> dict[str, dict[int, dict[str, float]]]:
@@ -127,17 +139,36 @@ def errors(entries: Sequence[Entry]) -> dict[str, dict[str, Point]]:
 
 
 def divergences(entries: Sequence[Entry]) -> dict[str, Divergence]:
-    """By file, the smallest first. A name is without its folder, unless that tells files apart."""
-    points = {
-        entry.name: Divergence(*(entry.counters.get(key, 0) for key in ("file_bytes", "kl", "kl_error")))
-        for entry in entries
-        if export.is_perplexity(entry)
-    }
+    """By file, the smallest first."""
+    points = {entry.name: _divergence(entry) for entry in entries if export.is_perplexity(entry)}
     drawn = (name for name, point in points.items() if point.nbytes > 0 and point.mean >= LEAST_DIVERGENCE)
-    kept = sorted(drawn, key=points.__getitem__)
-    short = [PurePath(name).name.removesuffix(".gguf") for name in kept]
-    labels = short if len(set(short)) == len(kept) else kept
-    return {export.printable(label): points[name] for label, name in zip(labels, kept, strict=True)}
+    return _by_file_name({name: points[name] for name in sorted(drawn, key=points.__getitem__)})
+
+
+def choices(entries: Sequence[Entry]) -> dict[str, Choice]:
+    return _by_file_name(
+        {
+            label(entry): Choice(
+                _divergence(entry),
+                rate,
+                f"tokens a second, {export.choice_test(entry)}",
+                bool(entry.parameters["beaten_by"]),
+            )
+            for entry in entries
+            if export.is_choice(entry) and (rate := _rate(entry))
+        }
+    )
+
+
+def _divergence(entry: Entry) -> Divergence:
+    return Divergence(*(entry.counters.get(key, 0) for key in ("file_bytes", "kl", "kl_error")))
+
+
+def _by_file_name(files: dict[str, T]) -> dict[str, T]:
+    """Without their folders, unless those tell files apart."""
+    short = [PurePath(name).name.removesuffix(".gguf") for name in files]
+    names = short if len(set(short)) == len(files) else files
+    return dict(zip(map(export.printable, names), files.values(), strict=True))
 
 
 def _problem(entry: Entry, *without: str) -> str:

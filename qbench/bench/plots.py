@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import itertools
 import math
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,12 +13,17 @@ import numpy as np
 from matplotlib import ticker
 from matplotlib.figure import Figure
 
-from qbench.bench import divergence_plot, export, figures, plot_data, throughput_plot
+from qbench.bench import divergence_plot, export, figures, labels, plot_data, throughput_plot
 from qbench.bench.record import Entry, Record
 
 _MOST_BARS = 60
+_LONGEST_NAME = 64  # beside a row of samples
+_MOST_LEVEL_LABELS, _MOST_LABELS = 24, 70  # above bars, across the figure
+_MOST_LEVEL_FORMATS = 13
+_UNNAMED = " A name is left out where there is no room for it."
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a name with dollar signs is only a name
+    "svg.fonttype": "none",  # the browser draws the text, and has fonts for every script
     "svg.hashsalt": "qbench",
     "font.size": 9.5,
     "axes.titlesize": 10,
@@ -55,8 +59,10 @@ def _figures(record: Record) -> Iterator[tuple[str, str, Figure]]:
     on_cpu = all(entry.parameters.get("device", "cpu") == "cpu" for entry in entries)
     hardware = export.printable(", ".join(map(str, filter(None, machine)))) if on_cpu else ""
     if rates := plot_data.token_rates(entries):
+        rates = throughput_plot.split(rates)
         caption = "Tokens a second. A line spans the middle half of the samples."
-        caption += _cut(len(rates), figures.MOST_PANELS)
+        caption += " In bold is qbench's speed over the best peer's." * throughput_plot.has_ratios(rates)
+        caption += _cut(len(rates), figures.MOST_PANELS, "panels")
         threads = {plot_data.thread_count(entry) for entry, _ in plot_data.timed(entries)}
         setting = ", ".join(filter(None, [hardware, *(threads if len(threads) == 1 else ())]))
         yield "throughput", caption, throughput_plot.figure(rates, styles, setting)
@@ -64,37 +70,46 @@ def _figures(record: Record) -> Iterator[tuple[str, str, Figure]]:
         if ratios := plot_data.speedups(entries, kind):
             *most, last = plot_data.rivals(entries, kind)
             rival = f"the best of {', '.join(most)} and {last}" if most else last
-            yield name, f"Speed-up by format, over {rival}.", _speedups(ratios, rival, hardware)
-    if panels := plot_data.time_by_batch(entries):
-        yield (
-            "batch",
-            f"Time against batch.{_cut(len(panels), figures.MOST_PANELS)}",
-            _time_by_batch(panels, styles),
-        )
-    if rooflines := plot_data.rooflines(entries):
+            caption = f"Speed-up by format, over {rival}.{_cut(len(ratios), figures.MOST_PANELS, 'panels')}"
+            yield name, caption, _speedups(ratios, rival, hardware)
+    # The plots with a legend of implementations take only as many as can be told apart.
+    series = set(list(styles)[: figures.MOST_SERIES])
+    listed = [entry for entry in entries if plot_data.label(entry) in series]
+    unlisted = _cut(len(styles), figures.MOST_SERIES, "implementations")
+    if panels := plot_data.time_by_batch(listed):
+        caption = f"Time against batch.{_cut(len(panels), figures.MOST_PANELS, 'panels')}{unlisted}"
+        yield "batch", caption, _time_by_batch(panels, styles)
+    if rooflines := plot_data.rooflines(listed):
         caption = "The roofline. A result whose data stays in cache may lie above the slope."
         if any(each.doubtful for each in rooflines.values()):
             caption += " A hollow point was judged by doubtful limits, as the machine's speed was changing."
         if any(not each.sound for each in rooflines.values()):
             caption += " Dashed roofs rest on such limits alone."
-        yield "roofline", caption, _roofline(rooflines, styles)
+        yield "roofline", caption + unlisted, _roofline(rooflines, styles)
     if errors := plot_data.errors(entries):
         yield "error", "Error on Gaussian weights against bits per weight.", _errors(errors)
     if files := plot_data.divergences(entries):
         caption = (
             "Mean KL divergence from the base model against size, with standard errors. "
-            "The line follows the best file within each size, and a grey file is beaten by one no larger."
+            "The line follows the best file within each size, "
+            "and a hollow point is beaten by a file that is no larger."
         )
         if any(entry.counters.get("kl", math.inf) < plot_data.LEAST_DIVERGENCE for entry in entries):
             caption += f" Files within {plot_data.LEAST_DIVERGENCE:f} nats of the base are left out."
-        yield "divergence", caption, divergence_plot.figure(files)
+        yield "divergence", caption + _UNNAMED, divergence_plot.by_size(files)
+    if choices := plot_data.choices(entries):
+        caption = (
+            "Mean KL divergence from the base model against size and against speed. "
+            "Upright lines are standard errors, and level ones span the middle half of the samples."
+        )
+        yield "choice", caption + _UNNAMED, divergence_plot.by_size_and_speed(choices)
     if others := [entry for entry, _ in plot_data.timed(entries) if not plot_data.has_own_plots(entry)]:
-        caption = f"Every sample, with a bar at the median.{_cut(len(others), _MOST_BARS)}"
+        caption = f"Every sample, with a bar at the median.{_cut(len(others), _MOST_BARS, 'results')}"
         yield "samples", caption, _samples(others[:_MOST_BARS], styles)
 
 
-def _cut(count: int, most: int) -> str:
-    return f" The first {most} of {count} are shown." if count > most else ""
+def _cut(count: int, most: int, things: str) -> str:
+    return f" The first {most} of {count} {things} are shown." if count > most else ""
 
 
 def _image(figure: Figure, kind: str) -> bytes:
@@ -104,7 +119,7 @@ def _image(figure: Figure, kind: str) -> bytes:
 
 
 def _speedups(panels: Mapping[str, Mapping[int, Mapping[str, float]]], rival: str, hardware: str) -> Figure:
-    figure, plots = figures.panels(panels, 1, 3.6)
+    figure, plots = figures.panels(panels, 1, 3.4)
     batches = sorted({batch for panel in panels.values() for batch in panel})
     colors = dict(
         zip(batches, matplotlib.colormaps["Blues"](np.linspace(0.95, 0.4, len(batches))[::-1]), strict=True)
@@ -119,33 +134,52 @@ def _speedups(panels: Mapping[str, Mapping[int, Mapping[str, float]]], rival: st
                 bars = handles[f"batch {batch}"] = plot.bar(
                     places, list(ratios.values()), width, color=colors[batch]
                 )
-                if (count := len(formats) * len(batches)) <= 64:
-                    plot.bar_label(bars, fmt="%.1f", padding=1, fontsize=6.5 if count > 30 else 9)
+                if (count := len(formats) * len(batches)) <= _MOST_LABELS:
+                    rotation = 90 * (count > _MOST_LEVEL_LABELS)
+                    plot.bar_label(
+                        bars, fmt="%.1f", padding=2, fontsize=7 if rotation else 8.5, rotation=rotation
+                    )
         plot.axhline(1, color="#d55e00", linewidth=1.2)
-        plot.set_xticks(range(len(formats)), formats, rotation=45 * (len(formats) > 14))
+        names = list(labels.brief(formats, 8).values())
+        plot.set_xticks(range(len(formats)), names, rotation=90 * (len(formats) > _MOST_LEVEL_FORMATS))
+        plot.margins(y=0.12)
         margin = 0.55 + max(0, 3 - len(formats)) / 2
         plot.set(ylabel="times as fast", xlim=(-margin, len(formats) - 1 + margin))
-        plot.set_title(", ".join(filter(None, [title, hardware])))
         plot.yaxis.set_major_formatter(ticker.FuncFormatter(lambda value, _: f"{value:g}×"))
         plot.grid(axis="x", visible=False)
-    figure.suptitle(f"qbench against {rival}", fontweight="bold")
+    figures.heading(figure, ", on ".join(filter(None, [f"qbench against {rival}", hardware])))
     figures.legend(figure, handles)
     return figure
 
 
 def _time_by_batch(panels: plot_data.Panels, styles: Mapping[str, Mapping[str, str]]) -> Figure:
-    figure, plots = figures.panels(panels, 3 if len(panels) < 10 else 4, 3.8 if len(panels) == 1 else 2.4)
+    figure, plots = figures.panels(panels, 3, 3.8 if len(panels) == 1 else 2.4)
     handles = {}
     for title, plot in plots.items():
         for label, points in panels[title].items():
             (handles[label],) = plot.plot(*zip(*sorted(points), strict=True), markersize=4, **styles[label])
-        figures.logarithmic(plot, "xy")
-        batches = sorted({batch for points in panels[title].values() for batch, _ in points})
-        plot.set_xticks(batches[:: math.ceil(len(batches) / 8)])
-        plot.set_xticks([], minor=True)
-        plot.set(xlabel="batch", ylabel="ms")
+        figures.logarithmic(plot, "x")
+        figures.logarithmic(plot, "y", _duration)
+        plot.set_xticks(_spaced({batch for points in panels[title].values() for batch, _ in points}))
+        plot.set(xlabel="batch", ylabel="time of a call")
     figures.legend(figure, handles)
     return figure
+
+
+def _spaced(values: Iterable[float]) -> list[float]:
+    """Those that leave room for each other's digits on a narrow logarithmic axis."""
+    first, *others = sorted(values)
+    kept, digit = [first], math.log(max(others, default=first) / first) / 22
+    for value in others:
+        if math.log(value / kept[-1]) > digit * (1 + len(f"{kept[-1]:g}{value:g}") / 2):
+            kept.append(value)
+    return kept
+
+
+def _duration(seconds: float) -> str:
+    """Without the zeros that a round number has after the point."""
+    number, unit = export.duration(seconds).split()
+    return f"{float(number):g} {unit}"
 
 
 def _roofline(panels: Mapping[str, plot_data.Roofline], styles: Mapping[str, Mapping[str, str]]) -> Figure:
@@ -157,21 +191,27 @@ def _roofline(panels: Mapping[str, plot_data.Roofline], styles: Mapping[str, Map
         line = {"color": "#333", "linewidth": 1, "linestyle": "-" if sound else "--"}
         bandwidth, peaks = limits["memory"], {"int8": limits["int8"], "float32": limits["float32"]}
         left = min(*intensities, min(peaks.values()) / bandwidth / 2) / 2
-        right = max(*intensities, max(peaks.values()) / bandwidth * 2) * 3
+        right = max(*intensities, max(peaks.values()) / bandwidth * 2)
+        right *= (right / left) ** (0.4 if len(plots) > 1 else 0.17)  # room for the peaks' names
         for name, peak in peaks.items():
             plot.plot([left, peak / bandwidth, right], [left * bandwidth, peak, peak], **line)
-            figures.note(plot, f"{name}: {peak:.0f} GOPS", (right, peak), (0, 3), ha="right")
-        figures.note(
-            plot, f"memory: {bandwidth:.0f} GB/s", (left * 3, left * 3 * bandwidth), (-4, 4), ha="right"
+            is_above = name == max(peaks, key=peaks.__getitem__)
+            look: dict[str, Any] = {"ha": "right", "va": "bottom" if is_above else "top"}
+            labels.note(plot, f"{name}: {peak:.0f} GOPS", (right, peak), (0, 2 if is_above else -3), **look)
+        ridge = max(peaks.values()) / bandwidth
+        labels.note(
+            plot, f"memory: {bandwidth:.0f} GB/s", (ridge / 2, ridge / 2 * bandwidth), (-6, 3), ha="right"
         )
         for label in dict.fromkeys([*sound, *doubtful]):
-            look: dict[str, Any] = {"s": 24, "alpha": 0.8, "zorder": 3, **styles[label]}
+            look = {"s": 24, "alpha": 0.8, "zorder": 3, **styles[label]}
             # Even with no points, so that the legend's marks are all filled.
             handles[label] = plot.scatter(*np.reshape(sound.get(label, []), (-1, 2)).T, **look)
             if label in doubtful:
                 plot.scatter(*np.transpose(doubtful[label]), facecolors="none", **look)
-        figures.logarithmic(plot, "xy")
-        plot.set(xlabel="operations per byte", ylabel="GOPS")
+        plot.margins(y=0.08)
+        figures.logarithmic(plot, "x")
+        figures.logarithmic(plot, "y")
+        plot.set(xlabel="operations per byte", ylabel="billions of operations a second (GOPS)")
     figures.legend(figure, handles)
     return figure
 
@@ -183,22 +223,18 @@ def _errors(encoders: Mapping[str, Mapping[str, plot_data.Point]]) -> Figure:
         look = {"marker": "o+x"[index % 3], "color": styles[encoder]["color"], "s": 30 + 25 * bool(index)}
         handles[encoder] = plot.scatter(*zip(*points.values(), strict=True), zorder=3, **look)
     named = {name: point for points in reversed(list(encoders.values())) for name, point in points.items()}
-    # Formats of about one size lie close together, so their names spread out.
-    for bits, group in itertools.groupby(sorted(named, key=named.__getitem__), lambda name: named[name][0]):
-        names, side = list(group), -1 if bits % 0.5 == 0.25 else 1
-        for turn, name in enumerate(names):
-            rise = 6 * turn - 3 * len(names)
-            figures.note(plot, name, named[name], (7 * side, rise), ha="left" if side > 0 else "right")
     figures.logarithmic(plot, "y")
     plot.margins(x=0.08)
-    plot.set(xlabel="bits per weight", ylabel="NMSE of the weights")
+    plot.set(xlabel="bits per weight", ylabel="squared error over squared weights (NMSE)")
     if len(handles) > 1:
         figures.legend(figure, handles)
+    figure.draw_without_rendering()
+    labels.name_points(plot, list(named.items()))
     return figure
 
 
 def _samples(entries: Sequence[Entry], styles: Mapping[str, Mapping[str, str]]) -> Figure:
-    figure, plots = figures.panels([""], 1, 0.3 + 0.24 * len(entries))
+    figure, plots = figures.panels([""], 1, 0.6 + 0.22 * len(entries))
     plot = plots[""]
     for row, (entry, median) in enumerate(plot_data.timed(entries)):
         samples = [each for each in entry.timing.samples[:200] if each > 0]  # type: ignore[union-attr]
@@ -207,12 +243,10 @@ def _samples(entries: Sequence[Entry], styles: Mapping[str, Mapping[str, str]]) 
         )
         plot.plot([median], [row], "|", color="black", markersize=11)
     names = [export.printable(entry.name) for entry in entries]
-    plot.set_yticks(
-        range(len(names)), [f"{n[:24]}...{n[-33:]}" if len(n) > 60 else n for n in names], fontsize=8
-    )
+    short = labels.brief(names, _LONGEST_NAME)
+    plot.set_yticks(range(len(names)), [short[name] for name in names], fontsize=8)
     plot.set_ylim(len(names) - 0.4, -0.6)
-    figures.logarithmic(plot, "x")
-    low, high = plot.get_xlim()
-    plot.set_xlim(low / 1.6, high * 1.6)  # wide enough for a tick
-    plot.xaxis.set_major_formatter(ticker.FuncFormatter(lambda seconds, _: export.duration(seconds)))
+    figures.logarithmic(plot, "x", _duration)
+    plot.set(xlabel="time of a call")
+    plot.tick_params(axis="x", labeltop=len(names) > _MOST_BARS // 3)
     return figure

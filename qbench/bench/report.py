@@ -7,7 +7,7 @@ import html
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from qbench.bench import compare, export
+from qbench.bench import compare, export, labels
 from qbench.bench.record import Entry, Record
 
 if TYPE_CHECKING:
@@ -31,11 +31,12 @@ dd { margin: 0; overflow-wrap: anywhere; }
 figure { margin: 2rem 0; }
 figcaption { text-align: center; }
 img { width: 100%; }
-.scrolls { overflow-x: auto; }
+@media (max-width: 62rem) { .scrolls { overflow-x: auto; } }
 table { border-collapse: collapse; width: 100%; font-size: 14px; font-variant-numeric: tabular-nums; }
 th, td { padding: .2rem .6rem; text-align: right; white-space: nowrap; border-bottom: 1px solid #e6e9ee; }
 th:first-child, td:first-child, th:last-child, td:last-child { text-align: left; white-space: normal; }
-td:first-child { min-width: 8rem; }
+td:first-child, tbody th { min-width: 8rem; overflow-wrap: anywhere; }
+thead th { position: sticky; top: 0; background: #fff; }
 tbody th { background: #f1f4f8; }
 .best td { font-weight: 600; color: #0b62c4; }
 .failed td, .warning { color: #b3261e; }
@@ -43,19 +44,38 @@ tbody th { background: #f1f4f8; }
 </style>
 <h1>qbench report</h1>
 """
-_LEGEND = "+-: half the interquartile range. vs best: time over that of the case's fastest implementation."
-_SCORES_LEGEND = (
-    "+/-: the standard error. KL: a token's divergence from the base model, in nats. "
-    "same top: how often both put the same token first."
-)
-_LIMIT_LEGEND = " limit: share of the roofline, with ~ if that is doubtful and ! if the result is above it."
+_LONGEST_TITLE = 100
+# What each column means, by its heading.
+_LEGEND = {
+    "median": "the time of a call",
+    "+-": "half the interquartile range",
+    "vs best": "time over that of the case's fastest implementation",
+    "first token": "the median wait for it",
+    "99%": "the 99th percentile of that wait",
+    "query": "the time for one short text",
+    "cosine": "the mean, to the float model's vectors",
+    "max diff": "the largest, from the float model's scores",
+    "GOPS": "billions of operations a second",
+    "limit": "share of the roofline, with ~ if that is doubtful and ! if the result is above it",
+    "peak": "the most memory in use",
+    "+/-": "the standard error",
+    "mean KL": "a token's divergence from the base model, in nats",
+    "99% KL": "its 99th percentile",
+    "same top": "how often both put the same token first",
+    "B/A": "the ratio of their times",
+    "p": "the chance of such a difference from noise alone",
+}
 
 
 def page(runs: Sequence[tuple[Record, Sequence[Plot]]]) -> str:
     """A section for each run, after the comparison if there are two with cases in common."""
     parts = list(_comparison(runs[0][0], runs[1][0])) if len(runs) == 2 else []
-    for record, plots in runs:
-        parts += [_element("h2", _title(record)), _facts(record), *map(_figure, plots), *_results(record)]
+    if len(runs) > 2:
+        links = (_element("a", _title(record), f' href="#run{n}"') for n, (record, _) in enumerate(runs))
+        parts.append(f"<ol>{''.join(f'<li>{link}</li>' for link in links)}</ol>")
+    for n, (record, plots) in enumerate(runs):
+        parts += [_element("h2", _title(record), f' id="run{n}"'), _facts(record)]
+        parts += [*map(_figure, plots), *_results(record)]
     return _HEAD + "\n".join(parts) + "\n</html>\n"
 
 
@@ -65,7 +85,7 @@ def _element(tag: str, text: object, attributes: str = "") -> str:
 
 
 def _title(record: Record) -> str:
-    title = record.context.get("title")
+    title = labels.shortened(str(record.context.get("title") or ""), _LONGEST_TITLE)
     return f"{title} ({record.context.get('run_id', record.source)})" if title else record.source
 
 
@@ -109,12 +129,14 @@ def _results(record: Record) -> Iterator[str]:
     for case, group in export.by_case(record.entries).items():
         if export.case_of(group[0])[1]:
             rows.append(f"<tr>{_element('th', case, f' colspan={len(headings) + 2}')}</tr>")
-        medians = {entry.name: entry.timing.median for entry in group if entry.timing}
-        best = min(medians, key=medians.__getitem__) if len(medians) > 1 else None
+        costs = {entry.name: export.cost(entry) for entry in group if entry.timing}
+        best = [min(costs, key=costs.__getitem__)] if len(costs) > 1 else []
+        if export.is_choice(group[0]):
+            best = [entry.name for entry in group if entry.timing and not entry.parameters.get("beaten_by")]
         for entry in group:
             label, kind = (
                 export.case_of(entry)[1] or case,
-                "best" if entry.name == best else export.status(entry),
+                "best" if entry.name in best else export.status(entry),
             )
             if entry.timing:
                 rows.append(_row([label, *figures[entry.name], export.notes(entry)], kind))
@@ -122,8 +144,18 @@ def _results(record: Record) -> Iterator[str]:
                 note = _element("td", export.notes(entry), f" colspan={len(headings) + 1}")
                 rows.append(f'<tr class="{kind}">{_element("td", label)}{note}</tr>')
     yield _table([export.subject(record.entries), *headings, "notes"], rows)
-    legend = _SCORES_LEGEND if export.are_scores(record.entries) else _LEGEND
-    yield _element("p", legend + _LIMIT_LEGEND * ("limit" in headings), ' class="note"')
+    is_choice = bool(record.entries) and export.is_choice(record.entries[0])
+    yield _note(
+        export.choice_legend(record.entries[0]).replace("\n", " ") if is_choice else _legend(headings)
+    )
+
+
+def _legend(headings: Iterable[str]) -> str:
+    return " ".join(f"{each}: {_LEGEND[each]}." for each in dict.fromkeys(headings) if each in _LEGEND)
+
+
+def _note(text: str) -> str:
+    return _element("p", text, ' class="note"')
 
 
 def _comparison(before: Record, after: Record) -> Iterator[str]:
@@ -135,6 +167,8 @@ def _comparison(before: Record, after: Record) -> Iterator[str]:
         yield _table(
             header, (_row(row, {"slower": "failed", "faster": "best"}.get(row[-1], "")) for row in rows)
         )
+        yield _note(_legend(header))
+        yield from (_element("p", f"Failed in B: {each.name}", ' class="warning"') for each in found.broken)
         yield from (_element("p", f"Warning: {warning}.", ' class="warning"') for warning in found.warnings)
 
 

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from qbench._terminal import printable
+from qbench.bench.record import Entry, Record
 from qbench.cli import options, output, recording, run
 from qbench.cli.generate import Device, Precision, Threads
 
 if TYPE_CHECKING:
+    import torch
+
     from qbench._evaluate.comparison import ScoredModel
-    from qbench.bench.record import Entry
+
+Text = Annotated[Path, typer.Option(metavar="FILE", help="The text to score, in UTF-8.")]
+Context = Annotated[int | None, typer.Option(min=4, metavar="N", help="Tokens in a chunk. Default: 512.")]
 
 # The lines for a single model: a label, the estimate's name, and its format.
 _LINES = (
@@ -35,13 +40,11 @@ def perplexity(
         ),
     ],
     *,
-    text: Annotated[Path, typer.Option(metavar="FILE", help="The text to score, in UTF-8.")],
+    text: Text,
     base: Annotated[
         str | None, typer.Option(metavar="MODEL", help="A model to report the KL divergence from.")
     ] = None,
-    context: Annotated[
-        int | None, typer.Option(min=4, metavar="N", help="Tokens in a chunk. Default: 512.")
-    ] = None,
+    context: Context = None,
     chunks: Annotated[int | None, typer.Option(min=1, metavar="N", help="Score only this many.")] = None,
     precision: Precision = "int8",
     device: Device = "cpu",
@@ -53,30 +56,21 @@ def perplexity(
     from qbench._calibration.chunks import read_text
     from qbench._evaluate.comparison import ModelComparison
     from qbench._evaluate.models import use_threads
-    from qbench._hub import expanded
-    from qbench.bench.record import Record
 
     precision = options.parse_choices(precision, "--precision", ("int8", "float"))[0]
     content, sources = read_text(text), list(dict.fromkeys(sources))
-    inputs = [text, *(expanded(each) for each in (*sources, base) if each)]
-    outputs.check(*(Record({}, [], str(path)) for path in inputs))
+    outputs.check(*inputs(text, [*sources, base]))
     use_threads(threads)
     comparison = ModelComparison(sources, base, precision, device)
     rows = comparison.chunks(content, context, chunks)
-    setting = {
-        "text": text.name,
-        "chunks": len(rows),
-        "context": rows.shape[1],
-        "base": base,
-        "device": device,
-    }
+    shared = setting(text, rows, base, device)
 
     with recording.recorded(f"perplexity {' '.join(sources)}", outputs, save=not no_save) as saved:
         with output.progress() as show:
             comparison.score(rows, lambda step: show(printable(step)))
-        entries = [_entry(each.source, each, setting) for each in comparison.models]
+        entries = [_entry(each.source, each, shared) for each in comparison.models]
         if comparison.base:
-            entries.append(_entry(f"{base} (base)", comparison.base, setting))
+            entries.append(_entry(f"{base} (base)", comparison.base, shared))
         saved.add(entries)
         scores = comparison.models[0].scores
         print(f"{len(scores.losses)} tokens scored, in {len(rows)} x {rows.shape[1]}\n")
@@ -92,18 +86,24 @@ def perplexity(
             print(output.table(("", "mean", "+/-"), lines), flush=True)
 
 
-def _entry(name: str, model: ScoredModel, setting: dict[str, object]) -> Entry:
+def inputs(text: Path, sources: Iterable[str | None]) -> list[Record]:
+    """The files that no output may replace."""
+    from qbench._hub import expanded
+
+    return [Record({}, [], str(path)) for path in (text, *map(expanded, filter(None, sources)))]
+
+
+def setting(text: Path, rows: torch.Tensor, base: str | None, device: str) -> dict[str, object]:
+    """What the scores depend on, as parameters of their entries."""
+    return {"text": text.name, "chunks": len(rows), "context": rows.shape[1], "base": base, "device": device}
+
+
+def _entry(name: str, model: ScoredModel, shared: dict[str, object]) -> Entry:
     import qbench
     from qbench._measure.timing import Timing
-    from qbench.bench.record import Entry
 
-    scores = model.scores
-    counters: dict[str, float] = {"file_bytes": model.file_bytes} if model.file_bytes else {}
-    counters["scored_tokens"] = len(scores.losses)
-    for key, (value, error) in scores.estimates().items():
-        counters |= {key: value} | ({f"{key}_error": error} if math.isfinite(error) else {})
-    parameters = {"benchmark": "perplexity", "model": model.source, "precision": model.precision, **setting}
-    return Entry(name, qbench.get_num_threads(), Timing(model.seconds), parameters, counters=counters)
+    parameters = {"benchmark": "perplexity", "model": model.source, "precision": model.precision, **shared}
+    return Entry(name, qbench.get_num_threads(), Timing(model.seconds), parameters, counters=model.counters())
 
 
 COMMANDS = (perplexity,)

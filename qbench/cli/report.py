@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
@@ -15,6 +16,7 @@ from qbench.cli.history import RUN_HELP
 from qbench_kernels.files import atomic_write
 
 _NO_MATPLOTLIB = 'plots need matplotlib: pip install ".[plot]" in qbench\'s folder'
+_FILE_TYPES = ("png", "svg")
 
 
 def report(
@@ -30,7 +32,7 @@ def report(
     plot_format: Annotated[str, typer.Option(metavar="TYPES", help="png, svg or both.")] = "png",
 ) -> None:
     """Write runs as one self-contained HTML page, with plots."""
-    file_types = options.parse_choices(plot_format, "--plot-format", ("png", "svg"))
+    file_types = options.parse_choices(plot_format, "--plot-format", _FILE_TYPES)
     records = [store.load(each) for each in references or ["latest"]]
     record.check_writable(page, records)
     if folder and folder.exists() and not folder.is_dir():
@@ -55,6 +57,24 @@ def report(
             with atomic_write(path) as file:
                 file.write(plot.images[kind])
             print(path)
+
+
+def check_plot_file(path: Path, inputs: Iterable[record.Record]) -> None:
+    """Fail now, rather than after the measuring."""
+    if path.suffix[1:].lower() not in _FILE_TYPES:
+        raise ValueError(f"--plot takes a name that ends in .png or .svg, unlike {path}")
+    if not importlib.util.find_spec("matplotlib"):
+        raise ValueError(_NO_MATPLOTLIB)
+    record.check_writable(path, inputs)
+
+
+def write_plot_file(path: Path, results: record.Record) -> None:
+    """For a kind of run that has a single plot."""
+    from qbench.bench import plots
+
+    (plot,) = plots.draw(results, [kind := path.suffix[1:].lower()])
+    with atomic_write(path.resolve()) as file:
+        file.write(plot.images[kind])
 
 
 COMMANDS = (report,)

@@ -47,9 +47,9 @@ def test_files_are_plotted_by_size_under_the_best_so_far():
     files = [("m/c.gguf", 90, 0.01), ("m/a.gguf", 50, 0.2), ("m/b.gguf", 50.1, 0.201), ("base", 200, None)]
     ((name, _, figure),) = plots._figures(Record({}, [scored(*each) for each in files]))
     (axes,) = figure.axes
-    assert name == "divergence" and [text.get_text() for text in axes.texts] == ["a", "b", "c"]
+    assert name == "divergence" and [text.get_text() for text in axes.texts] == ["a", "c", "b"]
     assert axes.lines[0].get_xydata().tolist() == [[50, 0.2], [50.1, 0.2], [90, 0.01]]
-    assert not axes.texts[0].get_window_extent().overlaps(axes.texts[1].get_window_extent())
+    assert not axes.texts[0].get_window_extent().overlaps(axes.texts[2].get_window_extent())
 
 
 def test_a_copy_of_the_base_is_left_out_and_the_caption_says_so():
