@@ -1,4 +1,5 @@
 import csv
+import itertools
 import re
 from pathlib import Path
 
@@ -81,7 +82,8 @@ def test_a_choice_is_printed_stored_exported_and_plotted(run, turns, tmp_path):
     outputs = "--csv", tmp_path / "a.csv", "--plot", tmp_path / "a.svg"
     status, out, error = run(f"choose f16.gguf q4.gguf {TEST}", *outputs)
     assert status == 0 and "Warning" not in error  # as there is when a file leaves the native step
-    assert [name for method, name in turns if method == "seconds"][:4] == ["f16", "q4", "q4", "f16"]
+    timed = itertools.groupby(name for method, name in turns if method == "seconds")
+    assert [name for name, _ in timed] == ["f16", "q4", "f16"]  # the second round starts with the second file
     small, large = store.load("latest").entries
     rows = list(csv.DictReader((tmp_path / "a.csv").read_text().splitlines()))
     assert [(int(row["file_bytes"]), row["unbeaten"]) for row in rows] == [
