@@ -1,6 +1,6 @@
 """Checking a matmul kernel against float64. A kernel is `kernel(w) -> multiply(x) -> y`.
 
-This needs the `testing` extra. docs/your-kernel.md has an example, and the bound.
+This needs the `testing` extra. docs/kernels.md has an example, and the bound.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""How far an element of x @ W.T may lie from its float64 value. docs/your-kernel.md has the derivation.
+"""How far an element of x @ W.T may lie from its float64 value. docs/kernels.md has the derivation.
 
 Each source of error has a worst case, which is tight for a token with few values. For a long dense token
 the worst case would let a wrong kernel pass, so independent errors are added as squares instead.

@@ -1,7 +1,6 @@
 """`Engine.embed` against transformers and sentence-transformers, and an engine's pickle."""
 
 import pickle
-import re
 import subprocess
 import sys
 import threading
@@ -13,6 +12,7 @@ import pytest
 import torch
 import transformers
 from family_models import family_model, random_model, save_checkpoint
+from manual import example
 from tiny_models import float_model, write
 
 import qbench
@@ -22,7 +22,6 @@ from qbench.nn import load_gguf, load_tokenizer
 from qbench.nn._native.step import capture
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-PAGE = (Path(__file__).parents[2] / "docs" / "embeddings.md").read_text()
 RANDOM = np.random.RandomState(0)
 IDS = [RANDOM.randint(3, 256, length).tolist() for length in (1, 2, 17, 70, 256, 5)]
 MANY = [RANDOM.randint(3, 256, length).tolist() for length in RANDOM.randint(0, 200, 70)]
@@ -217,7 +216,7 @@ def test_another_process_embeds_from_a_pickle_without_torch(file):
 def test_the_example_embeds_a_table_with_dask(minilm, tmp_path, monkeypatch):
     import pandas as pd
 
-    (code,) = (each for each in re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL) if "dask" in each)
+    code = example("embeddings.md", "dask")
     monkeypatch.chdir(tmp_path)
     Path("minilm.gguf").symlink_to(minilm)
     Path("texts").mkdir()

@@ -1,7 +1,6 @@
 """The examples in integrations.md and adapters.md, as they stand there. They download two small models."""
 
 import importlib.util
-import re
 import shlex
 from pathlib import Path
 
@@ -9,23 +8,15 @@ import numpy as np
 import pytest
 import torch
 from gguf_samples import run
+from manual import example
 from tiny_models import nmse
 
 import qbench
 from qbench.nn import QLinear, load_gguf
 
-DOCS = Path(__file__).parents[2] / "docs"
-PAGE = (DOCS / "integrations.md").read_text() + (DOCS / "adapters.md").read_text()
 
-
-def example(word):
-    (code,) = (each for each in re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL) if word in each)
-    assert len(code.splitlines()) <= 15
-    return code
-
-
-def executed(code):
-    exec(code, names := {})
+def executed(page, word):
+    exec(example(page, word), names := {})
     return names
 
 
@@ -36,7 +27,7 @@ def in_a_folder(tmp_path, monkeypatch):
 
 
 def test_sentence_transformers():
-    names = executed(example("SentenceTransformer"))
+    names = executed("integrations.md", "SentenceTransformer")
     vectors, texts = names["vectors"], names["texts"]
     assert np.array_equal(vectors, names["model"].encode(texts))
     assert sum(isinstance(each, QLinear) for each in names["loaded"].modules()) > 30
@@ -46,13 +37,13 @@ def test_sentence_transformers():
 
 @pytest.mark.thorough
 def test_lm_eval_and_then_lora_on_one_file(steps, monkeypatch, tmp_path):
-    (command,) = re.findall(r"```sh\nqbench (.*?)\n```", PAGE)
-    assert not run(*shlex.split(command))[0]
+    assert not run(*shlex.split(example("adapters.md", "quantize", "sh"))[1:])[0]
+    Path("model.gguf").symlink_to("smol.gguf")
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path)
     monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
-    assert executed(example("lm_eval"))["scores"]["acc,none"] == 1 and steps
+    assert executed("integrations.md", "lm_eval")["scores"]["acc,none"] == 1 and steps
 
-    names = executed(example("get_peft_model"))
+    names = executed("adapters.md", "get_peft_model")
     assert names["answer"].text.startswith(" Coralport")
     qbench.nn.export_gguf(names["model"].merge_and_unload(), "tuned.gguf")
     prompt = names["tokenizer"]("The capital of Atlantis is", return_tensors="pt")
@@ -61,11 +52,11 @@ def test_lm_eval_and_then_lora_on_one_file(steps, monkeypatch, tmp_path):
     with qbench.open_gguf("smol.gguf") as before, qbench.open_gguf("tuned.gguf") as after:
         assert before.tensors["token_embd.weight"].to_bytes() == after.tensors["token_embd.weight"].to_bytes()
     if importlib.util.find_spec("llama_cpp"):
-        assert executed(example("lora_path"))["answer"]["choices"][0]["text"].startswith(" Coralport")
+        assert executed("adapters.md", "lora_path")["answer"]["choices"][0]["text"].startswith(" Coralport")
 
 
 def test_diffusers():
-    names = executed(example("load_into"))
+    names = executed("integrations.md", "load_into")
     assert isinstance(names["model"].proj_out_2, QLinear)
     assert 0 < nmse(names["noise"], names["original"](*names["inputs"]).sample.detach()) < 1e-3
     with pytest.raises(ValueError, match="keep the GGUF file"):

@@ -1,7 +1,6 @@
-"""The examples in docs/serving.md, on a tiny model. The server is the test's own, on the loopback address."""
+"""The serving examples in docs/integrations.md, on a tiny model and a server on the loopback address."""
 
 import os
-import re
 import socket
 import subprocess
 import sys
@@ -12,11 +11,13 @@ import psutil
 import pytest
 import tiny_models
 import torch
+from manual import example
 
 from qbench.nn import load_gguf, load_tokenizer
 
-PAGE = (Path(__file__).parents[2] / "docs" / "serving.md").read_text()
-BATCH, SAVE, SERVE, CLIENT, HARNESS = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+BATCH, SAVE, SERVE, CLIENT = (
+    example("integrations.md", word) for word in ("generate_batch", "do_sample", "Serve", "OpenAI")
+)
 # Put before the script, and so also run by the model's process.
 WATCH = """
 from qbench._decoding.batch import Batch
@@ -31,11 +32,9 @@ def in_a_folder(tmp_path, monkeypatch):
     tiny_models.write(tmp_path / "model.gguf", tiny_models.float_model("llama"))
 
 
-def test_the_examples_that_need_no_server(steps):
+def test_generate_batch(steps):
     exec(BATCH, names := {})
     assert [each.error for each in names["results"].values()] == [None] * 2 and steps
-    exec(HARNESS, names)
-    assert names["model"].batch_size == 16
 
 
 @pytest.fixture

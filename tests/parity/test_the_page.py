@@ -1,15 +1,13 @@
-"""docs/your-kernel.md, run as it is written."""
+"""docs/kernels.md, run as it is written."""
 
 import re
 import subprocess
 import sys
-from pathlib import Path
+from functools import partial
 
-PAGE = (Path(__file__).parents[2] / "docs/your-kernel.md").read_text()
+import manual
 
-
-def blocks(language):
-    return re.findall(rf"^```{language}\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL)
+blocks = partial(manual.blocks, "kernels.md")
 
 
 def python(*arguments, folder=None):
@@ -28,13 +26,13 @@ def test_the_kernel_goes_from_wrong_to_right_to_timed(tmp_path):
     right = python("-c", f"{check}\n{own_test}\ntest_my_kernel()", folder=tmp_path)
     assert right.returncode == 0, right.stderr
 
-    command = blocks("sh")[0].replace("4096x4096", "64x256 --iters 2")
+    command = manual.example("kernels.md", "--kernel", "sh").replace("4096x4096", "64x256 --iters 2")
     timed = python("-m", *command.split(), folder=tmp_path)
     assert timed.returncode == 0, timed.stderr
     assert re.search(r"^mine:kernel +\d", timed.stdout, re.MULTILINE)
 
 
 def test_the_listing_names_the_kernel_that_the_page_shows():
-    listing = python("-m", *blocks("sh")[1].split()).stdout
+    listing = python("-m", *manual.example("kernels.md", "asm", "sh").split()).stdout
     name, tile, *_ = blocks("text")[1].splitlines()
     assert f"{name}\n{tile}\n" in listing
