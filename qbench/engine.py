@@ -17,6 +17,7 @@ from qbench._capturing import load_graph
 from qbench._checks import check_precision
 from qbench._decoding import options
 from qbench._decoding.answer import Completion, Request, Rules
+from qbench._decoding.cache import Context
 from qbench._decoding.call import Call
 from qbench._decoding.drafts import Drafter
 from qbench._decoding.grammar import Grammars
@@ -172,6 +173,13 @@ class Engine:
             self._requests([prompt], max_tokens, seed, tools), dataclasses.replace(rules, is_streamed=True)
         )
         return self._scheduler.stream(call)
+
+    def _benchmark(self, requests: Sequence[Request], prefixes: Sequence[Context] = ()) -> Call:
+        """Greedy answers past any end token, which find no text but `prefixes` in the cache."""
+        self._scheduler.batch.sharing.prefixes.stored = list(prefixes)
+        rules = self._rules((0.0, 0, 1.0, 0.0), stop=(), ignore_eos=True, logprobs=False, schema=None)
+        self._scheduler.complete(call := Call(requests, rules))
+        return call
 
     def _embedder_for(self, method: str) -> Embedder:
         if self._embedder is None:

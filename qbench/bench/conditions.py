@@ -104,7 +104,8 @@ def cache_flusher(device: str) -> Callable[[], object]:
         from qbench_kernels.cpu import peaks
 
         # Read by all threads, since each core has caches of its own.
-        sweep, settle = peaks.read_probes(machine.cold_bytes())[0].run, timing.wait_for_idle_threads
+        data = peaks.readable(machine.cold_bytes())
+        sweep, settle = peaks.read_probes(data, len(data))[0].run, timing.wait_for_idle_threads
     return lambda: (sweep(), settle())
 
 

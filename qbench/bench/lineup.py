@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any, TypeVar
@@ -25,6 +26,9 @@ class Variant(Case):
     # For a share of the roofline: whether `nbytes` come from memory, and the peak that bounds `operations`.
     is_cold: bool | None = None
     arithmetic: str | None = None
+    working_set: float = (
+        math.inf
+    )  # the bytes that it goes through again and again, of which some stay in cache
     float_operations: float = 0  # those of `operations` that the float32 peak bounds instead
     times_itself: bool = False  # `execute` gives the seconds that count, as from another process
 

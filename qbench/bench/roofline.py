@@ -7,13 +7,17 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import time
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from qbench._measure import machine, timing
 from qbench.bench.record import Entry
+from qbench_kernels.cpu import peaks
 from qbench_kernels.cpu.trust import trusted_isa
 
 LIMITS = ("memory", "int8", "float32")
@@ -60,37 +64,48 @@ class Roofline:
         return Share(limit, least_seconds[limit] / seconds)
 
 
+def probed_bytes(working_set: float = math.inf) -> int:
+    """What the bandwidth probe goes through. It has the same size, so the caches hold as much of it."""
+    return math.ceil(min(working_set, machine.cold_bytes()))
+
+
 class PeakMeter:
     """Measures the machine's limits at one thread count, and remembers the best of a whole run."""
 
     def __init__(self) -> None:
-        self.best = dict.fromkeys(LIMITS, 0.0)  # of the cases so far
+        self.best: dict[tuple[str, int], float] = {}  # of the cases so far, by limit and probed bytes
+        self._probes: dict[int, list[peaks.Probe]] = {}
 
     @functools.cached_property
-    def _probes(self) -> list[Any]:
-        from qbench_kernels.cpu import peaks
+    def _data(self) -> np.ndarray:
+        return peaks.readable(machine.cold_bytes())
 
-        readers = peaks.read_probes(machine.cold_bytes())
+    def _fastest_reader(self, nbytes: int) -> peaks.Probe:
+        readers = peaks.read_probes(self._data, nbytes)
         runs = {str(number): reader.run for number, reader in enumerate(readers)}
         found = timing.measure(runs, rounds=_READ_ROUNDS, calls=1)
-        fastest = max(
-            zip(readers, found.values(), strict=True), key=lambda each: each[0].work / each[1].median
-        )
-        return [fastest[0], peaks.int8_probe(), peaks.float_probe()]
+        return max(zip(readers, found.values(), strict=True), key=lambda each: each[0].work / each[1].median)[
+            0
+        ]
 
-    def take(self) -> Roofline:
+    def take(self, nbytes: int) -> Roofline:
+        if nbytes not in self._probes:
+            self._probes[nbytes] = [self._fastest_reader(nbytes), peaks.int8_probe(), peaks.float_probe()]
+        probes = self._probes[nbytes]
         timing.wait_for_idle_threads()
-        runs = {name: probe.run for name, probe in zip(LIMITS, self._probes, strict=True)}
-        # The better of two, of which the first wakes the threads.
+        runs = {name: probe.run for name, probe in zip(LIMITS, probes, strict=True)}
+        # The better of two, of which the first wakes the threads and fills the caches.
         found = timing.measure(runs, rounds=2, calls=1, warmup=0).values()
-        return Roofline(*(probe.work / min(t.samples) for probe, t in zip(self._probes, found, strict=True)))
+        return Roofline(*(probe.work / min(t.samples) for probe, t in zip(probes, found, strict=True)))
 
 
 class Survey:
     """The limits while one case is timed."""
 
-    def __init__(self, meter: PeakMeter) -> None:
-        self._meter = meter
+    def __init__(self, meter: PeakMeter, nbytes: int = 0) -> None:
+        """`nbytes` are from `probed_bytes`, and by default more than the caches hold."""
+        self._meter, self._nbytes = meter, nbytes or probed_bytes()
+        self._keys = {name: (name, self._nbytes * (name == "memory")) for name in LIMITS}
         self._rates = {name: timing.Timing() for name in LIMITS}
         self.probe()
 
@@ -100,7 +115,7 @@ class Survey:
 
     def probe(self) -> None:
         start = time.perf_counter()
-        for name, rate in dataclasses.asdict(self._meter.take()).items():
+        for name, rate in dataclasses.asdict(self._meter.take(self._nbytes)).items():
             self._rates[name].samples.append(rate)
         # The first probe also compiles and allocates.
         is_first = len(self._rates["memory"].samples) == 1
@@ -108,8 +123,8 @@ class Survey:
 
     def finish(self) -> None:
         self.probe()
-        for name, rates in self._rates.items():
-            self._meter.best[name] = max(self._meter.best[name], rates.median)
+        for name, key in self._keys.items():
+            self._meter.best[key] = max(self._meter.best.get(key, 0), self._rates[name].median)
 
     @property
     def limits(self) -> Roofline:
@@ -139,7 +154,7 @@ class Survey:
             rates = self._rates[name]
             if rates.spread > _WIDE_SPREAD:
                 return f"the {name} probe spread by {rates.spread:.0%}"
-            if (share := rates.median / self._meter.best[name]) < _FALLEN:
+            if (share := rates.median / self._meter.best[self._keys[name]]) < _FALLEN:
                 return f"the {name} probe fell to {share:.0%} of its best in this run"
         if self.limits.int8 < _FALLEN * self.limits.float32 and trusted_isa().name != "portable":
             return "the int8 probe was slower than the float32 one"

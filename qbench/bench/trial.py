@@ -160,14 +160,18 @@ class Trial:
                 samplers[label] = self._guarded(label, sampler)
         if not samplers:
             return
-        has_work = any(callers[0][label].operations and callers[0][label].nbytes for label in samplers)
-        is_surveyed = settings.roofline and has_work and device == "cpu"
-        survey = roofline.Survey(self._meters[self._threads]) if is_surveyed else None
+        is_surveyed = settings.roofline and device == "cpu"
+        sizes = {
+            label: roofline.probed_bytes(variant.working_set)
+            for label in samplers
+            if is_surveyed and (variant := callers[0][label]).operations and variant.nbytes
+        }
+        surveys = {size: roofline.Survey(self._meters[self._threads], size) for size in set(sizes.values())}
         watch = stability.Watch(self._entry("").name, settings.clock, self._patience)
 
         def between_rounds(*_: int) -> None:
             watch.mark()
-            if survey and survey.is_due:
+            for survey in (each for each in surveys.values() if each.is_due):
                 survey.probe()
                 if not labels[1:]:  # several settle before each sample anyway
                     timing.wait_for_idle_threads()
@@ -190,7 +194,7 @@ class Trial:
             calls=counts.get("calls"),
         )
         watch.remember()
-        if survey:
+        for survey in surveys.values():
             survey.finish()
         for label in filter(self._is_live, labels):
             entry, timed = self._entry(label), timings[label]
@@ -198,7 +202,7 @@ class Trial:
                 entry.warnings.append("the machine itself was slower than usual")
             with self._blaming(label):
                 entry.yardstick = watch.marks[: len(timed.samples)] if device == "cpu" else []
-                self._finish(entry, callers[0][label], timed, survey)
+                self._finish(entry, callers[0][label], timed, surveys.get(sizes.get(label, 0)))
 
     def _dropped(self, live: Mapping[str, timing.Timing]) -> set[str]:
         sound = {label: timed for label, timed in live.items() if self._is_live(label)}
@@ -249,7 +253,7 @@ class Trial:
         if variant.is_cold is not None:
             facts = {"layout": variant.layout, "cold": is_cold, "dropped": timed.dropped}
             entry.parameters = {**entry.parameters, **facts}
-        if survey and variant.operations and variant.nbytes:
+        if survey:
             survey.judge(entry, is_cold, variant.arithmetic, variant.float_operations * settings.callers)
 
 

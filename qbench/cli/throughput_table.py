@@ -79,8 +79,6 @@ def _case_rows(entries: Sequence[Entry], headings: Sequence[str]) -> Iterator[Ro
         costs[entry.parameters["kind"]][name] = export.cost(entry)
         is_peer, figures = entry.parameters["kind"] == "peer", _figures(entry)
         yield f"{name} {layout}" if is_peer else name, *(figures[key] or "-" for key in headings)
-        if layout and not is_peer:
-            yield export.printable(f"{name} is {layout}")
         yield from (export.printable(each) for each in entry.warnings if not each.startswith("unstable"))
     if ours := costs["ours"].pop(OURS, None):
         for name, other in costs["ours"].items():

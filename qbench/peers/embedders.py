@@ -37,8 +37,6 @@ class TextModel(NamedTuple):
 
 
 class Embedder(abc.ABC):
-    remark = ""
-
     @abc.abstractmethod
     def rows(self, texts: Sequence[str]) -> np.ndarray:
         """A vector for each text, or a reranker's score for it as an answer to QUERY."""

@@ -22,14 +22,30 @@ class Outcome(NamedTuple):
 class Engine(abc.ABC):
     """One model on so many threads. Token ids are (sequences, tokens). Anything may raise Unavailable."""
 
-    remark = ""  # on how it runs, if that is not as a reader would expect
+    @abc.abstractmethod
+    def fill(self, context: np.ndarray, room: int) -> None:
+        """Read the tokens that `rewind` goes back to, and make room for so many more in each sequence."""
+
+    @abc.abstractmethod
+    def rewind(self) -> None: ...
+
+    @abc.abstractmethod
+    def run(self, ids: np.ndarray, steps: int) -> object:
+        """Read `ids` in the first step, and in each further step the likeliest next token."""
+
+    @abc.abstractmethod
+    def outputs(self, ids: np.ndarray) -> np.ndarray:
+        """Each sequence's last logits after `ids`, or an embedder's last hidden state."""
+
+
+class SnapshotEngine(Engine):
+    """Its cache changes in place. `run` gives the outputs if it takes a single step."""
 
     def __init__(self) -> None:
         self._context = np.empty((1, 0), np.int64)
         self._snapshot = tempfile.TemporaryFile()  # noqa: SIM115  (in memory, it would count as the engine's)
 
     def fill(self, context: np.ndarray, room: int) -> None:
-        """Read the tokens that `rewind` goes back to, and make room for so many more in each sequence."""
         self._context = context
         self._reserve(len(context), context.shape[1] + room)
         self._snapshot.seek(0)
@@ -51,12 +67,8 @@ class Engine(abc.ABC):
         if self._context.shape[1]:
             self.run(self._context[:, -1:], 1)
 
-    @abc.abstractmethod
-    def run(self, ids: np.ndarray, steps: int) -> np.ndarray | None:
-        """Read `ids` in the first step, and in each further step the likeliest next token.
-
-        A single step gives each sequence's last logits, or an embedder's last hidden state.
-        """
+    def outputs(self, ids: np.ndarray) -> np.ndarray:
+        return np.asarray(self.run(ids, 1))
 
     @abc.abstractmethod
     def _reserve(self, sequences: int, length: int) -> None: ...

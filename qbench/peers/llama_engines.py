@@ -17,14 +17,14 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from qbench.peers.engine import Engine
+from qbench.peers.engine import SnapshotEngine
 from qbench.peers.interface import Unavailable
-from qbench.peers.serving import Answer, Request
+from qbench.peers.serving import SLOTS, Answer, Request
 
 IK_VARIABLE = "IK_LLAMA_LIB"
 _BATCH_TOKENS = 2048  # in one call, which both cut into steps of 512, as llama-bench has it
 _CONTEXT_STEP = 256  # to which both round the length of a sequence
-_SLOTS, _STEP_TOKENS = 64, 512  # the most requests and tokens in a step, as in qbench
+_STEP_TOKENS = 512  # at most, as in qbench
 
 
 class Piece(NamedTuple):
@@ -36,7 +36,7 @@ class Piece(NamedTuple):
     wants_output: bool = True  # of its last token
 
 
-class _Llama(Engine):
+class _Llama(SnapshotEngine):
     _api: Any
     _width: int  # of a token's output
     _state_flags: tuple[int, ...] = ()
@@ -84,7 +84,7 @@ class _Llama(Engine):
 
     def reserve_for(self, requests: Sequence[Request]) -> None:
         longest = max(len(prompt) + new_tokens for prompt, new_tokens in requests)
-        self._reserve(min(_SLOTS, len(requests)), longest)
+        self._reserve(min(SLOTS, len(requests)), longest)
 
     def last_logits(self, prompt: list[int]) -> np.ndarray:
         (logits,) = self._decode([Piece(0, 0, prompt)])

@@ -1,4 +1,4 @@
-"""Requests of mixed lengths, and how `qbench.Engine` serves them."""
+"""`qbench.Engine` as the benchmarks drive it: on equal sequences, and on requests of mixed lengths."""
 
 from __future__ import annotations
 
@@ -9,10 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qbench._decoding.call import Call
+import qbench.engine
+from qbench._decoding import answer
+from qbench._decoding.cache import Context
 from qbench._decoding.runner import Feed
-from qbench.engine import Engine
+from qbench._embedding.reader import Text
+from qbench.peers.engine import Engine
 from qbench_kernels.codegen.threads import set_num_threads
+
+SLOTS = 64  # the most requests in one of the engine's steps
 
 
 class Request(NamedTuple):
@@ -25,31 +30,59 @@ class Answer(NamedTuple):
     first_token_seconds: float
 
 
-class Qbench:
+class Qbench(Engine):
     """Random models repeat themselves, so drafts are off, and no call finds an earlier one's prefixes."""
-
-    remark = ""
 
     def __init__(self, path: Path, threads: int) -> None:
         set_num_threads(threads)
-        self._engine = Engine(path, draft=None)
+        self._engine = engine = qbench.engine.Engine(path, draft=None)
+        self.runner = engine._embedder._reader if engine._embedder else engine._runner
+
+    def fill(self, context: np.ndarray, room: int) -> None:
+        self._context: list[list[int]] = context.tolist()
+        self._read: dict[bool, list[Context]] = {}  # by whether it has LongRoPE's long factors
+
+    def rewind(self) -> None:
+        """A context never changes."""
+
+    def run(self, ids: np.ndarray, steps: int) -> None:
+        texts = [past + own for past, own in zip(self._context, ids.tolist(), strict=True)]
+        if embedder := self._engine._embedder:  # past the tokenizer, as a reranker takes no ids
+            embedder._rows("texts", len(texts), lambda at: (texts[at], None, False), False)
+            return
+        prefixes = self._prefixes(len(texts[0]))
+        # Sequences that had to wait for a slot would find their prefixes forgotten.
+        for start in range(0, len(texts), SLOTS):
+            requests = [answer.Request(text, steps, 0) for text in texts[start : start + SLOTS]]
+            self._engine._benchmark(requests, prefixes[start : start + SLOTS])
+
+    def outputs(self, ids: np.ndarray) -> np.ndarray:
+        if embedder := self._engine._embedder:
+            return embedder._reader.read([Text(0, text) for text in ids.tolist()], "lasttoken")
+        prefixes = self._prefixes(len(self._context[0]) + ids.shape[1])
+        return self.runner.run(list(map(Feed, prefixes, ids.tolist())))[1]
+
+    def _prefixes(self, length: int) -> list[Context]:
+        """The context, as the start of texts of this length."""
+        runner = self.runner
+        if (is_long := runner.takes_long_rope(length)) not in self._read:
+            feeds = [Feed(runner.cache.empty, ids, 0, furthest=length - 1) for ids in self._context if ids]
+            self._read[is_long] = runner.run(feeds)[0] if feeds else [runner.cache.empty] * len(self._context)
+        return self._read[is_long]
 
     def reserve_for(self, requests: Sequence[Request]) -> None:
         """The cache grows by itself."""
 
     def last_logits(self, prompt: list[int]) -> np.ndarray:
-        runner = self._engine._runner
-        return runner.run([Feed(runner.cache.empty, prompt)])[1][0]
+        return self.runner.run([Feed(self.runner.cache.empty, prompt)])[1][0]
 
     def serve(self, requests: Sequence[Request]) -> list[Answer]:
-        """As `Engine.generate`, which does not give out the call that has the times."""
-        start, engine = time.perf_counter(), self._engine
-        engine._scheduler.batch.sharing.prefixes.stored = []
-        prompts, limits = [each.prompt for each in requests], [each.new_tokens for each in requests]
-        rules = engine._rules((0.0, 0, 1.0, 0.0), stop=(), ignore_eos=True, logprobs=False, schema=None)
-        call = Call(engine._requests(prompts, limits, seed=0, tools=None), rules)
-        completions = engine._scheduler.complete(call)
-        return [Answer(each.tokens, call.first_token_times[n] - start) for n, each in enumerate(completions)]
+        start = time.perf_counter()
+        call = self._engine._benchmark([answer.Request(*each, seed=0) for each in requests])
+        return [
+            Answer(call.completions[n].tokens, call.first_token_times[n] - start)
+            for n in range(len(requests))
+        ]
 
 
 class QbenchOneAtATime(Qbench):

@@ -1,4 +1,4 @@
-"""Whole models through transformers' `generate`: ours, and transformers' own in float32."""
+"""Whole models in float32, through transformers' `generate`."""
 
 from __future__ import annotations
 
@@ -15,16 +15,20 @@ from qbench.nn import load_gguf
 from qbench.nn._modules import stand_ins
 from qbench.nn._modules.model_layers import ClampedExperts, GatedExperts, QExperts
 from qbench.nn._native import calls
-from qbench.peers.engine import Engine
+from qbench.peers.engine import SnapshotEngine
 
 
-class _Generating(Engine):
+class Transformers(SnapshotEngine):
+    """Our loader decodes the weights, as transformers' own drops settings and lacks families."""
+
     _text: torch.Tensor | None  # what the cache has seen
     _cache: dict[str, Any]  # under the name that `generate` takes it by
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, path: Path, threads: int) -> None:
         super().__init__()
-        self._model = model
+        use_threads(threads)
+        self._model = in_floats(load_gguf(path, fuse=False))
+        gc.collect()
         self._clear()
 
     @torch.inference_mode()
@@ -58,24 +62,6 @@ class _Generating(Engine):
 
     def _restore(self, file: BinaryIO) -> None:
         self._text, self._cache = torch.load(file, weights_only=False)
-
-
-class Qbench(_Generating):
-    def __init__(self, path: Path, threads: int) -> None:
-        use_threads(threads)
-        super().__init__(model := load_gguf(path))
-        if model.can_generate():
-            with torch.inference_mode(), model.forward.checked_once() as step:
-                self.remark = f"not on the native step, since {step}" if isinstance(step, str) else ""
-
-
-class Transformers(_Generating):
-    """Our loader decodes the weights, as transformers' own drops settings and lacks families."""
-
-    def __init__(self, path: Path, threads: int) -> None:
-        use_threads(threads)
-        super().__init__(in_floats(load_gguf(path, fuse=False)))
-        gc.collect()
 
 
 @torch.no_grad()

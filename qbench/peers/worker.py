@@ -37,9 +37,12 @@ class Session:
         self._filled: object = None
 
     def load(self, engine: str, *arguments: Any, **options: Any) -> str:
-        """`engine` names a class as `module:Name`, which only this process imports."""
+        """`engine` names a class as `module:Name`, which only this process imports.
+
+        Gives its `remark` on how it runs, if it has one.
+        """
         self._engine: Engine = pkgutil.resolve_name(engine)(*arguments, **options)
-        return self._engine.remark
+        return getattr(self._engine, "remark", "")
 
     def examine(self, context: np.ndarray, room: int, texts: list[np.ndarray], steps: int) -> tuple[Any, int]:
         """Set up the test on the last of `texts`, and warm it up.
@@ -52,17 +55,17 @@ class Session:
             engine.fill(context, room)
             self._filled = wanted
         self._test, outputs, held = (texts[-1], steps), [], []
-        for ids in texts[:-1] if steps == 1 else texts:  # a prompt's warm-up is such a step
+        for ids in texts:
             engine.rewind()
-            outputs.append(engine.run(ids, 1))
+            outputs.append(engine.outputs(ids))
 
         def warm_up() -> None:
             held.append(_resident())
-            outputs.append(engine.run(*self._test))
+            engine.run(*self._test)
 
         engine.rewind()
         growth = memory.resident_growth(warm_up)
-        return outputs[: len(texts)], max(held[0] + growth, _resident()) - self._baseline
+        return outputs, max(held[0] + growth, _resident()) - self._baseline
 
     def seconds(self) -> float:
         """Time one run of the test that was examined last."""

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qbench import _families
-from qbench._families import configs, rope
+from qbench._families import configs, pooled, rope
 from qbench._families.family import SLIDING
 from qbench._families.parts import EMBEDDING, OUTPUT
 from qbench._families.settings import Config
@@ -59,6 +59,7 @@ class Model:
         spare, infos = (*family.spare(config), *rope.TABLES), file.tensors.infos
         used = file.metadata.get(f"{family.architecture}.expert_used_count", 1)
         self.is_embedder: bool = family.is_embedder
+        self.generates = not pooled.is_pooled(config)
         self.vocabulary: int = config["vocab_size"]
         self.context: float = config.get("max_position_embeddings", math.inf)
         self.parameters = sum(math.prod(info.shape) for info in infos.values())

@@ -57,7 +57,7 @@ class ThroughputSpec:
         room = min(max(*self.prompts, *self.generations, 1), found.context - depth)
         case = Case(found, threads, batch, depth, tokens, is_prompt=test == "prompt", room=int(room))
         engines: dict[str, Callable[[], list[Setting]]] = {
-            OURS: lambda: [Setting("torch_engines:Qbench", is_peer=False)]
+            OURS: lambda: [Setting("serving:Qbench", is_peer=False)]
         }
         if self.peers:
             engines["llama.cpp"] = functools.partial(llama_cpp, found)
@@ -110,14 +110,14 @@ def llama_cpp(model: Model, *, with_unified: bool = False) -> list[Setting]:
     if with_unified:  # Without flash attention, each token would be multiplied by all sequences' keys.
         options["flash, unified"] = {"flash_attention": True, "is_unified": True}
     return [
-        Setting("llama_engines:LlamaCpp", name, own | {"is_embedder": model.is_embedder})
+        Setting("llama_engines:LlamaCpp", name, own | {"is_embedder": not model.generates})
         for name, own in options.items()
     ]
 
 
 def ik_llama(model: Model, named: Path | None) -> list[Setting]:
     library = llama_engines.ik_library(named)
-    if model.is_embedder:
+    if not model.generates:
         raise Unavailable("qbench drives only its language models")
     return [
         Setting("llama_engines:IkLlama", name, {"library": library, "repack": is_on})

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from qbench._measure import comparison, machine
+from qbench._measure import comparison
 from qbench._measure.comparison import Mismatch
 from qbench._memory import available_memory
 from qbench.bench.definition import Skip
@@ -23,7 +23,7 @@ from qbench.suites.model_work import Model
 
 _TOLERANCE = 0.1  # NMSE of the logits: each engine rounds its activations in its own way
 _TEXTS_WITH_EXPERTS = 3  # of which one must agree, since rounding may send a token to another expert
-_COLD_FACTOR = 2  # times the last-level cache
+_CORE_CACHE_BYTES = 2 << 20  # so much may stay in a core's own cache, which no probe measures
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ class Case:
 
     def skip_if_impossible(self) -> None:
         model, end = self.model, self.depth + self.tokens
-        if model.is_embedder and (self.depth or not self.is_prompt):
+        if not model.generates and (self.depth or not self.is_prompt):
             raise Skip("an embedder has no cache, and generates nothing")
         if end > model.context:
             raise Skip(f"{end:,} tokens are past the model's context length of {model.context:,}")
@@ -126,7 +126,7 @@ class Case:
             return self._reference.compared(name, np.stack(outputs))
 
         timed = self.timed(functools.partial(process.call, "seconds"), in_floats=setting.in_floats)
-        return replace(timed, check=check, layout=setting.name or process.remark, counters=counters)
+        return replace(timed, check=check, layout=setting.name, counters=counters)
 
     def timed(self, seconds: Callable[[], float], *, in_floats: bool = False) -> Variant:
         """With this test's work. `seconds` runs it once."""
@@ -138,7 +138,8 @@ class Case:
             nbytes=work.nbytes,
             operations=work.operations,
             float_operations=work.float_operations,
-            is_cold=work.nbytes / self._steps > _COLD_FACTOR * machine.last_level_cache_bytes(),
+            is_cold=work.nbytes / self._steps > self.threads * _CORE_CACHE_BYTES,
+            working_set=work.nbytes / self._steps,
             arithmetic="int8" if work.operations > work.float_operations else "float32",
         )
 

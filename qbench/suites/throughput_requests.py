@@ -60,7 +60,7 @@ class _Case:
 
     def variants(self, name: str, settings: Callable[[], Sequence[Setting]], kept: Kept) -> list[Variant]:
         model, longest = self._model, max(len(prompt) + new_tokens for prompt, new_tokens in self._requests)
-        if model.is_embedder:
+        if not model.generates:
             raise Skip("an embedder generates nothing; time it with --text")
         if longest > model.context:
             raise Skip(f"{longest} tokens are past the model's context length of {model.context:,}")

@@ -28,13 +28,28 @@ class Probe:
     work: int  # bytes or operations in a run
 
 
-def read_probes(nbytes: int) -> list[Probe]:
-    """Each reads about `nbytes`, in one stream more than the one before. CPUs differ in the best number."""
-    items = max(1, nbytes // _ITEM_BYTES)
-    data = memory.zeros(items * _ITEM_BYTES + CACHE_LINE)
+def readable(nbytes: int) -> np.ndarray:
+    data = memory.zeros(max(nbytes, _ITEM_BYTES) + CACHE_LINE)
     data[:] = 1  # untouched pages would all be the same page of zeros
-    counts = range(1, _MOST_STREAMS + 1)
-    return [_probe(_read, data, items, count * _stream_bytes(count), count) for count in counts]
+    return data
+
+
+def read_probes(data: np.ndarray, nbytes: int) -> list[Probe]:
+    """Each reads in one stream more than the one before, since CPUs differ in the best number.
+
+    It goes through the first `nbytes` of `readable` data, again and again until it has read as much as all.
+    """
+    items = max(1, min(nbytes, len(data)) // _ITEM_BYTES)
+    passes, counts = len(data) // (items * _ITEM_BYTES), range(1, _MOST_STREAMS + 1)
+    return [_repeated(_probe(_read, data, items, n * _stream_bytes(n), n), passes) for n in counts]
+
+
+def _repeated(probe: Probe, count: int) -> Probe:
+    def run() -> None:
+        for _ in range(count):
+            probe.run()
+
+    return Probe(run, count * probe.work)
 
 
 def _stream_bytes(streams: int) -> int:

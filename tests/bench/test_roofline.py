@@ -3,8 +3,10 @@ import itertools
 import pytest
 
 from qbench import bench
+from qbench._measure import machine
 from qbench._measure.timing import Timing
 from qbench.bench import runner
+from qbench.bench.lineup import Variant
 from qbench.bench.record import Entry
 from qbench.bench.roofline import PeakMeter, Roofline, Survey
 from qbench.bench.settings import Settings
@@ -32,7 +34,7 @@ class Scripted(PeakMeter):
         super().__init__()
         self.memory = iter(memory)
 
-    def take(self):
+    def take(self, nbytes):
         return Roofline(next(self.memory), 1000, 100)
 
 
@@ -66,10 +68,26 @@ def test_a_share_whose_own_times_spread_is_doubted(samples, is_doubted):
 
 def test_the_limits_are_probed_between_the_samples(monkeypatch):
     events = []
-    monkeypatch.setattr(PeakMeter, "take", lambda _: events.append("probe") or LIMITS)
+    monkeypatch.setattr(PeakMeter, "take", lambda *_: events.append("probe") or LIMITS)
     monkeypatch.setattr(Survey, "is_due", True)
     case = bench.Case(lambda: events.append("call"), operations=1, nbytes=1)
     instances = bench.benchmark(name="two")(lambda: {"a": case, "b": case}).instances()
     ((entry, _),) = runner.results(instances, Settings(iterations=3, warmup=0, roofline=True))
     assert [kind for kind, _ in itertools.groupby(events)] == ["call", "probe"] * 4
     assert entry.counters["roofline_memory"] == 10
+
+
+def test_each_result_is_held_to_the_bandwidth_over_its_own_working_set(monkeypatch):
+    monkeypatch.setattr(PeakMeter, "take", lambda _, nbytes: Roofline(1e18 / nbytes, 1e20, 1e20))
+    cases = {
+        str(size): Variant(
+            lambda: 1.0, times_itself=True, operations=1, nbytes=1e9, is_cold=True, working_set=size
+        )
+        for size in (1e7, 4e7, 1e12)
+    }
+    (entries,) = runner.results(
+        bench.benchmark(name="three")(lambda: cases).instances(), Settings(iterations=1, roofline=True)
+    )
+    shares = [entry.counters["roofline_share"] for entry in entries]
+    assert shares == pytest.approx([0.01, 0.04, machine.cold_bytes() / 1e9])
+    assert not any("roofline_doubt" in entry.parameters for entry in entries)

@@ -30,7 +30,7 @@ def run(capsys, monkeypatch, tmp_path):
 @pytest.fixture
 def limits(monkeypatch):
     def pretend(rate):
-        monkeypatch.setattr(roofline.PeakMeter, "take", lambda _: roofline.Roofline(rate, rate, rate))
+        monkeypatch.setattr(roofline.PeakMeter, "take", lambda *_: roofline.Roofline(rate, rate, rate))
 
     pretend(1e15)
     return pretend

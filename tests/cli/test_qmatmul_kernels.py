@@ -224,7 +224,7 @@ def test_every_file_is_timed(run):
 
 def test_a_doubtful_limit_is_marked(run, monkeypatch):
     assert "~" not in run(SMALL)[1]
-    monkeypatch.setattr(roofline.PeakMeter, "take", lambda _: roofline.Roofline(1e15, 1e14, 1e15))
+    monkeypatch.setattr(roofline.PeakMeter, "take", lambda *_: roofline.Roofline(1e15, 1e14, 1e15))
     out = run(SMALL)[1]
     assert re.search(r"qbench int8 .* ~0% i8", out) and "int8 probe was slower" in out
     assert all(entry.parameters["roofline_doubt"] for entry in stored().values())

@@ -74,7 +74,8 @@ def test_a_run_goes_through_show_compare_and_report(run, folder):
         ],
     )
     rates = [tokens / entry.timing.median for tokens, entry in zip([16, 6] * 2, found.values(), strict=True)]
-    assert all(len(e.timing.samples) == 2 and e.counters["peak_bytes"] > 1e8 for e in found.values())
+    # torch alone would take more.
+    assert all(len(e.timing.samples) == 2 and 1e6 < e.counters["peak_bytes"] < 2e8 for e in found.values())
     printed = [float(rate) for rate in re.findall(r"^qbench +([0-9.]+) .* i8", out, re.MULTILINE)]
     shown = [float(rate) for rate in re.findall(r"qbench.* 2 +([0-9.]+) ", run("show")[1])]
     exported = [
@@ -191,7 +192,7 @@ def test_a_peer_with_other_logits_is_not_timed(run, here, monkeypatch):
 def test_a_setting_that_fails_is_named_beside_the_one_that_is_timed(run, here, monkeypatch):
     settings = [
         Setting("torch_engines:Transformers", "plain"),
-        Setting("torch_engines:Qbench", "odd", {"x": 1}),
+        Setting("serving:Qbench", "odd", {"x": 1}),
     ]
     monkeypatch.setattr(throughput, "llama_cpp", lambda model: settings)
     load = worker.Session.load
@@ -223,7 +224,9 @@ def test_a_worker_reports_a_refusal_an_error_and_a_crash(models):
     with pytest.raises(Failure, match="ValueError: math domain"):
         process.call("load", "math:sqrt", -1)
     with pytest.raises(Failure, match=r"error loading model: no room$"):
-        process.call("load", "builtins:print", "loading\nerror loading model: no room", flush=True)
+        process.call(
+            "load", "builtins:exec", "print('loading\\nerror loading model: no room', flush=True); 1 / 0"
+        )
     for _ in range(2):
         with pytest.raises(Failure, match=r"its process ended \(Killed"):
             process.call("load", "signal:raise_signal", signal.SIGKILL)

@@ -46,7 +46,7 @@ def llama_cpp(path, threads):
 
 needs_llama_cpp = pytest.mark.skipif(not importlib.util.find_spec("llama_cpp"), reason="absent")
 ENGINES = [
-    torch_engines.Qbench,
+    serving.Qbench,
     torch_engines.Transformers,
     pytest.param(llama_cpp, marks=needs_llama_cpp),
 ]
@@ -63,20 +63,23 @@ def test_an_engine_goes_back_to_its_depth(family, name, engine):
     found = []
     for _ in range(2):
         engine.rewind()
-        found.append(engine.run(IDS[:, depth:], 1).copy())
+        found.append(engine.outputs(IDS[:, depth:]).copy())
         if depth:
             engine.run(IDS[:, :1], 3)
     assert nmse(found[0], exact) < 0.05  # rounding alone can turn a random router to another expert
     assert nmse(found[1], found[0]) < 1e-9
-    assert not engine.remark
 
 
-def test_generation_takes_the_steps_that_it_is_credited_with(family):
-    engine = torch_engines.Qbench(family("qwen3_5_moe", "q8_0")[1], qbench.get_num_threads())
-    engine.fill(IDS[:, :DEPTH], 8)
-    engine.rewind()
-    engine.run(IDS[:, :1], 8)
-    assert [cache.get_seq_length() for cache in engine._cache.values()] == [DEPTH + 8]
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "gpt_oss", "phi3_short"])
+def test_every_run_reads_the_tokens_that_it_is_credited_with(family, steps, name):
+    engine = serving.Qbench(family(name, "q8_0")[1], qbench.get_num_threads())
+    ids = np.random.default_rng(2).permuted(np.tile(np.arange(256), (26, 1)), axis=1).T[: serving.SLOTS + 2]
+    engine.fill(ids[:, :DEPTH], 8)
+    engine.outputs(ids[:, DEPTH:])
+    for length, count in ((6, 1), (1, 3), (6, 1)):
+        steps.clear()
+        engine.run(ids[:, DEPTH : DEPTH + length], count)
+        assert sum(map(sum, steps)) == len(ids) * length * count
 
 
 def test_requests_have_the_stated_lengths_and_any_pair_has_the_mix_of_all():
@@ -105,7 +108,7 @@ def test_every_run_of_requests_reads_every_token_once(family, steps):
 @pytest.mark.parametrize("is_unified", [False, True])
 def test_llama_cpp_fills_its_steps_and_reuses_its_slots(family, monkeypatch, is_unified):
     model, path, _ = family("mixtral")
-    monkeypatch.setattr(llama_engines, "_SLOTS", 3)
+    monkeypatch.setattr(llama_engines, "SLOTS", 3)
     monkeypatch.setattr(llama_engines, "_STEP_TOKENS", 40)
     engine = llama_engines.LlamaCpp(path, 1, flash_attention=True, is_embedder=False, is_unified=is_unified)
     requests, sizes, decode = mixed_requests(6, 256), [], engine._decode
