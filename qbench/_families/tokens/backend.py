@@ -13,22 +13,19 @@ import numpy as np
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from qbench._families.tokens.limits import without_panics
-from qbench._families.tokens.pipeline import LONGEST_WORD, PIPELINE
+from qbench._families.tokens.pipeline import PIPELINE
 from qbench._families.tokens.pre_tokenizers import SPACE, PreTokenizer
 from qbench._families.tokens.special import TokenType
 from qbench._families.tokens.vocabulary import Vocabulary
 
 MATCHED = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)  # in the text, before all else
-_WORDS_ALONE = (
-    r"[\p{P}$+<=>^`|~\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff"
-    r"\x{20000}-\x{2a6df}\x{2a700}-\x{2b81f}\x{2b920}-\x{2ceaf}\x{2f800}-\x{2fa1f}]"
-)
+_LONGEST_BERT_WORD = 100  # characters. A longer word is the unknown token
 _LITERAL = "\ufdd0\ufdef\ufdd0"  # of characters that Unicode sets aside for a program's own use
 
 
 @without_panics()
 def build(vocabulary: Vocabulary) -> Any:
-    """As llama.cpp reads the file, apart from what its pipeline says."""
+    """As llama.cpp reads the file, apart from WordPiece's words and what the file's pipeline says."""
     kinds = {"llama": _sentencepiece, "gpt2": _bpe, "gemma4": _bpe, "bert": _wordpiece, "t5": _unigram}
     tokens, pipeline = spelled(vocabulary), vocabulary.pipeline
     tokenizer = kinds[vocabulary.model](vocabulary, tokens)
@@ -56,7 +53,7 @@ def spelled(vocabulary: Vocabulary) -> list[str]:
     if vocabulary.model == "bert":  # GGUF marks the pieces that start a word, and the library the others
         matched = set(vocabulary.of_types(*MATCHED))
         tokens = [
-            text if at in matched else text[1:] if text[0] == SPACE and text[1:] else f"##{text}"
+            text[1:] if text[0] == SPACE and text[1:] else text if at in matched else f"##{text}"
             for at, text in enumerate(tokens)
         ]
     for at, text in vocabulary.pipeline.spellings.items():
@@ -185,22 +182,16 @@ def _merges_by_score(tokens: list[str], scores: np.ndarray, ids: dict[str, int])
 
 
 def _wordpiece(vocabulary: Vocabulary, tokens: list[str]) -> Any:
+    """By BERT's own rules, with which such models are trained. llama.cpp's lose most of a Korean word."""
     if (unknown := _unknown(vocabulary, tokens)) is None:
         raise ValueError("a WordPiece vocabulary needs an unknown token")
-    options = {"unk_token": unknown, "max_input_chars_per_word": LONGEST_WORD} | vocabulary.pipeline.options
-    tokenizer = Tokenizer(models.WordPiece(_numbered(tokens), **options))
-    steps: list[Any] = [normalizers.Replace(Regex(r"[\p{Cc}\p{Cf}\p{Co}\ufffd&&\S]"), "")]
-    lowercase = vocabulary.flag("normalizer.lowercase", True)
-    if vocabulary.flag("normalizer.strip_accents", lowercase):
-        # llama.cpp keeps the first part of what it decomposes: of a Korean syllable, one of 19 consonants.
-        for at, start in enumerate(range(0xAC00, 0xD7A4, 588)):
-            steps.append(normalizers.Replace(Regex(f"[{chr(start)}-{chr(start + 587)}]"), chr(0x1100 + at)))
-        steps += [normalizers.NFD(), normalizers.StripAccents()]
-    if lowercase:
-        steps += [normalizers.Replace("\u0130", "i"), normalizers.Lowercase()]  # which would add a dot
-    tokenizer.normalizer = normalizers.Sequence(steps)
-    alone = pre_tokenizers.Split(Regex(_WORDS_ALONE), "isolated")
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), alone])
+    options = {"unk_token": unknown, "max_input_chars_per_word": _LONGEST_BERT_WORD}
+    tokenizer = Tokenizer(models.WordPiece(ids := _numbered(tokens), **options | vocabulary.pipeline.options))
+    # Older files do not say. Only a cased model has a token for a capital letter.
+    lowercase = vocabulary.flag("normalizer.lowercase", "A" not in ids)
+    strips_accents = vocabulary.flag("normalizer.strip_accents", lowercase)
+    tokenizer.normalizer = normalizers.BertNormalizer(lowercase=lowercase, strip_accents=strips_accents)
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     tokenizer.decoder = decoders.WordPiece(tokenizer.model.continuing_subword_prefix)
     return tokenizer
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from qbench._errors import import_for_models
-from qbench._families.tokens.pipeline import PIPELINE, Pipeline, without_pipeline
+from qbench._families.tokens.pipeline import LONGEST_WORD, PIPELINE, Pipeline, without_pipeline
 from qbench._families.tokens.pre_tokenizers import SPACE
 from qbench._families.tokens.special import ALL_ENDS, PREFIX, SpecialTokens
 from qbench._families.tokens.vocabulary import Vocabulary
@@ -31,6 +31,10 @@ _SAMPLES = {
     "very long words": ["ab" * 80],
 }
 _SAMPLED_TOKENS = 16  # from each end of the added ones
+_WORDS_ALONE = (
+    r"[\p{P}$+<=>^`|~\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff"
+    r"\x{20000}-\x{2a6df}\x{2a700}-\x{2b81f}\x{2b920}-\x{2ceaf}\x{2f800}-\x{2fa1f}]"
+)
 
 
 def llama_cpp_differences(metadata: Mapping[str, Any]) -> list[str]:
@@ -61,6 +65,8 @@ def _texts_that_differ(metadata: Mapping[str, Any]) -> list[str]:
     ours = backend.build(vocabulary)
     with warnings.catch_warnings(action="ignore"):
         theirs = backend.build(Vocabulary(without_pipeline(metadata)))
+    if vocabulary.model == "bert":
+        cut_words_as_llama_cpp(theirs, vocabulary)
     matched = sorted({*ours.get_added_tokens_decoder(), *theirs.get_added_tokens_decoder()})
     markers = map(ours.id_to_token, {*matched[:_SAMPLED_TOKENS], *matched[-_SAMPLED_TOKENS:]})
     beside = [text for each in markers for text in (f"a{each}a", f"a {each} a", f"{each}\n{each.upper()}")]
@@ -72,3 +78,22 @@ def _texts_that_differ(metadata: Mapping[str, Any]) -> list[str]:
         for kind, texts in (_SAMPLES | {"text beside added tokens": beside}).items()
         if any(ours.encode(text).ids != theirs.encode(text.replace(SPACE, space)).ids for text in texts)
     ]
+
+
+def cut_words_as_llama_cpp(tokenizer: Any, vocabulary: Vocabulary) -> None:
+    """Changes a WordPiece `tokenizers.Tokenizer`, which has BERT's own rules."""
+    from tokenizers import Regex, normalizers, pre_tokenizers
+
+    steps: list[Any] = [normalizers.Replace(Regex(r"[\p{Cc}\p{Cf}\p{Co}\ufffd&&\S]"), "")]
+    lowercase = vocabulary.flag("normalizer.lowercase", True)
+    if vocabulary.flag("normalizer.strip_accents", lowercase):
+        # llama.cpp keeps the first part of what it decomposes: of a Korean syllable, one of 19 consonants.
+        for at, start in enumerate(range(0xAC00, 0xD7A4, 588)):
+            steps.append(normalizers.Replace(Regex(f"[{chr(start)}-{chr(start + 587)}]"), chr(0x1100 + at)))
+        steps += [normalizers.NFD(), normalizers.StripAccents()]
+    if lowercase:
+        steps += [normalizers.Replace("\u0130", "i"), normalizers.Lowercase()]  # which would add a dot
+    tokenizer.normalizer = normalizers.Sequence(steps)
+    alone = pre_tokenizers.Split(Regex(_WORDS_ALONE), "isolated")
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), alone])
+    tokenizer.model.max_input_chars_per_word = LONGEST_WORD
