@@ -23,9 +23,9 @@ def without_controls(text: str) -> str:
 
 
 @contextlib.contextmanager
-def progress_bar(total: int, unit: str) -> Iterator[Callable[[int], object]]:
+def progress_bar(total: int | None, unit: str) -> Iterator[Callable[[int], object]]:
     """A function that takes the count so far. The bar shows after a while, in a terminal, and then goes."""
-    if total < 2 or not (sys.stderr and sys.stderr.isatty()):
+    if total in (0, 1) or not (sys.stderr and sys.stderr.isatty()):
         yield lambda _: None
         return
     from tqdm import tqdm

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any
 
 import numpy as np
 
 from qbench._decoding import options
+from qbench._embedding.inputs import Inputs
 from qbench._embedding.prompted import encoding_of
 from qbench._embedding.reader import Reader, Text
 from qbench._embedding.steps import read_all
@@ -39,28 +39,30 @@ class Embedder:
         if self._is_reranker:
             raise ValueError("this model is a reranker, which gives no vectors; call score(query, documents)")
         normalize = self._normalizes if normalize is None else options.flag("normalize", normalize)
-        texts = _listed(texts, "embed takes a list of texts; for a single one, call embed([text])")
-        for number, text in enumerate(texts):
-            if not isinstance(text, str):
-                with blaming(f"texts[{number}]"):
-                    texts[number] = self._checked_ids(text)
-        return self._rows("texts", len(texts), lambda number: self._tokens(texts[number]), normalize)
+        hint = "embed takes a list of texts; for a single one, call embed([text])"
+        return self._rows(Inputs("texts", texts, self._checked_text_or_ids, hint), (), normalize)
 
     def score(self, query: Any, documents: Any) -> np.ndarray:
         if not self._is_reranker:
             raise ValueError("this model is an embedder, which scores no pairs; call embed(texts)")
         if (labels := self._reader.graph.vocabulary) != 1 and not self._has_answers:
             raise ValueError(f"this model gives {labels} labels for a pair, and not one score")
-        if not isinstance(query, str):
-            raise TypeError(f"the query must be a text, not {query!r:.40}")
-        documents = _listed(documents, "score takes a list of documents; for a single one, pass [document]")
-        for number, each in enumerate(documents):
-            if not isinstance(each, str):
-                raise TypeError(f"documents[{number}] must be a text, not {each!r:.40}")
-        rows = self._rows("documents", len(documents), lambda at: self._tokens(query, documents[at]), False)
+        with blaming("the query"):
+            query = self._checked_text(query)
+        hint = "score takes a list of documents; for a single one, pass [document]"
+        rows = self._rows(Inputs("documents", documents, self._checked_text, hint), (query,), False)
         return rows[:, 0] - rows[:, 1] if self._has_answers else rows[:, 0]
 
-    def _checked_ids(self, given: Any) -> list[int]:
+    def _checked_text(self, given: Any) -> str:
+        if not isinstance(given, str):
+            raise TypeError(f"it must be a text, not {given!r:.40}")
+        if self._encoding is None:
+            raise ValueError("this file has no vocabulary, so it takes only lists of token ids")
+        return self._encoding.checked(given)
+
+    def _checked_text_or_ids(self, given: Any) -> str | list[int]:
+        if isinstance(given, str):
+            return self._checked_text(given)
         ids = given.tolist() if isinstance(given, np.ndarray) else given
         if not (isinstance(ids, list | tuple) and all(map(options.is_integer, ids))):
             raise TypeError(f"it must be a text or a list of token ids, not {given!r:.40}")
@@ -71,10 +73,8 @@ class Embedder:
         return list(ids)
 
     def _tokens(self, *parts: Any) -> tuple[list[int], list[int] | None, bool]:
-        if not isinstance(parts[0], str):
+        if self._encoding is None or not isinstance(parts[0], str):
             return parts[0], None, False
-        if self._encoding is None:
-            raise ValueError("this file has no vocabulary, so it takes only lists of token ids")
         ids, types, is_cut = self._encoding.encode(*parts)
         if ids and self._encoding.tokens > self._reader.graph.embeddings:
             self._reader.check_ids(ids)
@@ -84,14 +84,16 @@ class Embedder:
         self._reader.check_ids(types or [0], rows)
         return ids, types, is_cut
 
-    def _rows(self, name: str, count: int, tokens_at: Callable[[int], Any], normalize: bool) -> np.ndarray:
-        """A text without tokens gets zeros."""
-        result = np.zeros((count, self._reader.graph.vocabulary), np.float32)
-        is_cut, done, lock = np.zeros(count, bool), 0, threading.Lock()
+    def _rows(self, inputs: Inputs, query: tuple[str, ...], normalize: bool) -> np.ndarray:
+        """A row for each input, which follows the `query` if there is one. One without tokens gets zeros."""
+        name, width = inputs.name, self._reader.graph.vocabulary
+        result, is_cut = np.zeros((inputs.count or 0, width), np.float32), bytearray()
+        start, done, lock = 0, 0, threading.Lock()
 
-        def text_at(number: int) -> Text:
+        def text_at(offset: int) -> Text:
+            number = start + offset
             try:
-                ids, types, is_cut[number] = tokens_at(number)
+                ids, types, is_cut[number] = self._tokens(*query, portion[offset])
             except ValueError as error:
                 raise ValueError(f"{name}[{number}]: {error}") from None
             return Text(number, ids, types)
@@ -108,25 +110,22 @@ class Embedder:
             with lock:
                 show(done := done + len(texts))
 
-        with progress_bar(count, "text") as show:
-            read_all(self._reader, count, text_at, self._pooling, take)
+        with progress_bar(inputs.count, "text") as show:
+            for portion in inputs.portions():
+                is_cut += bytes(len(portion))
+                if len(is_cut) > len(result):  # in place, since a copy would double the memory
+                    result.resize((len(is_cut), width), refcheck=False)
+                read_all(self._reader, len(portion), text_at, self._pooling, take)
+                start = done = len(is_cut)
         if self._reader.is_causal:
             self._reader.shrink()
-        if cut := int(is_cut.sum()):
+        if cut := is_cut.count(True):
             warnings.warn(
-                f"{cut:,} of the {count:,} {name} had to be cut to {self.context:,} tokens; "
-                f"the first is {name}[{is_cut.argmax()}]",
+                f"{cut:,} of the {len(is_cut):,} {name} had to be cut to {self.context:,} tokens; "
+                f"the first is {name}[{is_cut.index(True)}]",
                 stacklevel=4,
             )
         return result
-
-
-def _listed(given: Any, hint: str) -> list[Any]:
-    if not isinstance(given, Iterable) or isinstance(given, str | bytes | bytearray | Mapping | Set):
-        raise TypeError(hint)
-    if hasattr(given, "columns"):  # a table, whose iterator gives its columns' names
-        raise TypeError("a table is not a list of texts; pass one of its columns")
-    return list(given)
 
 
 def _means(texts: list[Text], rows: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from qbench._families.tokens.codec import built
-from qbench._families.tokens.limits import check_limits, without_panics
+from qbench._families.tokens.limits import LONGEST_RUN, check_limits, without_panics
 
 _CHARACTERS_PER_TOKEN = 16  # at first, in the guess at how much of a long text to tokenize
 
@@ -21,9 +21,26 @@ class Encoding:
         self.tokens = len(vocabulary.tokens)
         if self.length <= (frame := self._tokenizer.num_special_tokens_to_add(False)):
             raise ValueError(f"a context of {self.length} leaves no room beside {frame} special tokens")
+        self._characters = _CHARACTERS_PER_TOKEN * self.length + 1024
+        # So a huge text costs little even if it has few tokens, as one of blanks or a single word has.
+        self._most_characters = max(self._characters, LONGEST_RUN // 4)
+
+    def checked(self, text: str) -> str:
+        """As much as can be read of it, and one character to show that it goes on."""
+        text = text[: self._most_characters + 1]
+        try:
+            if not text.isascii():
+                text.encode()
+        except UnicodeEncodeError:
+            raise ValueError("it is not valid UTF-8") from None
+        return text
 
     def encode(self, *texts: str) -> tuple[list[int], list[int] | None, bool]:
-        """The ids of one text or a pair, the types of a pair's, and whether any token had to go."""
+        """For one `checked` text or a pair: the ids, the types of a pair's, and whether any was cut."""
+        ids, types, is_cut = self._encode(*texts)
+        return ids, types, is_cut or max(map(len, texts)) > self._most_characters
+
+    def _encode(self, *texts: str) -> tuple[list[int], list[int] | None, bool]:
         is_pair, is_short = len(texts) > 1, max(map(len, texts)) <= self._characters
         whole = self._tokens_of(texts, framed=True) if is_short else None
         if whole is not None and len(whole) <= self.length:
@@ -40,10 +57,6 @@ class Encoding:
         whole = self._tokenizer.post_process(*parts)
         return whole.ids, whole.type_ids if is_pair else None, is_cut
 
-    @property
-    def _characters(self) -> int:
-        return _CHARACTERS_PER_TOKEN * self.length + 1024
-
     def _start_of(self, text: str) -> Any:
         """Its tokens. A long text gives many more than fit, so where it is cut changes none that stay."""
         characters = self._characters
@@ -54,10 +67,6 @@ class Encoding:
             characters *= 4
 
     def _tokens_of(self, texts: tuple[str, ...], *, framed: bool) -> Any:
-        try:
-            "".join(texts).encode()
-        except UnicodeEncodeError:
-            raise ValueError("it is not valid UTF-8") from None
         check_limits(self._tokenizer, texts)
         with without_panics():
             # This form lets other threads run. With one input it needs none of its own.

@@ -25,10 +25,10 @@ def encoding_of(weights: FileWeights, context: int, length: int | None) -> Encod
 class _Prefixed(Encoding):
     def __init__(self, metadata: Mapping[str, Any], context: int, length: int | None) -> None:
         super().__init__(metadata, context, length)
-        self._prompt = str(metadata[pooled.PROMPT])
+        self._prompt = self.checked(str(metadata[pooled.PROMPT]))
 
-    def encode(self, *texts: str) -> tuple[list[int], list[int] | None, bool]:
-        return super().encode(self._prompt + texts[0], *texts[1:])
+    def _encode(self, *texts: str) -> tuple[list[int], list[int] | None, bool]:
+        return super()._encode(self._prompt + texts[0], *texts[1:])
 
 
 class _Templated(Encoding):
@@ -36,14 +36,14 @@ class _Templated(Encoding):
 
     def __init__(self, metadata: Mapping[str, Any], context: int, length: int | None, template: str) -> None:
         super().__init__(metadata, context, length)
-        self._template = template
+        self._template = self.checked(template)
         self._ending = self._start_of(_PLACE.split(self._template)[-1]).ids
         if self.length < (own := len(self._start_of(_PLACE.sub("", self._template)))) + 2:
             raise ValueError(
                 f"a context of {self.length} leaves no room beside the {own} tokens of its prompt"
             )
 
-    def encode(self, *texts: str) -> tuple[list[int], list[int] | None, bool]:
+    def _encode(self, *texts: str) -> tuple[list[int], list[int] | None, bool]:
         ids = self._start_of(
             _PLACE.sub(lambda place: texts[0 if place[1] == "query" else -1], self._template)
         ).ids

@@ -14,8 +14,10 @@ import transformers
 from family_models import family_model, random_model, save_checkpoint
 from manual import example
 from tiny_models import float_model, write
+from tqdm import tqdm
 
 import qbench
+from qbench._embedding import inputs
 from qbench._embedding.encoding import Encoding
 from qbench._embedding.reader import Reader, Text
 from qbench.nn import load_gguf, load_tokenizer
@@ -109,10 +111,10 @@ def test_the_step_takes_types_offset_positions_heads_and_windows(model_type, hea
     model = getattr(transformers, f"AutoModel{head}").from_config(config).eval()
     reader = Reader(*capture(model, "float", {}, is_headless=not head)[:2])
     texts = [Text(0, [*ids[:3], 1, *ids[3:]], [at % 2 for at in range(len(ids) + 1)]) for ids in IDS[:4]]
-    inputs = [
+    calls = [
         {"input_ids": [text.ids], **({"token_type_ids": [text.types]} if head else {})} for text in texts
     ]
-    wanted = [model(**{key: torch.tensor(each) for key, each in given.items()})[0][0] for given in inputs]
+    wanted = [model(**{key: torch.tensor(each) for key, each in given.items()})[0][0] for given in calls]
     found = reader.read(texts, "cls" if head else "none")
     assert np.abs(found - (torch.stack if head else torch.cat)(wanted).numpy()).max() < 1e-4
 
@@ -129,11 +131,12 @@ def test_a_vector_has_the_same_bits_beside_any_texts_on_any_threads(file, reads,
     assert np.array_equal(together, engine.embed(iter(MANY[::-1]))[::-1])
 
 
-def test_an_error_on_one_thread_ends_the_job(file, reads, set_threads):
-    engine, before = qbench.Engine(file), threading.active_count()
+def test_an_error_on_one_thread_ends_the_job(file, reads, set_threads, monkeypatch):
+    engine, before, encode = qbench.Engine(file), threading.active_count(), Encoding.encode
+    monkeypatch.setattr(Encoding, "encode", lambda self, text: encode(self, text) if text else int(text))
     set_threads(2)
-    with pytest.raises(ValueError, match=r"texts\[60\]: it is not valid UTF-8"):
-        engine.embed(["a" * 99] * 60 + ["\ud800"] + ["a" * 99] * 900)
+    with pytest.raises(ValueError, match=r"texts\[60\]: invalid literal"):
+        engine.embed(["a" * 99] * 60 + [""] + ["a" * 99] * 900)
     assert len(reads) < 30 and threading.active_count() == before and qbench.get_num_threads() == 2
 
 
@@ -145,6 +148,48 @@ def test_a_long_job_takes_no_more_memory_than_its_vectors(file):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] - peaks[1] < 540 * 64 * 4 + 400_000  # all tokens' ids alone would take 420 kB
+
+
+def test_a_generator_is_read_a_portion_at_a_time(file, reads, monkeypatch):
+    monkeypatch.setattr(inputs, "_MOST_CHARACTERS", 20)
+    steps_before = []
+    qbench.Engine(file).embed(steps_before.append(len(reads)) or "a" * 10 for _ in range(5))
+    assert steps_before == [0, 0, 1, 1, 2]
+
+
+def test_portions_change_neither_the_vectors_nor_the_numbers_in_messages(file, monkeypatch):
+    import pandas as pd
+    import pyarrow as pa
+
+    engine, texts = qbench.Engine(file), [*"abcdef", "g" * 300, "h" * 300]
+    with pytest.warns(UserWarning):
+        whole = engine.embed(texts)
+    monkeypatch.setattr(inputs, "_MOST_TEXTS", 3)
+    columns = pd.Series(texts, index=range(8, 0, -1)), pa.chunked_array([texts]), np.array(texts)
+    for given in (
+        iter(texts),
+        tqdm(iter(texts), total=8, disable=True),
+        dict.fromkeys(texts).keys(),
+        *columns,
+    ):
+        with pytest.warns(UserWarning, match=r"2 of the 8 texts .* texts\[6\]"):
+            assert np.array_equal(engine.embed(given), whole)
+    with pytest.raises(TypeError, match=r"texts\[7\]: it must be a text"):
+        engine.embed(iter([*"abcdefg", b"h"]))
+
+
+def test_a_list_is_checked_before_any_work(file, reads):
+    for last, error in [("\ud800", "it is not valid UTF-8"), (np.nan, "it must be a text .* not nan")]:
+        with pytest.raises((TypeError, ValueError), match=rf"texts\[9000\]: {error}"):
+            qbench.Engine(file).embed(["a"] * 9000 + [last])
+    assert not reads
+
+
+def test_a_huge_text_of_few_tokens_is_cut_too(minilm):
+    engine = qbench.Engine(minilm)
+    with pytest.warns(UserWarning, match="2 of the 2 texts had to be cut"):
+        found = engine.embed(["cat" + " " * 2_000_000 + "dog", "a" * 2_000_000])
+    assert np.array_equal(found, engine.embed(["cat", "[UNK]"]))
 
 
 def test_mistakes_are_named(file, tmp_path):
