@@ -2,6 +2,7 @@
 
 import copy
 import json
+import pickle
 import shutil
 
 import gguf
@@ -62,10 +63,13 @@ def test_a_folder_and_a_file_give_what_peft_does(family, name, options, tmp_path
         assert nmse(logits_of(qbench.Engine(path, precision="float", adapter=adapter)), wanted) < 1e-8
 
 
-def test_an_embedder_takes_one_too(family, tmp_path):
+def test_an_embedder_takes_one_too_and_pickles_with_it(family, tmp_path, monkeypatch):
     base, path = family("bert")
     model = trained(base, tmp_path, target_modules=["query", "output.dense", "word_embeddings"])
-    engine = qbench.Engine(path, precision="float", adapter=tmp_path)
+    monkeypatch.chdir(tmp_path.parent)
+    data = pickle.dumps(qbench.Engine(path, precision="float", adapter=tmp_path.name))
+    monkeypatch.chdir(tmp_path)
+    engine = pickle.loads(data)
     found = torch.from_numpy(engine.embed(IDS.tolist(), normalize=False))
     assert nmse(found, outputs(model)) < 1e-8 < 1e-4 * nmse(outputs(base), outputs(model))
 

@@ -3,6 +3,7 @@
 import hashlib
 import http.server
 import json
+import pickle
 import re
 import threading
 from pathlib import Path
@@ -257,3 +258,14 @@ def test_the_loaders_and_the_commands_take_names(hub, tmp_path):
     assert "no quantized matrix" in run("qmatmul", "--gguf", "org/tiny:F16")[2]
     status, _, error = run("generate", "org/many", "--prompt=a")
     assert status == 2 and "\n  org/many/m-Q2_K.gguf" in error
+
+
+def test_a_pickled_engine_keeps_its_names_on_the_hub(hub, tmp_path, monkeypatch):
+    hub.repositories["org/one"] = {
+        "m-Q4_0.gguf": tiny_models.write(tmp_path / "m.gguf", tiny_models.float_model("llama")).read_bytes()
+    }
+    data = pickle.dumps(engine := qbench.Engine("org/one:Q4_0", draft="org/one"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "another machine"))
+    answers = [each.generate([[5, 6]], max_tokens=4)[0].tokens for each in (engine, pickle.loads(data))]
+    assert answers[0] == answers[1] and list((tmp_path / "another machine").rglob("m-Q4_0.gguf"))
+    assert str(tmp_path).encode() not in data
