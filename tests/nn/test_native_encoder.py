@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import embedder_models
 import numpy as np
 import pytest
 import torch
@@ -75,4 +76,15 @@ def test_a_cross_encoder_runs_natively():
     pairs = [("Where do cats sleep?", text) for text in ("Cats sleep in warm, high places.", "Shares fell.")]
     model = CrossEncoder(name, device="cpu", model_kwargs=options)
     assert np.abs(model.predict(pairs) - CrossEncoder(name, device="cpu").predict(pairs)).max() < 0.1
+    assert model.model.base_model.forward.ran_natively
+
+
+def test_a_decoder_that_classifies_runs_natively_in_a_cross_encoder(tmp_path):
+    from sentence_transformers import CrossEncoder
+
+    folder = embedder_models.save("qwen3-classifier-reranker", tmp_path)
+    options = {"quantization_config": QbenchConfig("q8_0")}
+    model = CrossEncoder(str(folder), device="cpu", activation_fn=torch.nn.Identity(), model_kwargs=options)
+    found = model.predict([(embedder_models.QUERY, text) for text in embedder_models.TEXTS])
+    assert np.abs(found - embedder_models.wanted(folder, ranks=True)).max() < 0.05
     assert model.model.base_model.forward.ran_natively

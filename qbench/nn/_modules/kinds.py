@@ -37,11 +37,13 @@ def is_known_language_model(model: nn.Module) -> bool:
 
 
 def native_part(model: Any) -> Any:
-    """What a step can stand for: a language model, an encoder under any head, or a headless decoder."""
+    """What a step can stand for: a language model, any encoder, or a decoder that predicts no tokens."""
     if is_known_language_model(model):
         return model
     family = _families.of_module(model)
-    return model.base_model if family and (family.is_embedder or model.base_model is model) else None
+    if family and (family.is_embedder or model.base_model is model or _is_named(model, "Classification")):
+        return model.base_model
+    return None
 
 
 def is_conv1d(module: nn.Module) -> bool:
