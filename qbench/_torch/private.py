@@ -250,3 +250,8 @@ class OnednnConvolution(OnednnMatmul):
 
 def _zero_points(scales: torch.Tensor) -> torch.Tensor:
     return torch.zeros_like(scales, dtype=torch.int64)
+
+
+def uncompiled(module: Any) -> Any:
+    """The module within what `torch.compile` returns, and any other as it is."""
+    return getattr(module, "_modules", {}).get("_orig_mod", module)

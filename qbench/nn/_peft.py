@@ -44,6 +44,8 @@ def _adopted(parent: Any, name: str, child: Any) -> nn.Module | None:
         vars(parent)["get_nb_trainable_parameters"] = functools.partial(count_parameters, parent)
         if hasattr(child, "inject_adapter"):
             _peft_loading.attach_to_peft_model(parent)
+        else:
+            vars(parent)["add_adapter"] = functools.partial(_peft_loading.add_prompt_adapter, parent)
     elif name == "model":
         if next(child.parameters(), None) is None:  # PEFT asks a parameter for the device
             child.hf_device_map = {"": torch.device(weights[0].device)}

@@ -25,6 +25,7 @@ from qbench.tensor import QTensor
 
 _NEED_TIES = ("trainable_token_indices", "token_indices", "ensure_weight_tying")  # in an adapter's config
 _SHARED = ("vblora_vector_bank", ".tinylora_v.", ".unilora_theta_d.")  # which PEFT saves under further names
+_BERTS_EMBEDDING = "embeddings.word_embeddings"
 _UP_TO_TEXT_MODEL = re.compile(r"^[\w.\\^]*language_model\\?\.(model\\?\.)?")
 
 
@@ -37,6 +38,18 @@ def attach_to_tuner(tuner: nn.Module) -> None:
 
 def attach_to_peft_model(model: nn.Module) -> None:
     vars(model)["load_adapter"] = functools.partial(load_into_text_model, model)
+
+
+@stored
+def add_prompt_adapter(model: Any, *args: Any, **kwargs: Any) -> None:
+    """PEFT asks for the embedding by BERT's name, and else looks among the parameters, where it is not."""
+    base = model.base_model
+    embedding, usual = base.get_input_embeddings(), base.get_submodule
+    vars(base)["get_submodule"] = lambda name: embedding if name == _BERTS_EMBEDDING else usual(name)
+    try:
+        type(model).add_adapter(model, *args, **kwargs)
+    finally:
+        del vars(base)["get_submodule"]
 
 
 @stored

@@ -31,7 +31,7 @@ _STORED = (
     ("_model_methods", "_transformers.model_methods", "load_adapter refuse_to_save resize_token_embeddings"),
     ("_peft", "_peft", "count_parameters merge unmerge"),
     ("_peft_loading", "_peft_loading", "check_all_applied drop_copies inject_adapter"),
-    ("_peft_loading", "_peft_loading", "load_into_text_model"),
+    ("_peft_loading", "_peft_loading", "add_prompt_adapter load_into_text_model"),
     ("_pooling", "_transformers.pooling", "pool save_with_pooling"),
 )
 _HOMES = {name: f"qbench.nn.{home}" for _, home, names in _STORED for name in names.split()}

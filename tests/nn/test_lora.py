@@ -1,6 +1,7 @@
 """PEFT over packed layers, there and back."""
 
 import copy
+import functools
 import pickle
 
 import peft
@@ -279,3 +280,34 @@ def test_more_than_lora_leaves_the_native_step_while_it_is_on(tmp_path, steps):
     with model.disable_adapter():
         logits(model)
     assert steps == [(8,)]
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        functools.partial(peft.PromptTuningConfig, prompt_tuning_init="SAMPLE_VOCAB"),
+        functools.partial(peft.PromptEncoderConfig, encoder_hidden_size=8),
+        peft.PrefixTuningConfig,
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*native step", "ignore:Position ids")
+def test_learned_prompts_do_what_they_do_over_floats(config, tmp_path):
+    results = []
+    for base in pair(tmp_path):
+        torch.manual_seed(0)
+        model = peft.get_peft_model(base, config(task_type="CAUSAL_LM", num_virtual_tokens=3)).eval()
+        model(IDS, labels=IDS).loss.backward()
+        gradient = model.prompt_encoder.default.embedding.weight.grad
+        tokens = model.generate(input_ids=IDS, attention_mask=torch.ones_like(IDS), max_new_tokens=4)
+        results.append((gradient, logits(pickle.loads(pickle.dumps(model))), tokens))
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
+
+
+def test_what_torch_compile_returns_is_exported(tmp_path):
+    model = pair(tmp_path)[0]
+    for name, each in {"plain": model, "compiled": torch.compile(model, backend="eager")}.items():
+        export_gguf(each, tmp_path / name, proof=False)
+    assert (tmp_path / "compiled").read_bytes() == (tmp_path / "plain").read_bytes()
+    model.model.norm = torch.compile(model.model.norm, backend="eager")
+    with pytest.raises(ValueError, match=r"model\.norm is wrapped by torch\.compile"):
+        export_gguf(model, tmp_path / "part")

@@ -22,7 +22,7 @@ from qbench._families.parts import Part, fusions
 from qbench._families.read_back import Unrounded, check_read_back
 from qbench._families.tokens.differences import llama_cpp_differences
 from qbench._families.weights import stays_regrouped
-from qbench._torch.private import unsaved_buffers
+from qbench._torch.private import uncompiled, unsaved_buffers
 from qbench.gguf import _lazy, _spec, open_gguf
 from qbench.gguf._lazy import LazyTensor
 from qbench.gguf._writer import Entry, row_chunks, write
@@ -51,6 +51,7 @@ def export_gguf(
     A model from `load_gguf` keeps its file's metadata and tokenizer. Any other needs a `tokenizer`.
     With `proof`, the file is compared with the model before it takes the place of `path`.
     """
+    model = uncompiled(model)
     if not hasattr(model, "named_modules") or not hasattr(getattr(model, "config", None), "to_dict"):
         raise TypeError(f"model must be a transformers model, not {type(model).__name__}")
     mix, path = None if format is None else mixes.find_mix(format), Path(os.fsdecode(path))
@@ -98,6 +99,8 @@ def _check_is_plain(model: nn.Module) -> None:
     for name, module in model.named_modules():
         if hasattr(module, "base_layer") or type(module).__module__.startswith("peft."):
             raise ValueError("it has adapters; call merge_and_unload first, and export what that returns")
+        if uncompiled(module) is not module:
+            raise ValueError(f"{name} is wrapped by torch.compile; call its own compile() instead")
         if hasattr(module, "split"):
             raise ValueError(f"it is sharded, so {name} has only a part of its weights")
 
