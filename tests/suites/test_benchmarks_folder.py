@@ -52,7 +52,10 @@ def test_every_prompt_is_read_with_and_without_an_adapter(model, steps):
 
 
 @pytest.mark.thorough
-def test_the_first_token_comes_with_the_peak_memory_of_its_process(model):
+def test_the_first_token_comes_with_the_peak_memory_of_its_process(model, monkeypatch):
+    monkeypatch.setitem(
+        sys.modules, "llama_cpp", None
+    )  # it spells the stray bytes of a random model otherwise
     found = timed("first_token.py", model=model)
     with_torch, without = (found["first_token", name].counters for name in ("load_gguf", "Engine"))
     assert with_torch["peak_bytes"] > 2 * without["peak_bytes"] > 0
