@@ -159,8 +159,8 @@ def _multiply(f: Function, isa: Isa, *, item: Value) -> None:
             first=group.first,
             tiles=(loops.ceil_div(group.pairs, nest.wide_tokens),),
             results=group.pairs,
-            y=lambda token: given.y + (given.places + 8 * (group.first + token)).load(I64) * nest.rows * 4,
+            y=given.y,
             bias=item.like(0),
-            y_is_contiguous=False,
+            order=given.places + 8 * group.first,
         )
         loops.Item(isa, nest, part, unit % nest.row_items, frame.scratch).multiply()

@@ -19,13 +19,12 @@ the core's prefetcher follows better than one, or than many short ones.
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
 
 from qbench_kernels.codegen.isa.base import Isa
 from qbench_kernels.codegen.tables import Frame, int64_fields
-from qbench_kernels.codegen.vector import F32, Function, Type, Value, Variable
+from qbench_kernels.codegen.vector import F32, I64, Function, Type, Value, Variable
 from qbench_kernels.cpu import loud
 from qbench_kernels.cpu.activations import BLOCK, list_bytes
 from qbench_kernels.cpu.sweep import Sweep
@@ -64,9 +63,9 @@ class Part:
     first: Value  # the place of its first token
     tiles: tuple[Value, ...]  # how many are wide, narrow and short
     results: Value  # how many of their tokens count
-    y: Callable[[Value], Value]  # where a token's result goes
+    y: Value  # the first row of results
     bias: Value  # or zero
-    y_is_contiguous: bool = True  # so that a tile can prefetch it
+    order: Value | None = None  # each token's row of results, as int64, if they do not follow one another
 
 
 @dataclass(frozen=True)
@@ -112,7 +111,7 @@ def multiply(f: Function, isa: Isa, *, item: Value) -> None:
             first,
             tiles,
             _tokens_in(nest, tiles),
-            lambda token: given.y + (first + token) * nest.rows * 4,
+            given.y + first * nest.rows * 4,
             given.bias,
         )
         Item(isa, nest, part, unit % nest.row_items, frame.scratch).multiply()
@@ -158,7 +157,9 @@ class Item:
             results_stride=nest.rows * 4,
         )
         # Of an item's bands only the last may have fewer rows, and that one writes its own totals.
-        self._defers = (nest.chunk + 1 > nest.columns) & (is_one_pass ^ 1) & int(part.y_is_contiguous)
+        self._defers = (
+            (nest.chunk + 1 > nest.columns) & (is_one_pass ^ 1) & tiles.like(part.skipped).equals(0)
+        )
         self._zeros = self._f.stack(MOST_PANELS * isa.vector_bytes)
         with self._f.when(self._defers):
             _clear(isa, self._zeros, self._token_bytes)
@@ -221,16 +222,19 @@ class Item:
             upcoming=self._is_one_pass.select(packed + nest.prefetch, following),
         )
         x, token = part.records + (column >> nest.record_shift) * self._x_stride, column.like(0)
-        writes_next = stop.equals(nest.columns) & part.y_is_contiguous
         for count, (kernel, width) in zip(part.tiles, _kernels(nest), strict=False):
             with f.when(count > 0):
+                y = part.y + token * nest.rows * 4
+                if part.order is not None:
+                    y = part.y
+                    sweep.store_fields(Sweep, order=part.order + 8 * token)
                 sweep.store_fields(
                     Sweep,
                     x=x + (part.first + token) * nest.record_bytes,
                     tiles=count,
                     totals=band.totals + token * self._token_bytes,
-                    results=writes_next.select(part.y(token) + band.panel * self._isa.vector_bytes, 0),
-                    owed=owes.select(part.y(token) + before, 0),
+                    results=stop.equals(nest.columns).select(y + band.panel * self._isa.vector_bytes, 0),
+                    owed=owes.select(y + before, 0),
                 )
                 kernel.call(sweep)
             token += count * width
@@ -277,9 +281,9 @@ class Item:
                 (row > -1) & (row + isa.lanes - 1 < rows),
             )
             with f.when(is_whole):
-                _write(isa.floats, part, row, totals, self._token_bytes)
+                _write(isa.floats, part, rows, row, totals, self._token_bytes)
             with f.when(is_whole ^ 1), f.range((rows - row).min(isa.lanes), start=(row * -1).max(0)) as lane:
-                _write(F32, part, row + lane, totals + lane * 4, self._token_bytes)
+                _write(F32, part, rows, row + lane, totals + lane * 4, self._token_bytes)
 
 
 def _clear(isa: Isa, address: Value, nbytes: Value) -> None:
@@ -287,10 +291,11 @@ def _clear(isa: Isa, address: Value, nbytes: Value) -> None:
         (address + at).store(address.f.constant(isa.floats, 0))
 
 
-def _write(unit: Type, part: Part, row: Value, totals: Value, stride: Value) -> None:
+def _write(unit: Type, part: Part, rows: Value, row: Value, totals: Value, stride: Value) -> None:
     """Some rows' results, for each token."""
     f, bias = row.f, Variable(row.f.constant(unit, 0))
     with f.when(part.bias.differs(0)):
         bias.set((part.bias + row * 4).load(unit))
     with f.range(part.results) as token:
-        (part.y(token) + row * 4).store((totals + token * stride).load(unit) + bias.get())
+        place = token if part.order is None else (part.order + 8 * token).load(I64)
+        (part.y + (place * rows + row) * 4).store((totals + token * stride).load(unit) + bias.get())

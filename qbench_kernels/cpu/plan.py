@@ -19,6 +19,9 @@ from qbench_kernels.cpu.sweep import Tile
 
 _MOST_TILES_PACED_BY_STRIPS = 8
 _MOST_TOKENS_IN_CACHE = 32  # whose records stay in the first level beside a span of weights
+# Each item fetches an expert's own activations, sorts their loud values, and writes its last band with no
+# arithmetic to hide that. So it takes up to this many rows, if each thread still gets so many items.
+_EXPERT_ITEM_ROWS, _EXPERT_ITEMS = 1152, 8
 
 
 @dataclass(frozen=True)
@@ -107,6 +110,7 @@ class Plan:
         emit, widest = microkernel_of(problem, config)
         tiles = _tiles(problem, config)
         if experts:
+            widest = widest._replace(scatters=True)
             width = widest.tokens + -widest.tokens % widest.step.tokens
             tiles = [(width, _ceil_div(problem.tokens, width)), (0, 0), (0, 0)]
         nest.wide_tokens, nest.wide_tiles = tiles[0]
@@ -235,11 +239,14 @@ def _split_work(nest: loops.Nest, problem: Problem, config: Config, tiles: int, 
     nest.item_tiles = _even_share(
         tiles, min(_ceil_div(config.item_tokens * tiles, problem.tokens), tiles_each)
     )
+    item_rows = config.item_rows
     if experts:  # one that is in demand gets more tokens than the average
         nest.item_tiles = _ceil_div(2 * config.item_tokens, nest.wide_tokens)
+        shared_out = experts * problem.rows // (_EXPERT_ITEMS * problem.threads)
+        item_rows = max(item_rows, min(_EXPERT_ITEM_ROWS, shared_out))
     token_items = _ceil_div(tiles, nest.item_tiles)
     # As many items for each thread, so that none is left to finish alone.
-    row_items = _ceil_div(bands, max(1, config.item_rows // (config.panels * problem.isa.lanes)))
+    row_items = _ceil_div(bands, max(1, item_rows // (config.panels * problem.isa.lanes)))
     multiple = problem.threads // math.gcd(problem.threads, experts or 1)
     items = _ceil_div(row_items * token_items, multiple) * multiple
     nest.item_bands = _ceil_div(bands, _ceil_div(items, token_items))

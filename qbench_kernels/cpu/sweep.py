@@ -24,6 +24,7 @@ class Tile(NamedTuple):
     folds: bool = False  # see `Arithmetic`
     step: Step = arithmetic.DOT_PRODUCT
     fetches_records: bool = False  # of the next tile, where those of all tiles outgrow the first-level cache
+    scatters: bool = False  # whether `Sweep.order` says where each token's results go
 
     @property
     def label(self) -> str:
@@ -52,6 +53,8 @@ class Sweep(ctypes.Structure):
         # Where the first token's totals of the band before go, or zero, and that band's bias. Each tile then
         # starts by writing its totals out and clearing them, so that the stores overlap with its arithmetic.
         *int64_fields("owed owed_bias"),
+        # If the tile scatters, `results` and `owed` are of row zero, and here is each token's row, as int64.
+        *int64_fields("order"),
     )
 
 
@@ -71,30 +74,40 @@ class Cursor:
         given, tile, size = self.given, self._tile, self._isa.vector_bytes
         with self._f.range(given.tiles) as index:
             with self._f.when(given.results.differs(0)):
-                row = given.results + index * tile.tokens * given.results_stride
-                for _ in range(tile.tokens):
+                for _, row in self._rows(given.results, index):
                     for at in range(0, tile.panels * size + 1, CACHE_LINE):
                         (row + at).prefetch(level=2)
-                    row = (row + given.results_stride).opaque()
             totals = given.totals + index * (len(tile.cells) * size)
             places = {cell: totals + number * size for number, cell in enumerate(tile.cells)}
             with self._f.when(given.owed.differs(0)):
-                self._write_owed(given.owed + index * tile.tokens * given.results_stride, places)
+                self._write_owed(index, places)
             yield given.x + index * (tile.tokens * record_bytes), places
         self._sweep.store_fields(Sweep, upcoming=self._upcoming.get())
 
-    def _write_owed(self, row: Value, totals: dict[Cell, Value]) -> None:
+    def _rows(self, first: Value, index: Value) -> Iterator[tuple[int, Value]]:
+        """Each token of a tile, and where its results go."""
+        given, count = self.given, self._tile.tokens
+        if self._tile.scatters:  # backwards, since padding repeats a token's row, and must not write last
+            order = given.order + index * (8 * count)
+            for token in reversed(range(count)):
+                yield token, first + (order + 8 * token).load(I64) * given.results_stride
+            return
+        row = first + index * count * given.results_stride
+        for token in range(count):
+            yield token, row
+            row = (row + given.results_stride).opaque()
+
+    def _write_owed(self, index: Value, totals: dict[Cell, Value]) -> None:
         isa, given, offsets = (
             self._isa,
             self.given,
             [n * self._isa.vector_bytes for n in range(self._tile.panels)],
         )
         biases = [(given.owed_bias + at).load(isa.floats) for at in offsets]
-        for token in range(self._tile.tokens):
+        for token, row in self._rows(given.owed, index):
             for panel, (at, bias) in enumerate(zip(offsets, biases, strict=True)):
                 (row + at).store(totals[token, panel].load(isa.floats) + bias)
                 totals[token, panel].store(bias.like(0))
-            row = (row + given.results_stride).opaque()
 
     def prefetch_records(self, record: Value, record_bytes: int, block: Value, blocks: int) -> None:
         """During one of so many blocks of weights, that share of the next tile's records."""

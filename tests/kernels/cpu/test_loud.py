@@ -8,6 +8,8 @@ from instruction_sets import NATIVE
 from oracle import assert_product, gaussian, multiply, random_payload, random_tensor, weights_of
 
 import qbench
+from qbench._backends.cpu import plans
+from qbench._measure import machine
 from qbench._parity.loud import loud_values
 from qbench_kernels.codegen import isa
 from qbench_kernels.cpu import loud
@@ -181,6 +183,19 @@ def test_experts(name, rows, tokens):
     for expert in np.unique(ids):
         token, place = (ids == expert).nonzero()
         assert_product(y[token, place], x[token], w[expert])
+        assert np.array_equal(y[token, place], multiply(BEST, w[expert], x[token], "int8", PACKED))
+
+
+def test_an_experts_bands_leave_their_results_to_the_next_bands_tiles():
+    """The groups end within tiles, whose padding repeats a token without its loud values."""
+    w = qbench.QTensor.from_bytes(random_payload("q4_k", 64 * 208, 512), "q4_k", (64, 208, 512))
+    x, ids = varied(1200, 512), np.random.default_rng(0).integers(7, size=(1200, 2))
+    with machine.thread_counts(2, with_torch=False, with_numba=False):
+        y = qbench.qmatmul_experts(x, w, ids)
+        nest = plans.plan_for(w._storage.panels().geometry, 1200, "int8", 208, 2)[0].nest
+    assert nest.row_items == 1 < nest.item_bands and nest.chunk >= nest.columns
+    for expert in range(7):
+        token, place = (ids == expert).nonzero()
         assert np.array_equal(y[token, place], multiply(BEST, w[expert], x[token], "int8", PACKED))
 
 
