@@ -57,7 +57,7 @@ def profile(
             raise ValueError("--trace needs a file of its own")
     spec = tests.spec([source])
     [(name, model)] = spec.models.items()
-    if model.is_embedder and spec.prompts and not tests.generate:
+    if not model.generates and spec.prompts and not tests.generate:
         spec = replace(spec, generations=[])
     found, timelines, reasons = Profile(spec), {}, []
     found.benchmark.samples, cases = iters, found.benchmark.instances()

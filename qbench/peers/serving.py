@@ -13,6 +13,7 @@ import qbench.engine
 from qbench._decoding import answer
 from qbench._decoding.cache import Context
 from qbench._decoding.runner import Feed
+from qbench._embedding.inputs import Inputs
 from qbench._embedding.reader import Text
 from qbench.peers.engine import Engine
 from qbench_kernels.codegen.threads import set_num_threads
@@ -45,16 +46,19 @@ class Qbench(Engine):
     def rewind(self) -> None:
         """A context never changes."""
 
-    def run(self, ids: np.ndarray, steps: int) -> None:
+    def run(self, ids: np.ndarray, steps: int) -> np.ndarray:
+        """It gives the new tokens, or an embedder's vectors."""
         texts = [past + own for past, own in zip(self._context, ids.tolist(), strict=True)]
         if embedder := self._engine._embedder:  # past the tokenizer, as a reranker takes no ids
-            embedder._rows("texts", len(texts), lambda at: (texts[at], None, False), False)
-            return
-        prefixes = self._prefixes(len(texts[0]))
+            embedder._reader.check(Text(0, texts[0]))
+            return embedder._rows(Inputs("texts", texts, list, ""), (), False)
+        prefixes, tokens = self._prefixes(len(texts[0])), []
         # Sequences that had to wait for a slot would find their prefixes forgotten.
         for start in range(0, len(texts), SLOTS):
             requests = [answer.Request(text, steps, 0) for text in texts[start : start + SLOTS]]
-            self._engine._benchmark(requests, prefixes[start : start + SLOTS])
+            call = self._engine._benchmark(requests, prefixes[start : start + SLOTS])
+            tokens += [call.completions[number].tokens for number in range(len(requests))]
+        return np.array(tokens)
 
     def outputs(self, ids: np.ndarray) -> np.ndarray:
         if embedder := self._engine._embedder:

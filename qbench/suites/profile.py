@@ -6,85 +6,48 @@ import dataclasses
 import functools
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-import numpy as np
-
-from qbench._decoding.batch import _MOST_RUNNING
-from qbench._decoding.cache import Context
-from qbench._decoding.runner import Feed
-from qbench._embedding.reader import Text
 from qbench._graph.operators import ATTENTION
 from qbench._graph.profiling import Recording, TimedProgram, Total
 from qbench._measure.timing import Timing
 from qbench.bench import roofline
-from qbench.bench.definition import Benchmark, Skip
+from qbench.bench.definition import Benchmark
 from qbench.bench.lineup import Entrant, Kept, Lineup, Variant
 from qbench.bench.record import Entry
-from qbench.engine import Engine
+from qbench.peers import serving
 from qbench.suites.throughput import ThroughputSpec
 from qbench.suites.throughput_case import Case
 
 PLAIN, PROFILED = "plain", "profiled"
+_INHERITED = ("benchmark", "model", "test", "tokens", "depth", "batch", "threads", "roofline_doubt")
 
 
 class _Subject:
-    """An engine, and what it has read of the tests' random texts."""
+    """An engine that can run with its program, or with that program's timed twin."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._runner = engine._embedder._reader if engine._embedder else engine._runner
-        self._plain, self._timed = self._runner.program, TimedProgram(self._runner.program)
+    def __init__(self, case: Case) -> None:
+        self._engine = serving.Qbench(case.model.path, case.threads)
+        self._plain = self._engine.runner.program
+        self._timed = TimedProgram(self._plain)
+        self._context_shape: tuple[int, ...] = ()
         self.result: object = None  # of the last run
-        self._contexts_of = functools.lru_cache(maxsize=1)(self._read)
 
-    def seconds(self, work: Callable[[], object]) -> float:
-        self._runner.program, start = self._plain, time.perf_counter()
-        self.result = work()
+    def prepare(self, case: Case) -> None:
+        context, *texts = case.ids()
+        if context.shape != self._context_shape:
+            self._engine.fill(context, case.room)
+        self._context_shape, self._work = context.shape, lambda: self._engine.run(texts[-1], case.steps)
+
+    def seconds(self) -> float:
+        self._engine.runner.program, start = self._plain, time.perf_counter()
+        self.result = self._work()
         return time.perf_counter() - start
 
-    def record(self, work: Callable[[], object]) -> Recording:
-        self._runner.program = self._timed
-        self.result, recording = self._timed.record(work)
+    def record(self) -> Recording:
+        self._engine.runner.program = self._timed
+        self.result, recording = self._timed.record(self._work)
         return recording
-
-    def work_of(self, case: Case) -> Callable[[], np.ndarray]:
-        """It runs the test once, and gives the tokens or the vectors."""
-        engine, (length, steps) = self._engine, _shape(case)
-        texts = self._ids(case.sequences, case.depth + length)
-        if embedder := engine._embedder:  # past the tokenizer, as a reranker takes no ids
-            embedder._reader.check(Text(0, texts[0]))
-            return lambda: embedder._rows("texts", len(texts), lambda at: (texts[at], None, False), False)
-        if case.sequences > _MOST_RUNNING:
-            raise Skip(f"a step of the engine has at most {_MOST_RUNNING} sequences")
-        if len(texts[0]) + steps > engine.context:
-            raise Skip(f"the model's context length of {engine.context:,} leaves no room for the last token")
-        contexts = self._contexts_of(case.sequences, case.depth)
-
-        def generate() -> np.ndarray:
-            engine._scheduler.batch.sharing.prefixes.stored = list(contexts)
-            answers = engine.generate(texts, max_tokens=steps, ignore_eos=True)
-            if any(each.cached_tokens != case.depth for each in answers):  # as past LongRoPE's short context
-                raise Skip(f"the engine does not go on from the {case.depth:,} tokens in its cache")
-            return np.array([each.tokens for each in answers])
-
-        return generate
-
-    def _ids(self, sequences: int, length: int) -> list[list[int]]:
-        """Drawn by position, so that longer texts start with the shorter ones. No two start alike."""
-        count = self._runner.graph.embeddings
-        ids = np.random.default_rng(0).integers(count, size=(length, sequences))
-        ids[:1] = np.arange(sequences) % count
-        return ids.T.tolist()
-
-    def _read(self, sequences: int, depth: int) -> list[Context]:
-        feeds = [Feed(self._runner.cache.empty, ids, 0) for ids in self._ids(sequences, depth) if ids]
-        return self._runner.run(feeds)[0]
-
-
-def _shape(case: Case) -> tuple[int, int]:
-    """The tokens of each sequence in a step, and the steps."""
-    return (case.tokens, 1) if case.is_prompt else (1, case.tokens)
 
 
 class Profile:
@@ -104,15 +67,15 @@ class Profile:
         self._case, self._totals, self.last = case, {}, None
 
         def variants(name: str, kept: Kept) -> list[Variant]:
-            subject = kept("engine", lambda _: _Subject(Engine(case.model.path, draft=None)))
-            work = subject.work_of(case)
+            subject = kept("engine", lambda _: _Subject(case))
+            subject.prepare(case)
 
             def profiled() -> float:
-                self.last = subject.record(work)
+                self.last = subject.record()
                 self._totals[self.last.seconds] = self.last.totals()
                 return self.last.seconds
 
-            timed = case.timed(profiled if name == PROFILED else functools.partial(subject.seconds, work))
+            timed = case.timed(profiled if name == PROFILED else subject.seconds)
             # The runner checks that both give the same, in a first run that warms them up.
             return [dataclasses.replace(timed, output=lambda _: subject.result)]
 
@@ -134,7 +97,9 @@ class Profile:
         case, first, timing = self._case, totals[0], Timing([max(0, each.seconds) for each in totals])
         nbytes, operations = first.nbytes, first.operations
         if name == ATTENTION:
-            nbytes, operations, _ = case.model.attention_work(case.sequences, case.depth, *_shape(case))
+            nbytes, operations, _ = case.model.attention_work(
+                case.sequences, case.depth, case.length, case.steps
+            )
         waited_for = statistics.median(each.waited_for for each in totals)
         counters = {
             "calls": first.calls,
@@ -155,6 +120,3 @@ class Profile:
             amounts = {"bytes": nbytes, "operations": operations}
             work = {key: amount / held * timing.median for key, amount in amounts.items() if amount}
         return Entry(full_name, whole.threads, timing, parameters, work, counters, yardstick=whole.yardstick)
-
-
-_INHERITED = ("benchmark", "model", "test", "tokens", "depth", "batch", "threads", "roofline_doubt")

@@ -99,7 +99,7 @@ class Case:
     room: int  # for the longest test at this depth, so that they all share one context
 
     def __post_init__(self) -> None:
-        self._length, self._steps = (self.tokens, 1) if self.is_prompt else (1, self.tokens)
+        self.length, self.steps = (self.tokens, 1) if self.is_prompt else (1, self.tokens)
         self._reference = Reference()
 
     def variants(self, name: str, settings: Callable[[], Sequence[Setting]], kept: Kept) -> list[Variant]:
@@ -121,8 +121,8 @@ class Case:
         counters: dict[str, float] = {}
 
         def check() -> float:
-            context, *texts = self._ids()
-            outputs, counters["peak_bytes"] = process.call("examine", context, self.room, texts, self._steps)
+            context, *texts = self.ids()
+            outputs, counters["peak_bytes"] = process.call("examine", context, self.room, texts, self.steps)
             return self._reference.compared(name, np.stack(outputs))
 
         timed = self.timed(functools.partial(process.call, "seconds"), in_floats=setting.in_floats)
@@ -130,7 +130,7 @@ class Case:
 
     def timed(self, seconds: Callable[[], float], *, in_floats: bool = False) -> Variant:
         """With this test's work. `seconds` runs it once."""
-        work = self.model.work(self.sequences, self.depth, self._length, self._steps, in_floats=in_floats)
+        work = self.model.work(self.sequences, self.depth, self.length, self.steps, in_floats=in_floats)
         return Variant(
             seconds,
             times_itself=True,
@@ -138,17 +138,17 @@ class Case:
             nbytes=work.nbytes,
             operations=work.operations,
             float_operations=work.float_operations,
-            is_cold=work.nbytes / self._steps > self.threads * _CORE_CACHE_BYTES,
-            working_set=work.nbytes / self._steps,
+            is_cold=work.nbytes / self.steps > self.threads * _CORE_CACHE_BYTES,
+            working_set=work.nbytes / self.steps,
             arithmetic="int8" if work.operations > work.float_operations else "float32",
         )
 
-    def _ids(self) -> list[np.ndarray]:
+    def ids(self) -> list[np.ndarray]:
         """The context, and then each text. They are drawn by position, so all tests have the same context."""
         texts = _TEXTS_WITH_EXPERTS if self.model.has_experts else 1
-        shape = self.depth + texts * self._length, self.sequences
+        shape = self.depth + texts * self.length, self.sequences
         ids = np.random.default_rng(0).integers(self.model.vocabulary, size=shape).T
-        return [each.copy() for each in np.hsplit(ids, range(self.depth, shape[0], self._length))]
+        return [each.copy() for each in np.hsplit(ids, range(self.depth, shape[0], self.length))]
 
 
 def _check_room(what: str, nbytes: float) -> None:

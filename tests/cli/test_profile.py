@@ -115,7 +115,6 @@ def test_idle_time_goes_to_the_operators_that_run_meanwhile():
     [
         ("bert.gguf --prompt 0", "generates nothing"),
         ("mixtral.gguf --generate 0", "past the model's context length of 256"),
-        ("mixtral.gguf --prompt 0 --batch 65", "at most 64 sequences"),
         ("mixtral.gguf --trace mixtral.gguf", "would replace a .gguf file"),
         ("mixtral.gguf --trace a.json --json a.json", "a file of its own"),
         ("mixtral.gguf --trace absent/a.json", "cannot write"),
