@@ -19,6 +19,8 @@ _FEW_SAMPLES = 9  # Google Benchmark's advice for the same test
 _MOST_SAMPLES = 1500  # the estimate takes every pair of them
 _MACHINE_FIELDS = ("cpu", "instruction_set", "num_cpus", "usable_cpus", "gpus", "host_name")
 _NOTABLE_SHARE = 0.1
+_FEW_CASES = 5  # below this, they say nothing about the scatter between runs
+_DEVIATIONS, _MOST_SCATTER = 2.5, 0.07  # so that a limit of 5% still catches 20%
 
 
 @dataclass
@@ -59,6 +61,19 @@ class Comparison:
     broken: list[Entry]  # timed before, and failed after
     warnings: list[str]
     needed: int  # samples on each side, for a change to show among this many cases
+
+    def scatter(self, threshold: float) -> float:
+        """By how much a case's time may differ between two processes for no reason.
+
+        No run's own samples show that, but the spread of the ratios among the cases does. Chance does not
+        slow most cases at once, so if the median is above `threshold`, nothing is put down to it.
+        """
+        from scipy import stats
+
+        logs = [math.log(each.ratio / max(1, each.drift)) for each in self.changes if each.interval]
+        if len(logs) < _FEW_CASES or statistics.median(logs) > math.log1p(threshold):
+            return 0.0
+        return min(_DEVIATIONS * float(stats.median_abs_deviation(logs, scale="normal")), _MOST_SCATTER)
 
 
 def compare(before: Record, after: Record) -> Comparison:
@@ -204,6 +219,12 @@ def _noise_warnings(
         yield f"the machine itself was up to {drift - 1:.0%} slower in B, which --fail-above allows for"
     elif drift < 1 - _NOTABLE_SHARE:
         yield f"the machine itself was up to {1 / drift - 1:.0%} slower in A"
+    # The noise probe runs on one core and in its cache, and so misses a virtual CPU that the host has moved.
+    rates = ([entry.counters.get("roofline_memory", 0) for entry in pair] for pair in pairs)
+    if (
+        gap := max((max(each) / min(each) - 1 for each in rates if min(each) > 0), default=0)
+    ) > _NOTABLE_SHARE:
+        yield f"the machine's read bandwidth differed by up to {gap:.0%} between the runs"
 
 
 def _least_p(samples: int) -> float:

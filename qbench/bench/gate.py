@@ -14,16 +14,17 @@ _MOST_NAMES = 3
 class Verdict(NamedTuple):
     reasons: list[str]  # why the gate fails; none if it passes
     marks: dict[str, str]  # by case: REGRESSION or UNDECIDED
+    scatter: float  # which was allowed for, beyond the threshold
 
 
 def judge(
     before: Record, after: Record, found: Comparison, *, threshold: float | None, strict: bool
 ) -> Verdict:
-    verdict = Verdict([], {})
+    verdict = Verdict([], {}, 0 if threshold is None else found.scatter(threshold))
     if threshold is None and not strict:
         return verdict
     if threshold is not None and not is_same_run(before, after):
-        for mark, names, reason in _timing_faults(before, after, found, threshold):
+        for mark, names, reason in _timing_faults(before, after, found, threshold, verdict.scatter):
             verdict.marks.update(dict.fromkeys(names, mark))
             verdict.reasons.extend(_said(names, reason))
     verdict.reasons.extend(_said([entry.name for entry in found.broken], "regression: B fails"))
@@ -35,14 +36,14 @@ def judge(
 
 
 def _timing_faults(
-    before: Record, after: Record, found: Comparison, threshold: float
+    before: Record, after: Record, found: Comparison, threshold: float, scatter: float
 ) -> Iterator[tuple[str, list[str], str]]:
-    limit = f"{100 * threshold:g}%"
-    slower = [change.name for change in found.changes if change.regressed(threshold)]
+    limit, allowed = f"{100 * threshold:g}%", (1 + threshold) * (1 + scatter) - 1
+    slower = [change.name for change in found.changes if change.regressed(allowed)]
     yield "REGRESSION", slower, f"regression: slower by more than {limit}"
     # A suite stops timing a rival that is far behind, so no rerun would give it more samples.
     settled = {*slower, *(entry.name for entry in before.entries if entry.timing and entry.timing.dropped)}
-    open_cases = [each for each in found.changes if each.name not in settled and not each.cleared(threshold)]
+    open_cases = [each for each in found.changes if each.name not in settled and not each.cleared(allowed)]
     yield (
         "UNDECIDED",
         [change.name for change in open_cases if change.samples < found.needed],

@@ -21,7 +21,7 @@ def compare(
     after: Annotated[str, typer.Argument(metavar="B", help="The same, for the run to judge.")],
     fail_above: Annotated[
         str | None,
-        typer.Option(metavar="5%", help="Exit with 1 unless every case is surely no slower than this."),
+        typer.Option(metavar="5%", help="Exit with 1 unless every case is no slower than this, noise aside."),
     ] = None,
     strict: Annotated[
         bool, typer.Option("--strict", help="Also exit with 1 if B lacks a case of A.")
@@ -41,6 +41,8 @@ def compare(
         print("\nB/A: ratio of times. p: Mann-Whitney, with Holm's correction for the number of cases.")
     if len(rows) > 1:
         print(f"Geometric mean of B/A: {statistics.geometric_mean(c.ratio for c in found.changes):.3f}")
+    if round(verdict.scatter, 3):
+        print(f"The ratios scatter, so the gate allows a case {verdict.scatter:.1%} beyond its limit.")
     failures = [f"{entry.name}: {entry.message}" for entry in found.broken]
     lists = {
         "Timed only in A": found.only_before,

@@ -80,3 +80,11 @@ def test_unmatched_broken_and_thin_cases_are_listed():
     assert (found.only_before, found.only_after, found.broken) == (["gone"], ["new"], after.entries[-1:])
     assert [(c.ratio, c.interval, c.regressed(0.05)) for c in found.changes] == [(2, None, False)]
     assert "too few samples" in found.warnings[0]
+
+
+@pytest.mark.parametrize(("rate", "warnings"), [(47, []), (63, ["differed by up to 40% between the runs"])])
+def test_another_read_bandwidth_is_pointed_out(rate, warnings):
+    before, after = record(f=range(1, 11)), record(f=range(1, 11))
+    before.entries[0].counters, after.entries[0].counters = {"roofline_memory": 45}, {"roofline_memory": rate}
+    found = compare.compare(before, after).warnings
+    assert [each.removeprefix("the machine's read bandwidth ") for each in found] == warnings

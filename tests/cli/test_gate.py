@@ -58,3 +58,24 @@ def test_a_missing_case_fails_a_strict_gate_or_an_interrupted_run(gate):
         assert (status, "missing: B has no time, in 1 case(s): g" in err) == (1, True)
     status, _, err = gate(both, one, context={"complete": False})
     assert (status, "cannot decide: B was interrupted" in err) == (1, True)
+
+
+SCATTERED = [0.96, 0.98, 0.99, 1, 1, 1.02, 1.03]
+
+
+@pytest.mark.parametrize(
+    ("ratios", "status"),
+    [
+        ([*SCATTERED, 1.08], 0),
+        ([*SCATTERED, 1.2], 1),
+        ([1] * 7 + [1.08], 1),  # on a machine that repeats its times
+        ([0.96, 1, 1.08], 1),  # too few to tell
+        ([0.3, 0.5, 0.7, 0.9, 1, 1.2], 1),  # real gains hide no loss
+        ([1.06 * ratio for ratio in SCATTERED], 1),
+    ],
+)
+def test_the_gate_allows_for_as_much_scatter_as_the_cases_show(gate, ratios, status):
+    after = {str(number): ratio * STEADY for number, ratio in enumerate(ratios)}
+    found, out, _ = gate(dict.fromkeys(after, STEADY), after)
+    assert found == status
+    assert status or "beyond its limit" in out
