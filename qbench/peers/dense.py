@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from qbench._measure import timing
-from qbench.peers.interface import Call, CopyCount, Layout
+from qbench.peers.interface import Call, CopyCount, Layout, placed
 
 _PILOT_MULTIPLICATIONS = 1 << 27
 _PILOT_BATCH = 128
@@ -21,7 +21,7 @@ def load(weights: np.ndarray, copies: CopyCount, names: Collection[str]) -> dict
     """Those of "numpy float32", "torch float32" and "torch bfloat16" that are in `names`."""
     rows, nbytes = len(weights), weights.nbytes
     # The float32 candidates take turns on the same copies, so each always gets the coldest.
-    singles = [weights, *(weights.copy() for _ in range(copies(nbytes) - 1))]
+    singles = [placed(weights) for _ in range(copies(nbytes))]
     turns = itertools.cycle([(copy.T, torch.from_numpy(copy).T) for copy in singles])
     binders = {
         "numpy float32": (nbytes, functools.partial(_bind_numpy, turns, len(singles), rows)),
@@ -48,9 +48,8 @@ def estimate_seconds(weights: np.ndarray, x: np.ndarray, names: Collection[str])
 
 
 def _to_bfloat16(weights: np.ndarray) -> torch.Tensor:
-    # NumPy's allocator asks for huge pages, which our own weights have too.
-    room = torch.from_numpy(np.empty(weights.shape, np.int16)).view(torch.bfloat16)
-    return room.copy_(torch.from_numpy(weights))
+    bits = torch.from_numpy(weights).bfloat16().view(torch.int16).numpy()
+    return torch.from_numpy(placed(bits)).view(torch.bfloat16)
 
 
 def _bind_numpy(turns: Iterator[tuple], copies: int, rows: int, x: np.ndarray) -> Call:

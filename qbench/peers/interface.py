@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qbench.tensor import QTensor
+from qbench_kernels.codegen import memory
 
 
 class Unavailable(Exception):
@@ -44,6 +45,13 @@ class Layout:
     name: str
     nbytes: int  # of one copy
     bind: Callable[[np.ndarray], Call]  # to contiguous float32 (batch, cols); may raise Unavailable
+
+
+def placed(weights: np.ndarray) -> np.ndarray:
+    """A copy on huge pages and at a cache line, as our own weights are. NumPy's starts 16 bytes past one."""
+    copy = memory.zeros(weights.nbytes).view(weights.dtype).reshape(weights.shape)
+    copy[...] = weights
+    return copy
 
 
 # How many copies of so many bytes it takes to keep the weights as cold as everybody else's.

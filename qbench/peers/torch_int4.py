@@ -8,7 +8,7 @@ import itertools
 import numpy as np
 
 from qbench.peers import blocks
-from qbench.peers.interface import Call, CopyCount, Layout, Unavailable, Weights
+from qbench.peers.interface import Call, CopyCount, Layout, Unavailable, Weights, placed
 
 _ROW_MULTIPLE = 16
 
@@ -35,8 +35,7 @@ def load(weights: Weights, threads: int, copies: CopyCount, stack: contextlib.Ex
         raise Unavailable(f"refuses this case: {error}") from error
 
     def duplicate(tensor: torch.Tensor) -> torch.Tensor:
-        # NumPy's allocator asks for huge pages, which our own weights have too.
-        return torch.from_numpy(tensor.view(torch.uint8).numpy().copy()).view(tensor.dtype)
+        return torch.from_numpy(placed(tensor.view(torch.uint8).numpy())).view(tensor.dtype)
 
     nbytes = packed.nbytes + factors.nbytes
     count = copies(nbytes)

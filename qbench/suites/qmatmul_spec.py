@@ -106,7 +106,7 @@ class MatmulSpec:
         holdings = 1.1 + 2 * len(self.kernels) + sum(_HOLDINGS[name] for name in peers)
         total = 3 * packed + holdings * packed * workload.copies(shape, packed)
         if self.dense and self.device == "cpu":
-            total += sum(size * workload.copies(shape, size) for size in (floats, floats // 2))
+            total += floats + sum(size * workload.copies(shape, size) for size in (floats, floats // 2))
         if "torch int4" in self.peers:
             total += 1.5 * floats  # it packs from int32 codes
         if "onednn" in peers:
