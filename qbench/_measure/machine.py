@@ -31,6 +31,7 @@ _PACKAGES = (
     "llama-cpp-python",
     "onnxruntime",
     "openvino",
+    "openvino-genai",
     "nncf",
 )
 _CPUS = Path("/sys/devices/system/cpu")

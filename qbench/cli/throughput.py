@@ -44,7 +44,7 @@ def throughput(
         ),
     ] = None,
     peers: Annotated[
-        bool, typer.Option("--peers", help="Also time llama.cpp, ik_llama.cpp and transformers in float32.")
+        bool, typer.Option("--peers", help="Also time llama.cpp, ik_llama.cpp, OpenVINO and transformers.")
     ] = False,
     ik_lib: Annotated[
         Path | None,

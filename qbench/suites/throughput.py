@@ -11,6 +11,7 @@ from pathlib import Path
 
 from qbench._errors import blaming
 from qbench._hub import gguf_path
+from qbench._measure import machine
 from qbench.bench import grid
 from qbench.bench.definition import Benchmark
 from qbench.bench.lineup import Entrant, Kept, Lineup, Variant
@@ -62,6 +63,7 @@ class ThroughputSpec:
         if self.peers:
             engines["llama.cpp"] = functools.partial(llama_cpp, found)
             engines["ik_llama.cpp"] = functools.partial(ik_llama, found, self.ik_library)
+            engines["openvino"] = functools.partial(openvino, found)
             engines["transformers"] = lambda: [
                 Setting("torch_engines:Transformers", "float32", in_floats=True)
             ]
@@ -99,6 +101,11 @@ def open_models(sources: Sequence[str]) -> dict[str, Model]:
     return models
 
 
+def require(*modules: str) -> None:
+    if not all(map(importlib.util.find_spec, modules)):
+        raise Unavailable(f"not installed (pip install {' '.join(modules).replace('_', '-')})")
+
+
 def require_llama_cpp() -> None:
     if not importlib.util.find_spec("llama_cpp"):
         raise Unavailable('not installed (pip install ".[peers]")')
@@ -123,3 +130,12 @@ def ik_llama(model: Model, named: Path | None) -> list[Setting]:
         Setting("llama_engines:IkLlama", name, {"library": library, "repack": is_on})
         for name, is_on in (("plain", False), ("repacked", True))
     ]
+
+
+def openvino(model: Model) -> list[Setting]:
+    """bfloat16 is the faster for prompts. With float32 it quantizes activations, which suits generating."""
+    require("openvino_genai")
+    if not model.generates:
+        raise Unavailable("qbench drives only its language models")
+    precisions = ["f32", "bf16"] if machine.has_bfloat16() else ["f32"]
+    return [Setting("openvino_engine:OpenVino", each, {"precision": each}) for each in precisions]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import functools
-import importlib.util
 import itertools
 import math
 import re
@@ -31,7 +30,6 @@ from qbench.engine import Engine
 from qbench.gguf import open_gguf
 from qbench.peers import float_embedder
 from qbench.peers.embedders import TextModel
-from qbench.peers.interface import Unavailable
 from qbench.suites import throughput
 from qbench.suites.throughput_case import Process, Setting, skipping
 from qbench_kernels.codegen.threads import get_num_threads
@@ -116,7 +114,7 @@ class _Job:
         }
 
     def _openvino(self) -> list[Setting]:
-        _require("onnx", "openvino")
+        throughput.require("onnx", "openvino")
         return _both_ways("embedders:OpenVino", graph=self._exported)
 
     def _llama_cpp(self) -> list[Setting]:
@@ -130,7 +128,7 @@ class _Job:
 
     @functools.cached_property
     def _fused(self) -> Path:
-        _require("onnx", "onnxruntime")
+        throughput.require("onnx", "onnxruntime")
         path = self._folder / "fused.onnx"
         float_embedder.fuse(self._exported, path, self._float.module.model.config)
         return path
@@ -142,7 +140,7 @@ class _Job:
 
     @functools.cached_property
     def _openvino_int8(self) -> Path:
-        _require("onnx", "openvino", "nncf")
+        throughput.require("onnx", "openvino", "nncf")
         samples = self._float.encode(self._texts[:: math.ceil(len(self._texts) / _CALIBRATION_TEXTS)])
         float_embedder.quantize_for_openvino(self._exported, path := self._folder / "int8.xml", samples)
         return path
@@ -204,8 +202,3 @@ class _Job:
 def _both_ways(engine: str, **options: object) -> list[Setting]:
     """With all threads on one batch, and with a batch on each thread."""
     return [Setting(engine, "streams" * each, {"in_streams": each, **options}) for each in (False, True)]
-
-
-def _require(*modules: str) -> None:
-    if not all(map(importlib.util.find_spec, modules)):
-        raise Unavailable(f"not installed (pip install {' '.join(modules)})")

@@ -1,8 +1,11 @@
+import contextlib
 import csv
 import importlib.util
 import os
+import platform
 import re
 import signal
+from pathlib import Path
 
 import embedder_models
 import numpy as np
@@ -40,7 +43,7 @@ def folder(models, tmp_path, monkeypatch, limits):
 
 @pytest.fixture
 def here(monkeypatch):
-    """Engines in this process, which has torch already, and no llama.cpp."""
+    """Engines in this process, which has torch already, and neither llama.cpp nor OpenVINO GenAI."""
 
     class Here(worker.Session):
         def call(self, method, *arguments, **options):
@@ -52,7 +55,9 @@ def here(monkeypatch):
     find_spec = importlib.util.find_spec
     monkeypatch.setattr(worker, "Worker", lambda **_: Here())
     monkeypatch.setattr(
-        importlib.util, "find_spec", lambda name, *a: name != "llama_cpp" and find_spec(name, *a)
+        importlib.util,
+        "find_spec",
+        lambda name, *a: name not in ("llama_cpp", "openvino_genai") and find_spec(name, *a),
     )
 
 
@@ -172,6 +177,7 @@ def test_each_peer_gets_a_row_and_so_does_what_cannot_run(run, here):
     for row in (
         "llama.cpp +not installed",
         "ik_llama.cpp +no library named",
+        r"openvino +not installed \(pip install openvino-genai\)",
         "qbench +258 tokens are past the model's context length of 256",
         "qbench +an embedder has no cache",
         "the speed of the best peer, transformers",
@@ -231,6 +237,21 @@ def test_a_worker_reports_a_refusal_an_error_and_a_crash(models):
         with pytest.raises(Failure, match=r"its process ended \(Killed"):
             process.call("load", "signal:raise_signal", signal.SIGKILL)
     process.close()
+
+
+THP = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+
+
+@pytest.mark.skipif(
+    not (THP.exists() and "[madvise]" in THP.read_text()), reason="there is nothing to ask for"
+)
+@pytest.mark.skipif(platform.libc_ver() < ("glibc", "2.35"), reason="its malloc cannot ask")
+def test_a_peers_malloc_asks_for_huge_pages():
+    with contextlib.closing(worker.Worker(huge_pages=True)) as process:
+        process.call("load", "builtins:bytearray", 40 << 20)
+        maps = Path(f"/proc/{process._process.pid}/smaps").read_text()
+    regions = re.findall(r"^Size: +(\d+) kB.*?^VmFlags:([^\n]*)", maps, re.MULTILINE | re.DOTALL)
+    assert any(int(size) >= 40 << 10 and "hg" in flags.split() for size, flags in regions)
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs a POSIX shell")

@@ -11,7 +11,7 @@ from gguf_samples import run
 from torch.utils.flop_counter import FlopCounterMode
 
 import qbench
-from qbench.peers import llama_engines, serving, torch_engines
+from qbench.peers import llama_engines, openvino_engine, serving, torch_engines
 from qbench.suites.model_work import Model
 from qbench.suites.throughput_requests import mixed_requests
 
@@ -68,6 +68,18 @@ def test_an_engine_goes_back_to_its_depth(family, name, engine):
             engine.run(IDS[:, :1], 3)
     assert nmse(found[0], exact) < 0.05  # rounding alone can turn a random router to another expert
     assert nmse(found[1], found[0]) < 1e-9
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("openvino_genai"), reason="absent")
+def test_openvino_goes_back_to_its_depth_and_gives_only_the_last_logits(family):
+    def engine(path, threads):
+        made.append(openvino_engine.OpenVino(path, threads, precision="f32"))
+        return made[0]
+
+    made = []
+    test_an_engine_goes_back_to_its_depth(family, "llama", engine)
+    made[0].run(IDS, 1)
+    assert list(made[0]._request.get_output_tensor().shape) == [2, 1, VOCABULARY]
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_moe", "gpt_oss", "phi3_short"])
