@@ -47,6 +47,8 @@ def from_huggingface(source: str, pre_tokenizer: str | None = None) -> Source:
     metadata = configs.metadata(family, config)
     metadata |= tokenizer_metadata(folder, config["vocab_size"], pre_tokenizer)
     with blaming(source):
+        if pooled.is_pooled(config) and _cuts_the_start(folder):
+            raise ValueError("GGUF has no truncation_side; remove it, and long texts will lose their end")
         if pooled.is_reranker(config):
             metadata |= prompts.for_reranker(metadata, steps, answers)
         elif pooled.is_pooled(config):
@@ -68,6 +70,10 @@ def from_huggingface(source: str, pre_tokenizer: str | None = None) -> Source:
     folder.watched.check()
     tensors[:0] = checkpoint.tables_for_file(family, config)
     return Source(metadata, tensors, folder.watched.paths, (folder.own_path, folder.base_path, folder.path))
+
+
+def _cuts_the_start(folder: ModelFolder) -> bool:
+    return folder.read_json("tokenizer_config.json").get("truncation_side") == "left"
 
 
 def _stored(folder: ModelFolder, files: list[Path]) -> dict[str, LazyTensor]:

@@ -33,7 +33,10 @@ def source_tokenizer(folder: ModelFolder) -> Any:
             tokenizer = _loaded(transformers.PreTrainedTokenizerFast, path)
     if tokenizer is not None:
         settings = folder.read_json("sentence_bert_config.json")
-        tokenizer.model_max_length = settings.get("max_seq_length") or tokenizer.model_max_length
+        calls = settings.get("processing_kwargs") or {}
+        lengths = [(calls.get(kind) or {}).get("max_length") for kind in ("common", "text")]
+        if length := next(filter(None, [*lengths, settings.get("max_seq_length")]), None):
+            tokenizer.model_max_length = length
         if settings.get("do_lower_case"):
             backend, steps = tokenizer.backend_tokenizer, import_for_models("tokenizers").normalizers
             rest = [] if backend.normalizer is None else [backend.normalizer]

@@ -176,6 +176,17 @@ def test_the_default_prompt_and_the_tokens_to_score_are_followed(made, tmp_path,
     close(run(converted(folder, proof=True), name), exact)
 
 
+def test_a_length_for_each_call_is_followed_and_cutting_the_start_is_refused(made, tmp_path):
+    folder = shutil.copytree(made("xlm-roberta")[0], tmp_path / "model")
+    save_steps(folder, [("Pooling", {"word_embedding_dimension": 64, "pooling_mode": "mean"})])
+    settings = {"max_seq_length": 30, "processing_kwargs": {"text": {"max_length": 9}}}
+    (folder / "sentence_bert_config.json").write_text(json.dumps(settings))
+    close(run(converted(folder), "xlm-roberta"), wanted(folder, False))
+    transformers.AutoTokenizer.from_pretrained(folder, truncation_side="left").save_pretrained(folder)
+    with pytest.raises(ValueError, match="no truncation_side"):
+        converted(folder)
+
+
 def test_an_embedder_of_messages_reads_its_chat_template(made, tmp_path):
     from sentence_transformers import SentenceTransformer
 
