@@ -22,7 +22,7 @@ _LOOPS = {
     "activation": {"silu", "gelu", "relu", "sigmoid", "softplus", "tanh"},
     _ROTARY: {"cos", "sin"},
     "softmax": {"softmax"},
-    _ROUTING: {"qbench::experts"},
+    _ROUTING: {"qbench::experts", "float_experts"},
 }
 
 
@@ -37,20 +37,20 @@ class Operator(NamedTuple):
 
 def names(operations: Sequence[Operation]) -> dict[Operation, str]:
     """Of the loops. Some, such as a norm's last one, are known only by their neighbours."""
-    calls = {each.node: set(each.names) for each in operations if each.kernel}
-    known: dict[Node, str] = {}
-    for each in filter(lambda each: each.kernel, operations):
-        read = {call for node, _ in each.operands[1:] for call in calls.get(node, ())}
-        own = [name for name, wanted in _LOOPS.items() if wanted & set(each.names)]
-        if found := own + [_NORM] * ("rsqrt" in read) + [_ROTARY] * ("cos" in read):
+    # The name of one of our own functions starts with its module's.
+    own = {each: [name.rpartition(".")[2] for name in each.names] for each in operations if each.kernel}
+    by_node, known = {each.node: calls for each, calls in own.items()}, dict[Node, str]()
+    for each, calls in own.items():
+        read = {call for node, _ in each.operands[1:] for call in by_node.get(node, ())}
+        found = [name for name, wanted in _LOOPS.items() if wanted.intersection(calls)]
+        if found := found + [_NORM] * ("rsqrt" in read) + [_ROTARY] * ("cos" in read):
             known[each.node] = found[0]
     for each in operations:
         if known.get(each.node) == _ROTARY:
             known |= {node: _ROTARY for node, _ in each.operands if isinstance(node, nodes.Concatenate)}
     return {
-        each: known.get(each.node) or f"elementwise {', '.join(dict.fromkeys(each.names))}"
-        for each in operations
-        if each.kernel
+        each: known.get(each.node) or f"elementwise {', '.join(dict.fromkeys(calls))}"
+        for each, calls in own.items()
     }
 
 
@@ -72,7 +72,8 @@ def describe(node: Node, extent: Extent) -> Operator:
         case nodes.PackedRows():
             return Operator(f"embedding {node.weight.dtype}")
         case nodes.Rows() if isinstance(table := node.operands[0].node, nodes.Weight):
-            return Operator(f"embedding {table.dtype}")
+            is_routed = any(isinstance(each, nodes.TopK) for each in nodes.ancestors(node.operands[1:]))
+            return Operator("experts' biases and scales" if is_routed else f"embedding {table.dtype}")
         case nodes.TopK() | nodes.Gather():
             return Operator(_ROUTING)
     return Operator("adapter" if isinstance(node, nodes.LowRank) else "picking rows")
