@@ -17,7 +17,7 @@ from qbench.cli.model_tests import Tests
 
 _HEADINGS = ("operator", "calls", "time", "share", "GB/s", "GOPS", "limit", "loss", "waited for")
 _LEGEND = """\
-calls, time: in one step, or in the whole prompt. A time is the threads' mean, and the runs' median.
+calls, time: in one step, or in the whole prompt. A mean, of all threads and the middle half of the runs.
 GB/s, GOPS: of the least that the operator must read and compute, in its time and the wait for it.
 limit: share of the roofline that binds (memory, int8 or float32). ~: doubtful. !: above the limit.
 loss: the share of the step that it takes beyond its roofline, or all of its share if it has none.
@@ -77,7 +77,7 @@ def profile(
                 reasons.append(untimed)
                 print(f"{heading}\n{export.printable(export.notes(untimed))}\n", flush=True)
                 continue
-            saved.add([*entries, *(rows := found.rows(entries[1]))])
+            saved.add([*entries, *(rows := found.rows(*entries))])
             print(f"{heading}\n{_table(entries[0], entries[1], rows)}\n", flush=True)
             if trace_file and found.last:
                 timelines[heading] = found.last.spans()
@@ -97,7 +97,8 @@ def _table(plain: Entry, profiled: Entry, rows: Sequence[Entry]) -> str:
     total = sum(map(_seconds, rows))
 
     def rates(entry: Entry) -> list[str]:
-        amounts, seconds = [entry.work.get(key) for key in ("bytes", "operations")], _seconds(entry)
+        assert entry.timing
+        amounts, seconds = [entry.work.get(key) for key in ("bytes", "operations")], entry.timing.median
         return [
             *(export.digits(each / seconds / 1e9) if each and seconds else "" for each in amounts),
             limit(entry),
@@ -128,8 +129,7 @@ def _table(plain: Entry, profiled: Entry, rows: Sequence[Entry]) -> str:
 
 
 def _seconds(entry: Entry) -> float:
-    assert entry.timing
-    return entry.timing.median
+    return entry.counters["typical_seconds"]
 
 
 COMMANDS = (profile,)

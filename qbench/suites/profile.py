@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from qbench._graph.operators import ATTENTION
 from qbench._graph.profiling import Recording, TimedProgram, Total
@@ -85,25 +86,38 @@ class Profile:
             case=f"profile/{model}/{test}:{tokens}/depth:{depth}/batch:{batch}/threads:{threads}",
         )
 
-    def rows(self, profiled: Entry) -> list[Entry]:
-        """An entry for each operator, the slowest first, with a sample for each of `profiled`."""
-        assert profiled.timing
+    def rows(self, plain: Entry, profiled: Entry) -> list[Entry]:
+        """An entry for each operator, the slowest first. They and the two given ones get `typical_seconds`.
+
+        That is the mean over the middle half of the rounds. Medians would not add up on a busy machine.
+        """
+        assert plain.timing and profiled.timing
+        by_time = np.add(plain.timing.samples, profiled.timing.samples).argsort()
+        middle = by_time[len(by_time) // 4 : len(by_time) - len(by_time) // 4]
+
+        def typical(samples: Sequence[float]) -> float:
+            return float(np.take(samples, middle).mean())
+
+        for entry, timing in ((plain, plain.timing), (profiled, profiled.timing)):
+            entry.counters = {**entry.counters, "typical_seconds": typical(timing.samples)}
         samples = [self._totals[seconds] for seconds in profiled.timing.samples]
-        rows = [self._row(profiled, name, [each[name] for each in samples]) for name in samples[0]]
+        rows = [self._row(profiled, name, [each[name] for each in samples], typical) for name in samples[0]]
         return sorted(rows, key=lambda row: -row.counters["share"])
 
-    def _row(self, whole: Entry, name: str, totals: Sequence[Total]) -> Entry:
-        assert whole.timing
+    def _row(
+        self, whole: Entry, name: str, totals: Sequence[Total], typical: Callable[[Sequence[float]], float]
+    ) -> Entry:
         case, first, timing = self._case, totals[0], Timing([max(0, each.seconds) for each in totals])
         nbytes, operations = first.nbytes, first.operations
         if name == ATTENTION:
             nbytes, operations, _ = case.model.attention_work(
                 case.sequences, case.depth, case.length, case.steps
             )
-        waited_for = statistics.median(each.waited_for for each in totals)
+        seconds, waited_for = typical(timing.samples), typical([each.waited_for for each in totals])
         counters = {
             "calls": first.calls,
-            "share": timing.median / whole.timing.median,
+            "share": seconds / whole.counters["typical_seconds"],
+            "typical_seconds": seconds,
             "waited_for_seconds": waited_for,
         }
         full_name = f"{whole.parameters['case']}/{name}"
@@ -111,12 +125,13 @@ class Profile:
         parameters |= {"case": full_name, "operator": name}
         work = {}
         # Rates count the others' wait too, since a thread on its own gets more than its share of memory.
-        if operations and (held := timing.median + waited_for):
+        if operations and (held := seconds + waited_for):
             limits = roofline.Roofline(*(whole.counters[f"roofline_{limit}"] for limit in roofline.LIMITS))
             share = limits.share(held, nbytes * whole.parameters["cold"], operations, first.arithmetic)
             assert share
             counters |= {"roofline_share": share.fraction, "roofline_seconds": share.fraction * held}
             parameters["roofline_limit"] = share.limit
+            # Exports divide the work by the median to get these rates.
             amounts = {"bytes": nbytes, "operations": operations}
             work = {key: amount / held * timing.median for key, amount in amounts.items() if amount}
         return Entry(full_name, whole.threads, timing, parameters, work, counters, yardstick=whole.yardstick)

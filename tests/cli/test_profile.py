@@ -2,6 +2,7 @@ import csv
 import itertools
 import json
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from gguf_samples import run as command
 from qbench._graph import profiling
 from qbench._graph.operators import Operator
 from qbench.bench import store
+from qbench.suites import profile
 from qbench_kernels.codegen import parallel
 
 TINY = "--prompt 8 --generate 3 --iters 1"
@@ -93,6 +95,20 @@ def test_the_runs_without_profiling_take_the_ordinary_driver(run, monkeypatch):
     )
     assert run("profile bert.gguf --prompt 8 --iters 1 --threads 1")[0] == 0
     assert len(taken) == 2  # the warm-up and the sample
+
+
+def test_the_rows_add_up_although_each_run_is_disturbed_in_another(run, monkeypatch):
+    """The median of each row would leave out the disturbance, which the plain runs have too."""
+    numbers = itertools.count()
+
+    def record(_):
+        disturbed = "abcd"[(number := next(numbers)) % 4]
+        totals = {name: profiling.Total(1 + 4 * (name == disturbed)) for name in "abcd"}
+        return SimpleNamespace(seconds=8 + number * 1e-9, totals=lambda: totals)
+
+    monkeypatch.setattr(profile._Subject, "record", record)
+    monkeypatch.setattr(profile._Subject, "seconds", lambda _: 8.0)
+    assert "add up to 100.0%" in run("profile bert.gguf --prompt 8 --iters 8 --threads 1")[1]
 
 
 def test_idle_time_goes_to_the_operators_that_run_meanwhile():
