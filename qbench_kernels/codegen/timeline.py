@@ -65,7 +65,9 @@ class Timeline:
     def __init__(self, threads: int, capacity: int) -> None:
         self._events = np.zeros((threads, capacity), np.dtype(_Event))
         self._memory = memory.zeros(threads * _TRACK_BYTES)
-        self._tracks: list[Any] = [_Track.from_buffer(self._memory, n * _TRACK_BYTES) for n in range(threads)]
+        self._tracks: list[Any] = [
+            _Track.from_buffer(self._memory.data, n * _TRACK_BYTES) for n in range(threads)
+        ]
         for track, events in zip(self._tracks, self._events, strict=True):
             track.events, track.capacity = events.ctypes.data, capacity
 

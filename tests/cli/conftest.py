@@ -1,6 +1,8 @@
 import sys
 
 import pytest
+from family_models import family_model, save_checkpoint
+from gguf_samples import run as command
 
 import qbench
 from qbench import cli
@@ -25,6 +27,15 @@ def run(capsys, monkeypatch, tmp_path):
         ):
             del sys.modules[name]
     qbench.set_num_threads(threads)
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    for name in ("mixtral", "bert"):
+        checkpoint = save_checkpoint(family_model(name), folder / name)
+        assert not command("quantize", checkpoint, folder / f"{name}.gguf", "--format=q8_0")[0]
+    return folder
 
 
 @pytest.fixture

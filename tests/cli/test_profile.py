@@ -6,8 +6,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from family_models import family_model, save_checkpoint
-from gguf_samples import run as command
 
 from qbench._graph import profiling
 from qbench._graph.operators import Operator
@@ -16,15 +14,6 @@ from qbench.suites import profile
 from qbench_kernels.codegen import parallel
 
 TINY = "--prompt 8 --generate 3 --iters 1"
-
-
-@pytest.fixture(scope="module")
-def models(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("models")
-    for name in ("mixtral", "bert"):
-        checkpoint = save_checkpoint(family_model(name), folder / name)
-        assert not command("quantize", checkpoint, folder / f"{name}.gguf", "--format=q8_0")[0]
-    return folder
 
 
 @pytest.fixture(autouse=True)

@@ -10,8 +10,6 @@ from pathlib import Path
 import embedder_models
 import numpy as np
 import pytest
-from family_models import family_model, save_checkpoint
-from gguf_samples import run as command
 
 import qbench
 from qbench.bench import export, plot_data, store
@@ -22,15 +20,6 @@ from qbench.suites import throughput
 from qbench.suites.throughput_case import Setting
 
 TINY = "--prompt 8 --generate 3 --iters 2"
-
-
-@pytest.fixture(scope="module")
-def models(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("models")
-    for name in ("mixtral", "bert"):
-        checkpoint = save_checkpoint(family_model(name), folder / name)
-        assert not command("quantize", checkpoint, folder / f"{name}.gguf", "--format=q8_0")[0]
-    return folder
 
 
 @pytest.fixture(autouse=True)
