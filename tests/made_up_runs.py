@@ -110,6 +110,35 @@ def choose(size):
         yield Entry(f"choose/{n}", 2, timing(seconds), given, {"tokens": 32}, _scores(n))
 
 
+def profile(size):
+    operators = [
+        "waiting for other threads",
+        "Python",
+        "elementwise add, mul, tanh, softplus, rsqrt, neg, exp",
+    ]
+    operators += [f"experts q4_k 128x{64 * n}x2048" for n in range(1, 4 * size)]
+    for test, batch in itertools.product(["prompt", "generate"][:size], range(1, 2 + size // 2)):
+        case = f"profile/{model(0)}/{test}:32/depth:0/batch:{batch}/threads:2"
+        given = {
+            "benchmark": "profile",
+            "model": model(0),
+            "test": test,
+            "tokens": 32,
+            "depth": 0,
+            "batch": batch,
+        }
+        times = {name: batch * vary(name) ** 6 / 1e4 for name in operators}
+        for name in ("plain", "profiled"):
+            whole = given | {"case": case, "implementation": name}
+            yield Entry(f"{case}/{name}", 2, timing(sum(times.values())), whole, {"tokens": 32})
+        for name, seconds in times.items():
+            counters = {
+                "share": seconds / sum(times.values()),
+                "roofline_seconds": seconds * 0.7 * ("q4" in name),
+            }
+            yield Entry(f"{case}/{name}", 2, timing(seconds), given | {"operator": name}, {}, counters)
+
+
 def users(size):
     names = [
         f"{ODD} {'with a very long description of how it works ' * (n % 3)}{n}" for n in range(3 * size - 2)
@@ -123,7 +152,9 @@ def users(size):
         yield Entry(f"{case}/{name}", 2, timing(seconds), given, work, LIMITS)
 
 
-KINDS = {each.__name__: each for each in (qmatmul, throughput, requests, texts, perplexity, choose, users)}
+KINDS = {
+    each.__name__: each for each in (qmatmul, throughput, requests, texts, perplexity, choose, profile, users)
+}
 
 
 def record(kind, size):

@@ -65,6 +65,13 @@ def is_choice(entry: Entry) -> bool:
     return entry.parameters.get("benchmark") == "choose" and "beaten_by" in entry.parameters
 
 
+def is_operator(entry: Entry) -> bool:
+    """Whether it is a row of `qbench profile`, and so a part of another entry's time."""
+    given = entry.parameters
+    has_test = {"operator", "model", "test", "tokens"} <= given.keys()
+    return given.get("benchmark") == "profile" and has_test and "implementation" not in given
+
+
 def are_scores(entries: Sequence[Entry]) -> bool:
     """Whether they are models to choose among, whose table has no times."""
     return bool(entries) and (all(map(is_perplexity, entries)) or all(map(is_choice, entries)))
@@ -109,9 +116,17 @@ def cost(entry: Entry) -> float:
     return entry.timing.median / (entry.work.get("tokens") or 1)
 
 
+def rivals(case: Iterable[Entry]) -> dict[str, float]:
+    """By name, the costs of a case's implementations. Empty unless there are several."""
+    costs = {entry.name: cost(entry) for entry in case if entry.timing and not is_operator(entry)}
+    return costs if len(costs) > 1 else {}
+
+
 def case_of(entry: Entry) -> tuple[str, str]:
     """The case that an entry belongs to, and the name of its implementation if the case has several."""
     parameters = entry.parameters
+    if is_operator(entry):
+        return entry.name.removesuffix(f"/{parameters['operator']}"), str(parameters["operator"])
     label = parameters.get("kernel" if is_qmatmul(entry) else "implementation")
     return (str(parameters["case"]), str(label)) if label and "case" in parameters else (entry.name, "")
 
@@ -130,7 +145,8 @@ def summary(entries: Sequence[Entry]) -> tuple[list[str], dict[str, list[str]]]:
     rows = {}
     for group in by_case(entries).values():
         timed = [(entry, entry.timing) for entry in group if entry.timing]
-        best = min((cost(entry) for entry, _ in timed), default=0)
+        costs = rivals(group)
+        best = min(costs.values(), default=0)
         for entry, timing in timed:
             seconds, peak = timing.median, entry.counters.get("peak_bytes")
             error = None if is_qmatmul(entry) else entry.counters.get("weight_nmse")
@@ -139,7 +155,8 @@ def summary(entries: Sequence[Entry]) -> tuple[list[str], dict[str, list[str]]]:
                 "median": duration(seconds),
                 "+-": f"{timing.spread:.0%}" if len(timing.samples) > 1 else "-",
                 "samples": str(len(timing.samples)),
-                "vs best": f"{cost(entry) / best:.2f}x" if best and len(timed) > 1 else "",
+                "vs best": f"{cost(entry) / best:.2f}x" if best and entry.name in costs else "",
+                "share": f"{entry.counters.get('share', 0):.1%}" if is_operator(entry) else "",
                 "tokens/s": digits(tokens / seconds)
                 if (tokens := entry.work.get("tokens")) and seconds
                 else "",

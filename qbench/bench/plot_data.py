@@ -53,6 +53,13 @@ class Choice(NamedTuple):
     is_beaten: bool
 
 
+class Operator(NamedTuple):
+    """Shares of a step, in percent."""
+
+    whole: float
+    needed: float  # at the roofline, if it has one
+
+
 def has_own_plots(entry: Entry) -> bool:
     kinds = (export.is_qmatmul, export.is_throughput, export.is_perplexity, export.is_choice)
     return any(is_kind(entry) for is_kind in kinds)
@@ -136,6 +143,22 @@ def errors(entries: Sequence[Entry]) -> dict[str, dict[str, Point]]:
             encoder = "qbench" if entry.parameters.get("kind") == "ours" else label(entry)
             found[encoder][export.printable(entry.parameters.get("format", ""))] = point
     return found
+
+
+def operators(entries: Sequence[Entry]) -> dict[str, dict[str, Operator]]:
+    """By test, and by operator, the slowest first."""
+    panels = {}
+    for case in export.by_case(filter(export.is_operator, entries)).values():
+        if rows := sorted(timed(case), key=lambda each: -each[1]):
+            given, percent = case[0].parameters, sum(seconds for _, seconds in rows) / 100
+            setting = export.printable(f"depth {given.get('depth')}, batch {given.get('batch')}")
+            panels[f"{export.model_test(given)}, {setting}, {thread_count(case[0])}"] = {
+                label(entry): Operator(
+                    seconds / percent, min(seconds, entry.counters.get("roofline_seconds", 0)) / percent
+                )
+                for entry, seconds in rows
+            }
+    return panels
 
 
 def divergences(entries: Sequence[Entry]) -> dict[str, Divergence]:

@@ -13,7 +13,7 @@ import numpy as np
 from matplotlib import ticker
 from matplotlib.figure import Figure
 
-from qbench.bench import divergence_plot, export, figures, labels, plot_data, throughput_plot
+from qbench.bench import divergence_plot, export, figures, labels, plot_data, profile_plot, throughput_plot
 from qbench.bench.record import Entry, Record
 
 _MOST_BARS = 60
@@ -53,7 +53,10 @@ def draw(record: Record, file_types: Iterable[str]) -> list[Plot]:
 
 
 def _figures(record: Record) -> Iterator[tuple[str, str, Figure]]:
-    entries = record.entries
+    if profiles := plot_data.operators(record.entries):
+        caption = f"Where a step's time goes.{_cut(len(profiles), figures.MOST_PANELS, 'panels')}"
+        yield "profile", caption, profile_plot.figure(profiles)
+    entries = [entry for entry in record.entries if not export.is_operator(entry)]
     styles = figures.styles(plot_data.label(entry) for entry, _ in plot_data.timed(entries))
     machine = [record.context.get(key) for key in ("cpu", "instruction_set")]
     on_cpu = all(entry.parameters.get("device", "cpu") == "cpu" for entry in entries)

@@ -38,7 +38,7 @@ th:first-child, td:first-child, th:last-child, td:last-child { text-align: left;
 td:first-child, tbody th { min-width: 8rem; overflow-wrap: anywhere; }
 thead th { position: sticky; top: 0; background: #fff; }
 tbody th { background: #f1f4f8; }
-.best td { font-weight: 600; color: #0b62c4; }
+.best td:not(:last-child) { font-weight: 600; color: #0b62c4; }
 .failed td, .warning { color: #b3261e; }
 .skipped td { color: #5b6472; }
 </style>
@@ -50,6 +50,7 @@ _LEGEND = {
     "median": "the time of a call",
     "+-": "half the interquartile range",
     "vs best": "time over that of the case's fastest implementation",
+    "share": "an operator's part of the profiled time",
     "first token": "the median wait for it",
     "99%": "the 99th percentile of that wait",
     "query": "the time for one short text",
@@ -57,6 +58,7 @@ _LEGEND = {
     "max diff": "the largest, from the float model's scores",
     "GOPS": "billions of operations a second",
     "limit": "share of the roofline, with ~ if that is doubtful and ! if the result is above it",
+    "weight NMSE": "the squared error of the encoded weights, over their squares",
     "peak": "the most memory in use",
     "+/-": "the standard error",
     "mean KL": "a token's divergence from the base model, in nats",
@@ -129,8 +131,8 @@ def _results(record: Record) -> Iterator[str]:
     for case, group in export.by_case(record.entries).items():
         if export.case_of(group[0])[1]:
             rows.append(f"<tr>{_element('th', case, f' colspan={len(headings) + 2}')}</tr>")
-        costs = {entry.name: export.cost(entry) for entry in group if entry.timing}
-        best = [min(costs, key=costs.__getitem__)] if len(costs) > 1 else []
+        costs = export.rivals(group)
+        best = sorted(costs, key=costs.__getitem__)[:1]
         if export.is_choice(group[0]):
             best = [entry.name for entry in group if entry.timing and not entry.parameters.get("beaten_by")]
         for entry in group:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -13,13 +14,13 @@ from scipy import stats
 
 from qbench._memory import available_memory
 from qbench.bench import grid, runner
-from qbench.bench.definition import Benchmark
-from qbench.bench.lineup import Entrant, Lineup
+from qbench.bench.definition import Benchmark, Case
+from qbench.bench.lineup import Entrant, Kept, Lineup
 from qbench.bench.plot_data import LEAST_DIVERGENCE
 from qbench.bench.record import Entry
 from qbench.bench.settings import Settings
 from qbench.suites.model_work import Model
-from qbench.suites.throughput_case import Case, Setting
+from qbench.suites.throughput import OURS, ThroughputSpec
 
 if TYPE_CHECKING:
     from qbench._evaluate.comparison import ScoredModel
@@ -68,24 +69,21 @@ class SpeedTest:
     def _lineup(self, file: int | None = None) -> Lineup:
         """Of the file with that number, or of all."""
         files = tuple(self.models) if file is None else (list(self.models)[file - 1],)
-        entrants, is_prompt = {}, self.test == "prompt"
-        for name in files:
-            case = Case(
-                self.models[name],
-                self.threads,
-                1,
-                self.depth,
-                self.tokens,
-                is_prompt=is_prompt,
-                room=self.tokens,
-            )
-            entrants[name] = Entrant(
-                functools.partial(case.variants, name, lambda: [Setting("torch_engines:Qbench")]),
-                {"test": self.test, "tokens": self.tokens, "depth": self.depth},
-            )
+        facts = {"test": self.test, "tokens": self.tokens, "depth": self.depth}
         return Lineup(
-            entrants, files, f"choose/{self.test}:{self.tokens}/depth:{self.depth}/threads:{self.threads}"
+            {name: Entrant(functools.partial(self._variants, name), facts) for name in files},
+            subject=files,
+            case=f"choose/{self.test}:{self.tokens}/depth:{self.depth}/threads:{self.threads}",
         )
+
+    def _variants(self, name: str, kept: Kept) -> Sequence[Case]:
+        prompts, generations = ([self.tokens] * (self.test == each) for each in ("prompt", "generate"))
+        spec = ThroughputSpec(
+            {name: self.models[name]}, prompts, generations, [self.depth], [1], [self.threads]
+        )
+        (case,) = spec.benchmark().instances()
+        own = kept(name, lambda stack: stack.enter_context(contextlib.closing(Kept())))
+        return case.benchmark(**case.config.parameters).entrants[OURS].variants(own)
 
 
 def judged(

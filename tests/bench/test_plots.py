@@ -1,7 +1,7 @@
 import pytest
 
 from qbench._measure.timing import Timing
-from qbench.bench import plot_data, roofline
+from qbench.bench import export, labels, plot_data, roofline
 from qbench.bench.record import Entry, Record
 
 
@@ -35,6 +35,26 @@ def test_a_doubtful_point_is_hollow_and_a_doubtful_roof_dashed(doubts, hollow, d
     )
     assert sum(line.get_linestyle() == "--" for line in axes.lines) == dashed
     assert ("hollow" in caption, "Dashed" in caption) == (bool(hollow), bool(dashed))
+
+
+def test_a_profile_is_plotted_in_shares_and_its_operators_are_no_rivals():
+    test = {"benchmark": "profile", "model": "m", "test": "prompt", "tokens": 8, "depth": 0, "batch": 1}
+    entries = [
+        Entry(
+            f"c/{name}", 1, Timing([seconds]), test | {"operator": name}, counters={"roofline_seconds": least}
+        )
+        for name, seconds, least in (("norm", 1.0, 0), ("matmul", 3.0, 2))
+    ]
+    (operators,) = plot_data.operators(entries).values()
+    assert list(operators.items()) == [("matmul", (75, 50)), ("norm", (25, 0))]
+    assert list(export.by_case(entries)) == ["c"] and "vs best" not in export.summary(entries)[0]
+
+
+def test_long_names_keep_what_tells_them_apart():
+    names = [f"Mistral-Small-3.2-24B-Instruct-{each}" for each in ("Q4_K_M", "Q4_K_S")]
+    assert list(labels.brief(names, 22).values()) == ["…Q4_K_M", "…Q4_K_S"]
+    alike = labels.brief([f"{'a' * 30}{n}{'z' * 30}" for n in range(3)], 22).values()
+    assert len(set(alike)) == 3 and max(map(len, alike)) <= 22
 
 
 def scored(name, megabytes, divergence):
