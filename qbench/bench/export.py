@@ -145,7 +145,7 @@ def summary(entries: Sequence[Entry]) -> tuple[list[str], dict[str, list[str]]]:
     rows = {}
     for group in by_case(entries).values():
         timed = [(entry, entry.timing) for entry in group if entry.timing]
-        costs = rivals(group)
+        costs, step = rivals(group), sum(timing.median for entry, timing in timed if is_operator(entry))
         best = min(costs.values(), default=0)
         for entry, timing in timed:
             seconds, peak = timing.median, entry.counters.get("peak_bytes")
@@ -156,7 +156,7 @@ def summary(entries: Sequence[Entry]) -> tuple[list[str], dict[str, list[str]]]:
                 "+-": f"{timing.spread:.0%}" if len(timing.samples) > 1 else "-",
                 "samples": str(len(timing.samples)),
                 "vs best": f"{cost(entry) / best:.2f}x" if best and entry.name in costs else "",
-                "share": f"{entry.counters.get('share', 0):.1%}" if is_operator(entry) else "",
+                "share": f"{seconds / step:.1%}" if step and is_operator(entry) else "",
                 "tokens/s": digits(tokens / seconds)
                 if (tokens := entry.work.get("tokens")) and seconds
                 else "",

@@ -48,23 +48,20 @@ def panels(titles: Iterable[str], most_across: int, height: float) -> tuple[Figu
     }
 
 
-def heading(figure: Figure, text: str) -> None:
-    lines = textwrap.wrap(text, _CHARACTERS * 3 // 4, max_lines=_TITLE_LINES, placeholder="…")
-    figure.suptitle("\n".join(lines), fontweight="bold")
-    _grow(figure, len(lines))
-
-
-def legend(figure: Figure, handles: Mapping[str, Any]) -> None:
+def legend(figure: Figure, handles: Mapping[str, Any], heading: str = "") -> None:
+    """Above the panels, where a reader of a tall figure meets it first."""
     names = list(labels.brief(handles, _LONGEST_IN_LEGEND).values())
     rows = math.ceil(len(names) / (_CHARACTERS // (max(map(len, names)) + 8)))
+    lines = textwrap.wrap(heading, _CHARACTERS * 3 // 4, max_lines=_TITLE_LINES, placeholder="…")
     figure.legend(
-        list(handles.values()), names, loc="outside lower center", ncols=math.ceil(len(names) / rows)
-    )
-    _grow(figure, rows)
-
-
-def _grow(figure: Figure, lines: int) -> None:
-    figure.set_figheight(figure.get_figheight() + _LINE_HEIGHT * lines)
+        list(handles.values()),
+        names,
+        loc="outside upper center",
+        ncols=math.ceil(len(names) / rows),
+        title="\n".join(lines),
+        title_fontproperties={"weight": "bold", "size": 11},
+    ).get_title().set_multialignment("center")
+    figure.set_figheight(figure.get_figheight() + _LINE_HEIGHT * (rows + len(lines)))
 
 
 def logarithmic(plot: Any, name: str, spell: Callable[[float], str] = "{:g}".format) -> None:
@@ -72,7 +69,7 @@ def logarithmic(plot: Any, name: str, spell: Callable[[float], str] = "{:g}".for
     plot.set(**{f"{name}scale": "log"})
     axis = getattr(plot, f"{name}axis")
     low, high = axis.get_view_interval()
-    steps = ticker.LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,))
+    steps = ticker.LogLocator(subs=(1, 2, 5) if high < 100 * low else (1, 3) if high < 3000 * low else (1,))
     axis.set_major_locator(steps if high > 6 * low else ticker.MaxNLocator(4))
     axis.set_major_formatter(ticker.FuncFormatter(lambda value, _: spell(value)))
     axis.set_minor_locator(ticker.NullLocator())

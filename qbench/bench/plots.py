@@ -20,11 +20,13 @@ _MOST_BARS = 60
 _LONGEST_NAME = 64  # beside a row of samples
 _MOST_LEVEL_LABELS, _MOST_LABELS = 24, 70  # above bars, across the figure
 _MOST_LEVEL_FORMATS = 13
+_SECONDS = ticker.EngFormatter(unit="s")
 _UNNAMED = " A name is left out where there is no room for it."
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a name with dollar signs is only a name
     "svg.fonttype": "none",  # the browser draws the text, and has fonts for every script
     "svg.hashsalt": "qbench",
+    "figure.constrained_layout.h_pad": 0.07,
     "font.size": 9.5,
     "axes.titlesize": 10,
     "axes.spines.top": False,
@@ -150,8 +152,7 @@ def _speedups(panels: Mapping[str, Mapping[int, Mapping[str, float]]], rival: st
         plot.set(ylabel="times as fast", xlim=(-margin, len(formats) - 1 + margin))
         plot.yaxis.set_major_formatter(ticker.FuncFormatter(lambda value, _: f"{value:g}×"))
         plot.grid(axis="x", visible=False)
-    figures.heading(figure, ", on ".join(filter(None, [f"qbench against {rival}", hardware])))
-    figures.legend(figure, handles)
+    figures.legend(figure, handles, ", on ".join(filter(None, [f"qbench against {rival}", hardware])))
     return figure
 
 
@@ -162,7 +163,7 @@ def _time_by_batch(panels: plot_data.Panels, styles: Mapping[str, Mapping[str, s
         for label, points in panels[title].items():
             (handles[label],) = plot.plot(*zip(*sorted(points), strict=True), markersize=4, **styles[label])
         figures.logarithmic(plot, "x")
-        figures.logarithmic(plot, "y", _duration)
+        figures.logarithmic(plot, "y", _SECONDS)
         plot.set_xticks(_spaced({batch for points in panels[title].values() for batch, _ in points}))
         plot.set(xlabel="batch", ylabel="time of a call")
     figures.legend(figure, handles)
@@ -177,12 +178,6 @@ def _spaced(values: Iterable[float]) -> list[float]:
         if math.log(value / kept[-1]) > digit * (1 + len(f"{kept[-1]:g}{value:g}") / 2):
             kept.append(value)
     return kept
-
-
-def _duration(seconds: float) -> str:
-    """Without the zeros that a round number has after the point."""
-    number, unit = export.duration(seconds).split()
-    return f"{float(number):g} {unit}"
 
 
 def _roofline(panels: Mapping[str, plot_data.Roofline], styles: Mapping[str, Mapping[str, str]]) -> Figure:
@@ -249,7 +244,7 @@ def _samples(entries: Sequence[Entry], styles: Mapping[str, Mapping[str, str]]) 
     short = labels.brief(names, _LONGEST_NAME)
     plot.set_yticks(range(len(names)), [short[name] for name in names], fontsize=8)
     plot.set_ylim(len(names) - 0.4, -0.6)
-    figures.logarithmic(plot, "x", _duration)
+    figures.logarithmic(plot, "x", _SECONDS)
     plot.set(xlabel="time of a call")
     plot.tick_params(axis="x", labeltop=len(names) > _MOST_BARS // 3)
     return figure

@@ -31,6 +31,7 @@ def figure(panels: Mapping[str, Mapping[str, Operator]]) -> Figure:
         handles = {"needed at the roofline": plot.barh(rows, needed, color=figures.BLUE), "loss": losses}
         plot.bar_label(losses, fmt="%.1f%%", padding=3, fontsize=8.5)
         plot.set_yticks(rows, names)
+        plot.title.set(x=1, ha="right")  # a long one needs the room above the names too
         plot.set(xlabel="share of the time, %", xlim=(0, 1.1 * max(wholes)), ylim=(bars - 0.4, -0.6))
         plot.grid(axis="y", visible=False)
     figures.legend(whole, handles)

@@ -34,8 +34,8 @@ img { width: 100%; }
 @media (max-width: 62rem) { .scrolls { overflow-x: auto; } }
 table { border-collapse: collapse; width: 100%; font-size: 14px; font-variant-numeric: tabular-nums; }
 th, td { padding: .2rem .6rem; text-align: right; white-space: nowrap; border-bottom: 1px solid #e6e9ee; }
-th:first-child, td:first-child, th:last-child, td:last-child { text-align: left; white-space: normal; }
-td:first-child, tbody th { min-width: 8rem; overflow-wrap: anywhere; }
+tr > :first-child, tr > :last-child, .long { text-align: left; white-space: normal; }
+td:first-child, tbody th, .long { min-width: 8rem; overflow-wrap: anywhere; }
 thead th { position: sticky; top: 0; background: #fff; }
 tbody th { background: #f1f4f8; }
 .best td:not(:last-child) { font-weight: 600; color: #0b62c4; }
@@ -44,13 +44,13 @@ tbody th { background: #f1f4f8; }
 </style>
 <h1>qbench report</h1>
 """
-_LONGEST_TITLE = 100
+_LONGEST_TITLE, _LONGEST_FIGURE = 100, 24
 # What each column means, by its heading.
 _LEGEND = {
-    "median": "the time of a call",
+    "median": "the time of a call, or of a whole test",
     "+-": "half the interquartile range",
     "vs best": "time over that of the case's fastest implementation",
-    "share": "an operator's part of the profiled time",
+    "share": "an operator's part of all operators' time",
     "first token": "the median wait for it",
     "99%": "the 99th percentile of that wait",
     "query": "the time for one short text",
@@ -145,11 +145,11 @@ def _results(record: Record) -> Iterator[str]:
             else:
                 note = _element("td", export.notes(entry), f" colspan={len(headings) + 1}")
                 rows.append(f'<tr class="{kind}">{_element("td", label)}{note}</tr>')
-    yield _table([export.subject(record.entries), *headings, "notes"], rows)
     is_choice = bool(record.entries) and export.is_choice(record.entries[0])
     yield _note(
         export.choice_legend(record.entries[0]).replace("\n", " ") if is_choice else _legend(headings)
     )
+    yield _table([export.subject(record.entries), *headings, "notes"], rows)
 
 
 def _legend(headings: Iterable[str]) -> str:
@@ -166,16 +166,20 @@ def _comparison(before: Record, after: Record) -> Iterator[str]:
         header, rows = compare.table(found)
         yield _element("h2", "Comparison")
         yield _element("p", f"A is {_title(before)}, and B is {_title(after)}.")
+        verdicts = [change.verdict for change in found.changes]
+        counts = f"slower in {verdicts.count('slower')} and faster in {verdicts.count('faster')}"
+        yield _element("p", f"Beyond the noise, B is {counts} of {len(verdicts)}.")
+        yield from (_element("p", f"Failed in B: {each.name}", ' class="warning"') for each in found.broken)
+        yield from (_element("p", f"Warning: {warning}.", ' class="warning"') for warning in found.warnings)
+        yield _note(_legend(header))
         yield _table(
             header, (_row(row, {"slower": "failed", "faster": "best"}.get(row[-1], "")) for row in rows)
         )
-        yield _note(_legend(header))
-        yield from (_element("p", f"Failed in B: {each.name}", ' class="warning"') for each in found.broken)
-        yield from (_element("p", f"Warning: {warning}.", ' class="warning"') for warning in found.warnings)
 
 
 def _row(cells: Iterable[str], kind: str) -> str:
-    return f'<tr class="{kind}">{"".join(_element("td", cell) for cell in cells)}</tr>'
+    elements = (_element("td", cell, ' class="long"' * (len(cell) > _LONGEST_FIGURE)) for cell in cells)
+    return f'<tr class="{kind}">{"".join(elements)}</tr>'
 
 
 def _table(header: Iterable[str], rows: Iterable[str]) -> str:

@@ -56,7 +56,7 @@ def figure(panels: Mapping[str, _Groups], styles: Mapping[str, Mapping[str, str]
             peers = [rate.median for name, rate in rates.items() if not name.startswith(_OURS)]
             if _OURS in rates and peers:
                 look = {"ha": "center", "va": "top", "weight": "bold", "color": styles[_OURS]["color"]}
-                ratio = f"{rates[_OURS].median / max(peers):.2f}×"
+                ratio = f"{_OURS} " * (most_groups <= 3) + f"{rates[_OURS].median / max(peers):.2f}×"
                 plot.text(place, 0.99, ratio, transform=plot.get_xaxis_transform(), **look)
         plot.set_xticks(range(len(groups)), list(groups))
         plot.tick_params(axis="x", length=0)
@@ -64,8 +64,8 @@ def figure(panels: Mapping[str, _Groups], styles: Mapping[str, Mapping[str, str]
         plot.margins(y=0.5 if is_upright else 0.22)
         plot.yaxis.set_major_formatter(ticker.FuncFormatter(lambda value, _: f"{value:,.10g}"))
         plot.grid(axis="x", visible=False)
-    figures.heading(whole, " on ".join(filter(None, ["Throughput", hardware])))
-    figures.legend(whole, {name: handles[name] for name in engines if name in handles})
+    heading = " on ".join(filter(None, ["Throughput", hardware]))
+    figures.legend(whole, {name: handles[name] for name in engines if name in handles}, heading)
     return whole
 
 

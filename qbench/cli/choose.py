@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -78,10 +79,11 @@ def choose(
         scored = dict(zip(models, comparison.models, strict=True))
         saved.add(entries := choice.judged(timed, scored, perplexity.setting(text, rows, base, "cpu")))
         print(run.render(entries), export.choice_legend(entries[0]), sep="\n\n", flush=True)
-    if untimed := [entry for entry in entries if not entry.timing]:
-        raise ValueError(f"{untimed[0].parameters['implementation']} was not timed: {untimed[0].message}")
-    if plot:
+    if plot and any(entry.timing for entry in entries):
         report.write_plot_file(plot, saved.record)
+    if untimed := next((entry for entry in entries if not entry.timing), None):
+        print(printable(f"Error: {untimed.name} was not timed: {untimed.message}"), file=sys.stderr)
+        raise typer.Exit(1)
 
 
 COMMANDS = (choose,)

@@ -29,7 +29,7 @@ _SAME_SIZE = 0.001  # two files with the same tensors may differ in their metada
 _SAME_SPEED = 0.05  # one file's speed differs by a few percent from process to process
 _CONFIDENCE = 0.95
 _MEMORY_SHARE = 0.8
-_PROCESS_BYTES = 500e6  # torch and transformers, which each file's process holds
+_PROCESS_BYTES = 300e6  # that each file's process holds besides the model
 
 
 class Measured(NamedTuple):

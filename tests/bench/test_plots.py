@@ -52,7 +52,7 @@ def test_a_profile_is_plotted_in_shares_and_its_operators_are_no_rivals():
 
 def test_long_names_keep_what_tells_them_apart():
     names = [f"Mistral-Small-3.2-24B-Instruct-{each}" for each in ("Q4_K_M", "Q4_K_S")]
-    assert list(labels.brief(names, 22).values()) == ["…Q4_K_M", "…Q4_K_S"]
+    assert list(labels.brief(names, 22).values()) == ["Mistral-Sm…Q4_K_M", "Mistral-Sm…Q4_K_S"]
     alike = labels.brief([f"{'a' * 30}{n}{'z' * 30}" for n in range(3)], 22).values()
     assert len(set(alike)) == 3 and max(map(len, alike)) <= 22
 

@@ -71,7 +71,7 @@ def turns(files, tmp_path, monkeypatch):
         def close(self):
             asked.append(("close", self.name))
 
-    monkeypatch.setattr(worker, "Worker", Here)
+    monkeypatch.setattr(worker, "Worker", lambda **_: Here())
     monkeypatch.chdir(files)
     monkeypatch.setenv("QBENCH_RESULTS_DIR", str(tmp_path / "results"))
     return asked
@@ -108,6 +108,15 @@ def test_files_that_do_not_fit_in_memory_together_still_take_turns(run, turns, m
     held = [turn for turn in turns if turn[0] in ("load", "close")]
     assert held == [(method, name) for name in ("f16", "q4") * 2 for method in ("load", "close")]
     assert [len(entry.timing.samples) for entry in store.load("latest").entries] == [2, 2]
+
+
+@pytest.mark.thorough
+def test_a_file_that_cannot_be_timed_is_not_judged_and_fails_the_run(run, monkeypatch):
+    seconds = worker.Session.seconds
+    monkeypatch.setattr(worker.Session, "seconds", lambda self: seconds(self) / (self.name == "f16"))
+    status, out, error = run(f"choose f16.gguf q4.gguf {TEST}")
+    assert status == 1 and "q4.gguf was not timed" in error
+    assert re.search(r"q4.gguf +failed: .*\n +f16.gguf .*\*\n", out)
 
 
 @pytest.mark.parametrize(

@@ -231,7 +231,7 @@ def test_a_repository_with_float_weights_stays_a_checkpoint(hub):
 
 
 def test_qmatmul_times_a_checkpoints_shapes_and_downloads_only_its_config(hub, monkeypatch):
-    monkeypatch.setattr(roofline.PeakMeter, "take", lambda _: roofline.Roofline(1e15, 1e15, 1e15))
+    monkeypatch.setattr(roofline.PeakMeter, "take", lambda *_: roofline.Roofline(1e15, 1e15, 1e15))
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3, "vocab_size": 160}
     config = {"model_type": "mixtral", "num_attention_heads": 4, "num_key_value_heads": 2, **sizes}
     config |= {"num_local_experts": 8, "num_experts_per_tok": 2}
