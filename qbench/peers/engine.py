@@ -34,8 +34,11 @@ class Engine(abc.ABC):
         """Read `ids` in the first step, and in each further step the likeliest next token."""
 
     @abc.abstractmethod
-    def outputs(self, ids: np.ndarray) -> np.ndarray:
-        """Each sequence's last logits after `ids`, or an embedder's last hidden state."""
+    def outputs(self, ids: np.ndarray, length: int) -> np.ndarray:
+        """Each sequence's last logits after `ids`, or an embedder's last hidden state.
+
+        The last `length` tokens get a step of their own, so that it is of the kind that is timed.
+        """
 
 
 class SnapshotEngine(Engine):
@@ -67,8 +70,10 @@ class SnapshotEngine(Engine):
         if self._context.shape[1]:
             self.run(self._context[:, -1:], 1)
 
-    def outputs(self, ids: np.ndarray) -> np.ndarray:
-        return np.asarray(self.run(ids, 1))
+    def outputs(self, ids: np.ndarray, length: int) -> np.ndarray:
+        if ids.shape[1] > length:
+            self.run(ids[:, :-length], 1)
+        return np.asarray(self.run(ids[:, -length:], 1))
 
     @abc.abstractmethod
     def _reserve(self, sequences: int, length: int) -> None: ...

@@ -60,11 +60,14 @@ class Qbench(Engine):
             tokens += [call.completions[number].tokens for number in range(len(requests))]
         return np.array(tokens)
 
-    def outputs(self, ids: np.ndarray) -> np.ndarray:
+    def outputs(self, ids: np.ndarray, length: int) -> np.ndarray:
         if embedder := self._engine._embedder:
             return embedder._reader.read([Text(0, text) for text in ids.tolist()], "lasttoken")
-        prefixes = self._prefixes(len(self._context[0]) + ids.shape[1])
-        return self.runner.run(list(map(Feed, prefixes, ids.tolist())))[1]
+        contexts = self._prefixes(len(self._context[0]) + ids.shape[1])
+        for part in (ids[:, :-length], ids[:, -length:]):
+            if part.size:
+                contexts, logits = self.runner.run(list(map(Feed, contexts, part.tolist())))
+        return logits
 
     def _prefixes(self, length: int) -> list[Context]:
         """The context, as the start of texts of this length."""

@@ -44,20 +44,22 @@ class Session:
         self._engine: Engine = pkgutil.resolve_name(engine)(*arguments, **options)
         return getattr(self._engine, "remark", "")
 
-    def examine(self, context: np.ndarray, room: int, texts: list[np.ndarray], steps: int) -> tuple[Any, int]:
-        """Set up the test on the last of `texts`, and warm it up.
+    def examine(
+        self, context: np.ndarray, room: int, texts: list[np.ndarray], length: int, steps: int
+    ) -> tuple[Any, int]:
+        """Set up the test on the first `length` tokens of the last of `texts`, and warm it up.
 
-        Gives the outputs of a first step on each text, and the test's peak of memory.
+        Gives the outputs for each text, and the test's peak of memory.
         """
         engine, wanted = self._engine, (context.shape, context.tobytes(), room)
         if wanted != self._filled:
             self._filled = None
             engine.fill(context, room)
             self._filled = wanted
-        self._test, outputs, held = (texts[-1], steps), [], []
+        self._test, outputs, held = (texts[-1][:, :length].copy(), steps), [], []
         for ids in texts:
             engine.rewind()
-            outputs.append(engine.outputs(ids))
+            outputs.append(engine.outputs(ids, length))
 
         def warm_up() -> None:
             held.append(_resident())

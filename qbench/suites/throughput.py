@@ -138,4 +138,4 @@ def openvino(model: Model) -> list[Setting]:
     if not model.generates:
         raise Unavailable("qbench drives only its language models")
     precisions = ["f32", "bf16"] if machine.has_bfloat16() else ["f32"]
-    return [Setting("openvino_engine:OpenVino", each, {"precision": each}) for each in precisions]
+    return [Setting("openvino_engine:OpenVino", each, {"precision": each}, copies=3) for each in precisions]

@@ -23,6 +23,7 @@ from qbench.suites.model_work import Model
 
 _TOLERANCE = 0.1  # NMSE of the logits: each engine rounds its activations in its own way
 _TEXTS_WITH_EXPERTS = 3  # of which one must agree, since rounding may send a token to another expert
+_CHECKED_TOKENS = 8  # a text's very first token has huge activations, which the peers round badly
 _CORE_CACHE_BYTES = 2 << 20  # so much may stay in a core's own cache, which no probe measures
 
 
@@ -35,6 +36,7 @@ class Setting:
     options: Mapping[str, Any] = field(default_factory=dict)
     in_floats: bool = False
     is_peer: bool = True
+    copies: int = 1  # the memory that it needs, in sizes of the file
 
 
 class Process:
@@ -55,7 +57,7 @@ class Process:
 
     @classmethod
     def of(cls, kept: Kept, key: Hashable, setting: Setting, model: Model, threads: int) -> Process:
-        nbytes = model.file_bytes + 4 * model.parameters * setting.in_floats
+        nbytes = setting.copies * model.file_bytes + 4 * model.parameters * setting.in_floats
         return kept(key, functools.partial(cls, setting, nbytes, (model.path.absolute(), threads)))
 
     def call(self, method: str, *arguments: Any) -> Any:
@@ -121,8 +123,10 @@ class Case:
         counters: dict[str, float] = {}
 
         def check() -> float:
-            context, *texts = self.ids()
-            outputs, counters["peak_bytes"] = process.call("examine", context, self.room, texts, self.steps)
+            context, *texts = self.ids(min(self.tokens, _CHECKED_TOKENS))
+            outputs, counters["peak_bytes"] = process.call(
+                "examine", context, self.room, texts, self.length, self.steps
+            )
             return self._reference.compared(name, np.stack(outputs))
 
         timed = self.timed(functools.partial(process.call, "seconds"), in_floats=setting.in_floats)
@@ -143,12 +147,13 @@ class Case:
             arithmetic="int8" if work.operations > work.float_operations else "float32",
         )
 
-    def ids(self) -> list[np.ndarray]:
+    def ids(self, least: int = 1) -> list[np.ndarray]:
         """The context, and then each text. They are drawn by position, so all tests have the same context."""
         texts = _TEXTS_WITH_EXPERTS if self.model.has_experts else 1
-        shape = self.depth + texts * self.length, self.sequences
+        length = max(self.length, least)
+        shape = self.depth + texts * length, self.sequences
         ids = np.random.default_rng(0).integers(self.model.vocabulary, size=shape).T
-        return [each.copy() for each in np.hsplit(ids, range(self.depth, shape[0], self.length))]
+        return [each.copy() for each in np.hsplit(ids, range(self.depth, shape[0], length))]
 
 
 def _check_room(what: str, nbytes: float) -> None:

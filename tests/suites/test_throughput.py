@@ -61,12 +61,13 @@ def test_an_engine_goes_back_to_its_depth(family, name, engine):
     exact = (output.last_hidden_state if name == "bert" else output.logits)[:, -1].numpy()
     engine.fill(IDS[:, :depth], 32)
     found = []
-    for _ in range(2):
+    for length in [IDS.shape[1] - depth] * 2 + [1] * bool(depth):
         engine.rewind()
-        found.append(engine.outputs(IDS[:, depth:]).copy())
+        found.append(engine.outputs(IDS[:, depth:], length).copy())
         if depth:
             engine.run(IDS[:, :1], 3)
-    assert nmse(found[0], exact) < 0.05  # rounding alone can turn a random router to another expert
+    # Rounding alone can turn a random router to another expert.
+    assert max(nmse(each, exact) for each in found) < 0.05
     assert nmse(found[1], found[0]) < 1e-9
 
 
@@ -87,7 +88,7 @@ def test_every_run_reads_the_tokens_that_it_is_credited_with(family, steps, name
     engine = serving.Qbench(family(name, "q8_0")[1], qbench.get_num_threads())
     ids = np.random.default_rng(2).permuted(np.tile(np.arange(256), (26, 1)), axis=1).T[: serving.SLOTS + 2]
     engine.fill(ids[:, :DEPTH], 8)
-    engine.outputs(ids[:, DEPTH:])
+    engine.outputs(ids[:, DEPTH:], 1)
     for length, count in ((6, 1), (1, 3), (6, 1)):
         steps.clear()
         engine.run(ids[:, DEPTH : DEPTH + length], count)
