@@ -10,7 +10,7 @@ import functools
 from collections.abc import Hashable
 
 _WINDOW_SECONDS, _WINDOW_STEPS = 0.05, 3  # the system counts other threads' time only at its ticks
-_HELD_WINDOWS = 30  # at most, between two trials
+_LONGEST_HOLD = 1.5  # seconds of steps, between two trials
 _MISSING_CORES = 0.4
 
 _Steps = list[tuple[Hashable, float]]  # each one's kind and seconds
@@ -23,7 +23,9 @@ class Throttle:
         self.threads = self._all = threads
         self._window: _Steps = []
         self._seconds_with_all: dict[Hashable, float] = {}
-        self._wall, self._cpu, self._held, self._pause = 0.0, 0.0, 0, 1
+        self._wall, self._cpu, self._held = 0.0, 0.0, 0.0
+        # How long all threads, and fewer, are next kept. Each starts short, since one window may be chance.
+        self._pause = self._stay = _WINDOW_SECONDS
 
     def record(self, kind: Hashable, seconds: float, cpu_seconds: float) -> None:
         """One step's time on the clock, and the process's on the cores. Steps of a kind do equal work."""
@@ -32,16 +34,19 @@ class Throttle:
         if len(steps) < _WINDOW_STEPS or wall < _WINDOW_SECONDS:
             self._wall, self._cpu = wall, cpu
             return
-        self._window, self._wall, self._cpu, self._held = [], 0.0, 0.0, self._held - 1
+        self._window, self._wall, self._cpu, self._held = [], 0.0, 0.0, self._held - wall
         if self.threads < self._all:
-            if self._seconds_saved(steps) <= 0:  # which may be chance, so the pause starts short
-                self.threads, self._held = self._all, self._pause
-                self._pause = min(2 * self._pause, _HELD_WINDOWS)
+            if self._seconds_saved(steps) <= 0:
+                self.threads, self._held, self._stay = self._all, self._pause, _WINDOW_SECONDS
+                self._pause = min(2 * self._pause, _LONGEST_HOLD)
             elif self._held <= 0:
-                self.threads, self._pause = self._all, 1
-        elif self._held <= 0 and cpu / wall < self._all - _MISSING_CORES:
+                self.threads, self._pause = self._all, _WINDOW_SECONDS
+        elif cpu / wall >= self._all - _MISSING_CORES:
+            self._stay = _WINDOW_SECONDS
+        elif self._held <= 0:
             self.threads = max(1, min(self._all - 1, round(cpu / wall)))
-            self._seconds_with_all, self._held = _means(steps), _HELD_WINDOWS
+            self._stay = self._held = min(4 * self._stay, _LONGEST_HOLD)
+            self._seconds_with_all = _means(steps)
 
     def _seconds_saved(self, steps: _Steps) -> float:
         return sum(self._seconds_with_all.get(kind, seconds) - seconds for kind, seconds in steps)

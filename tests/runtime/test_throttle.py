@@ -27,6 +27,14 @@ def test_a_busy_machine_gets_fewer_threads_until_it_is_idle_again(threads, cores
     assert set(counts(throttle, {threads: 0.003, fewer: 0.004}, threads)[-1000:]) == {threads}
 
 
+@pytest.mark.parametrize("seconds", [0.004, 0.2])
+def test_one_stall_costs_little_however_long_the_steps_are(seconds):
+    throttle = Throttle(2)
+    for _ in range(3):
+        throttle.record("step", 10 * seconds, 2 * seconds)
+    assert 0 < counts(throttle, {2: seconds, 1: 2 * seconds}, 2).count(1) * 2 * seconds < 1.3
+
+
 def test_fewer_threads_that_are_slower_are_only_tried():
     assert 0 < counts(Throttle(2), {2: 0.004, 1: 0.006}, 1.5).count(1) < 130
 
