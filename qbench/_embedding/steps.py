@@ -18,6 +18,7 @@ from qbench_kernels.codegen import threads
 
 _OWN_TOKENS, _FEWEST_TOKENS = 384, 96  # in a step of one thread
 _STEPS_WAITING = 3  # for each thread. With more texts to choose from, steps are fuller and take fewer sizes
+_REFILL = 4  # times as many are tokenized in one go, since each step drives the tokenizer out of the cache
 
 
 def read_all(
@@ -39,7 +40,7 @@ def read_all(
             take(texts, reader.read(texts, pooling))
             yield
 
-    if not reader.is_causal and workers > 1 and count >= 2 * workers and waiting.fill():
+    if not reader.is_causal and workers > 1 and count >= 2 * workers and waiting.fill(workers * _OWN_TOKENS):
         threads.on_each_thread(lambda: work(_OWN_TOKENS, workers))
     else:
         for _ in work(MOST_TOKENS if workers > 1 else _OWN_TOKENS, 1):
@@ -55,9 +56,9 @@ class _Waiting:
         self._texts: list[Text] = []  # by length
         self._tokens = 0
 
-    def fill(self) -> bool:
-        """Whether there were enough texts for that."""
-        while self._tokens < self._wanted:
+    def fill(self, tokens: int) -> bool:
+        """Whether there were enough texts for so many."""
+        while self._tokens < tokens:
             with self._lock:
                 number = next(self._numbers, None)
             if number is None:
@@ -70,7 +71,8 @@ class _Waiting:
 
     def next_step(self, most: int, sharers: int) -> list[Text]:
         """The longest text, and then again and again the longest that still fits."""
-        is_ending, step = not self.fill(), list[Text]()
+        is_ending = self._tokens < self._wanted and not self.fill(_REFILL * self._wanted)
+        step = list[Text]()
         with self._lock:
             if is_ending and sharers > 1:  # shorter steps, so that the threads finish together
                 most = min(

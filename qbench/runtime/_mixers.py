@@ -109,7 +109,7 @@ class Mixers:
 
     def _attend_both_ways(self, q: View, k: View, v: View, *, scale: float, reach: int) -> View:
         heads, kv_heads, size = _numbers(q.shape[1], k.shape[1], q.shape[3])
-        shape = BothWays(heads, kv_heads, size, scale, reach)
+        shape = BothWays(heads, kv_heads, size, scale, reach, rounds=self._cache_dtype != "float32")
         self.both_ways.append(AttendBothWays((q.shape[0], 1, heads, size), self._operands(q, k, v), shape))
         return self.both_ways[-1].view()
 

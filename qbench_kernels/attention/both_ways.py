@@ -3,18 +3,22 @@
 A step holds whole texts, so there is no cache: keys and values are read where the products left them. Queries
 lie across lanes. Both products then broadcast one number of a key or a value, and the softmax needs no sum
 across lanes. Nothing depends on where in the step a text is, and so neither do its bits.
+
+The products take 32-bit words. Where pairs of int16 multiply twice as fast as floats, a word can be such a
+pair. Its rounding error is some tenth of that of the int8 activations around it.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 
 from qbench_kernels.attention import ragged
 from qbench_kernels.codegen import native
-from qbench_kernels.codegen.functions import LOG2_E, power_of_two
+from qbench_kernels.codegen.functions import LOG2_E, ROUNDER, power_of_two
 from qbench_kernels.codegen.isa.base import Isa
 from qbench_kernels.codegen.tables import Address, Call, Frame, Task, absolute
 from qbench_kernels.codegen.vector import CACHE_LINE, F32, I32, Function, Value, Variable
@@ -23,6 +27,9 @@ _VECTORS = 3  # of queries, in a block
 _KEYS = 64  # whose scores are held at a time
 _UNIT_TOKENS = 128
 _LOWEST = -1e38  # where a maximum starts: finite, so that a masked score less it is no NaN
+_INT32_MAX = 2**31 - 1
+_WEIGHT_PEAK = 2**14 - 1  # as an int16
+_SMALLEST_PEAK = 2.0**-100  # whose inverse is finite
 
 
 @dataclass(frozen=True)
@@ -32,10 +39,11 @@ class BothWays:
     size: int
     scale: float
     reach: int = 0  # how many positions a token sees to each side; 0 for all
+    rounds: bool = False  # whether it may multiply in int16
 
     def task(self, isa: Isa, tokens: int, operands: Sequence[Address]) -> Task:
         """The operands are the result, the step, and the queries, keys and values as (token, head, size)."""
-        scratch = _VECTORS * isa.vector_bytes * (2 * self.size + _KEYS)
+        scratch = _VECTORS * isa.vector_bytes * (2 * self.size + _KEYS + 1) + 4 * _KEYS * self.size
         call = Call(native.address(attend_both_ways, isa, self), [*operands, *absolute(tokens)], 1, scratch)
         return Task([call], -(-tokens // _UNIT_TOKENS) * self.heads)
 
@@ -57,8 +65,35 @@ def attend_both_ways(f: Function, isa: Isa, shape: BothWays, *, item: Value) -> 
             token.set(token.get() + count)
 
 
+class _Words:
+    """What the products multiply: a float32 in each word, or two int16."""
+
+    def __init__(self, isa: Isa, shape: BothWays) -> None:
+        self._isa, self.are_pairs = isa, shape.rounds and isa.multiplies_pairs and shape.size % 4 == 0
+        self.numbers = 1 + self.are_pairs  # in each
+        self.element = I32 if self.are_pairs else F32
+
+    def pack(self, parts: list[Value], factor: Value) -> Value:
+        """From `numbers` vectors of floats, times `factor`."""
+        factor = factor.splat(parts[0].type.count)
+        if not self.are_pairs:
+            return parts[0] * factor
+        low, high = (self._isa.fma(part, factor, part.like(ROUNDER)).view(I32) for part in parts)
+        return low & 0xFFFF | high << 16
+
+    def multiply_add(self, total: Value, a: Value, b: Value) -> Value:
+        isa = self._isa
+        return isa.in_order(isa.add_pairs(total, a, b) if self.are_pairs else isa.fma(a, b, total))
+
+    def as_floats(self, total: Value) -> Value:
+        return total.to(F32) if self.are_pairs else total
+
+
 class _Block:
-    """Some vectors of queries. Its scratch has lines of that many: for their elements, sums and scores."""
+    """Some vectors of queries.
+
+    Its scratch has lines of that many, for their words, sums and scores, and then some keys or values.
+    """
 
     def __init__(
         self,
@@ -82,12 +117,15 @@ class _Block:
         )
         self.queries, self.sums = scratch, scratch + shape.size * self.line
         self.scores = self.sums + shape.size * self.line
-        self.height = 8 if isa.registers > 16 else 4  # lines that a product keeps in registers
-        self.width = math.gcd(isa.lanes, shape.size)  # of the vectors that a head is made of
+        self.packed, self.words = self.scores + (_KEYS + 1) * self.line, _Words(isa, shape)
+        self.depth = shape.size // self.words.numbers  # a query's or a key's words
+        self.score_peak = min(_WEIGHT_PEAK, math.isqrt(_INT32_MAX // shape.size))  # so that no sum overflows
+        self.height = math.gcd(8 if isa.registers > 16 else 4, shape.size)  # lines of a product's sums
+        self.width = math.gcd(isa.lanes, self.depth)  # of the vectors that a head is made of
 
     def run(self, position: Value, count: Value) -> None:
         f, isa, reach = self.f, self.isa, self.shape.reach
-        self._load_queries(position, count)
+        unit = self._load_queries(position, count)
         with f.range(position + count, start=position) as query:
             self._prefetch_next_head(self.source + query * self.query_stride)
             self._prefetch_next_head(self.y + query * self.query_stride)
@@ -102,7 +140,7 @@ class _Block:
         stop = (position + count + reach).min(self.length) if reach else self.length
         with f.range(stop, start=start, step=_KEYS) as first:
             keys = (stop - first).min(_KEYS)
-            self._score(first, keys)
+            self._score(first, keys, unit)
             if reach:
                 self._mask(position - first, count, keys)
             self._weigh(keys, peaks, totals, shrinks)
@@ -119,14 +157,33 @@ class _Block:
         for at in range(0, 4 * self.shape.size, CACHE_LINE):
             (row + (4 * self.shape.size + at)).prefetch(level=2)
 
-    def _load_queries(self, position: Value, count: Value) -> None:
-        """Lanes past the text's end repeat its last query. Scores are kept times LOG2_E."""
-        f, isa, shape = self.f, self.isa, self.shape
-        with f.range(count, step=isa.lanes) as first, f.range(shape.size, step=self.width) as column:
-            rows = ((position + (first + n).min(count - 1)) * self.query_stride for n in range(isa.lanes))
-            parts = [(self.source + column * 4 + row).load(F32 * self.width) for row in rows]
+    def _factor(self, rows: Value, count: Value, stride: int, peak: int) -> Value:
+        """What brings the largest number in some rows to `peak`. A NaN or an infinity spoils all of them."""
+        f, vector = self.f, I32 * self.width
+        if not self.words.are_pairs:
+            return f.constant(F32, 1)
+        offsets = range(0, 4 * self.shape.size, vector.nbytes)
+        tops = [Variable(f.constant(F32 * self.width, _SMALLEST_PEAK).view(I32)) for _ in range(2)]
+        with f.range(rows + count * stride, start=rows, step=stride) as row:
+            for top, at in zip(itertools.cycle(tops), offsets):
+                top.set(top.get().max((row + at).load(vector) & 0x7FFFFFFF))
+        return f.constant(F32, peak) / tops[0].get().max(tops[1].get()).fold(Value.max).view(F32)
+
+    def _head_words(self, at: Value, factor: Value) -> Value:
+        """Of a query or a key. A pair has a number from each half of the head."""
+        halves = range(0, 4 * self.shape.size, 4 * self.depth)
+        return self.words.pack([(at + half).load(F32 * self.width) for half in halves], factor)
+
+    def _load_queries(self, position: Value, count: Value) -> Value:
+        """Lanes past the text's end repeat its last query. Give a word's worth in a score, times LOG2_E."""
+        f, isa, source = self.f, self.isa, self.source + position * self.query_stride
+        factor = self._factor(source, count, self.query_stride, self.score_peak)
+        with f.range(count, step=isa.lanes) as first, f.range(self.depth, step=self.width) as column:
+            rows = (source + (first + n).min(count - 1) * self.query_stride for n in range(isa.lanes))
+            parts = [self._head_words(row + column * 4, factor) for row in rows]
             for n, vector in enumerate(_transposed(_resized(parts, isa.lanes), self.width)):
-                (self.queries + (column + n) * self.line + first * 4).store(vector * (shape.scale * LOG2_E))
+                (self.queries + (column + n) * self.line + first * 4).store(vector)
+        return factor.like(self.shape.scale * LOG2_E) / factor
 
     def _write_out(self, position: Value, count: Value, factors: Value) -> None:
         f, isa = self.f, self.isa
@@ -137,37 +194,39 @@ class _Block:
                 row = position + (first + n).min(count - 1)
                 (self.y + column * 4 + row * self.query_stride).store(part)
 
-    def _multiply(self, sums: list[list[Variable]], numbers: list[Value], line: Value) -> None:
-        """To each row of `sums`, add the line times the number at that row's address."""
-        isa = self.isa
-        vectors = [place.load(isa.floats) for place in self._places(line)]
-        for row, address in zip(sums, numbers, strict=True):
-            number = isa.broadcast_one(address, F32)
-            for total, vector in zip(row, vectors, strict=True):
-                total.set(isa.in_order(isa.fma(vector, number, total.get())))
+    def _product(
+        self, steps: Value | int, rows: Value, strides: tuple[int, int], lines: Value
+    ) -> Iterator[Value]:
+        """`height` lines of sums. The strides in `rows` lead to the next line, and to the next step."""
+        f, isa, words = self.f, self.isa, self.words
+        vector = words.element * isa.lanes
+        sums = [[Variable(f.constant(vector, 0)) for _ in self.offsets] for _ in range(self.height)]
+        with f.range(steps) as step:
+            row = (rows + step * strides[1]).opaque()
+            vectors = [place.load(vector) for place in self._places((lines + step * self.line).opaque())]
+            for n, totals in enumerate(sums):
+                word = isa.broadcast_one(row + n * strides[0], words.element)
+                for total, each in zip(totals, vectors, strict=True):
+                    total.set(words.multiply_add(total.get(), each, word))
+        return (words.as_floats(total.get()) for totals in sums for total in totals)
 
-    def _store(self, sums: list[list[Variable]], first_line: Value) -> None:
-        for n, row in enumerate(sums):
-            for total, place in zip(row, self._places(first_line + n * self.line), strict=True):
-                place.store(total.get())
-
-    def _score(self, first: Value, keys: Value) -> None:
-        f, zero = self.f, self.f.constant(self.isa.floats, 0)
+    def _score(self, first: Value, keys: Value, unit: Value) -> None:
+        f, source, size = self.f, self.keys + first * self.key_stride, 4 * self.depth
+        factor = self._factor(source, keys, self.key_stride, self.score_peak)
+        with f.range(keys + (self.height - 1) & -self.height) as key:
+            row = source + key.min(keys - 1) * self.key_stride
+            for at in range(0, size, 4 * self.width):
+                (self.packed + key * size + at).store(self._head_words(row + at, factor))
+        worth = f.stack(4)
+        worth.store(unit / factor)
         with f.range(keys, step=self.height) as key:
-            rows = [
-                (self.keys + (first + (key + n).min(keys - 1)) * self.key_stride).opaque()
-                for n in range(self.height)
-            ]
-            sums = [[Variable(zero) for _ in self.offsets] for _ in rows]
-            for row in rows:
-                self._prefetch_next_head(row)
-                self._prefetch_next_head(row + (self.values - self.keys))
-            with f.range(self.shape.size, step=(unrolled := min(4, self.width))) as column:
-                numbers = [(row + column * 4).opaque() for row in rows]
-                lines = (self.queries + column * self.line).opaque()
-                for n in range(unrolled):
-                    self._multiply(sums, [at + 4 * n for at in numbers], lines + n * self.line)
-            self._store(sums, self.scores + key * self.line)
+            with f.range((key + self.height).min(keys), start=key) as row:
+                self._prefetch_next_head(source + row * self.key_stride)
+                self._prefetch_next_head(source + row * self.key_stride + (self.values - self.keys))
+            scores = self._product(self.depth, self.packed + key * size, (size, 4), self.queries)
+            lines, by = (self.scores + key * self.line).opaque(), self.isa.broadcast_one(worth, F32)
+            for n, score in enumerate(scores):
+                (lines + n * self.isa.vector_bytes).store(score * by)
 
     def _mask(self, lead: Value, count: Value, keys: Value) -> None:
         """The first of `count` queries is `lead` positions after the first key."""
@@ -193,29 +252,40 @@ class _Block:
             shrink.store(factor := power_of_two(isa, peak.load(floats) - top.get()))
             peak.store(top.get())
             sums.append(Variable(total.load(floats) * factor))
-        with f.range(stop, start=self.scores, step=self.line) as line:
-            for top, own, place in zip(running, sums, self._places(line), strict=True):
-                place.store(weights := power_of_two(isa, place.load(floats) - top.get()))
-                own.set(own.get() + weights)
+        for place in self._places(stop):  # which completes the last pair
+            place.store(f.constant(floats, -math.inf))
+        numbers, factor = self.words.numbers, f.constant(F32, _WEIGHT_PEAK if self.words.are_pairs else 1)
+        with f.range(keys, step=numbers) as key:
+            for top, own, at in zip(running, sums, self.offsets, strict=True):
+                scores = [(self.scores + (key + n) * self.line + at).load(floats) for n in range(numbers)]
+                weights = [power_of_two(isa, score - top.get()) for score in scores]
+                (self.scores + key // numbers * self.line + at).store(self.words.pack(weights, factor))
+                own.set(sum(weights, own.get()))
         for own, total in zip(sums, totals, strict=True):
             total.store(own.get())
 
     def _add_values(self, first: Value, keys: Value, shrinks: list[Value]) -> None:
-        f, floats, height = self.f, self.isa.floats, math.gcd(self.height, self.shape.size)
-        with f.range(self.shape.size, step=height) as column:
-            lines, factors = self.sums + column * self.line, [shrink.load(floats) for shrink in shrinks]
-            sums = [
-                [
-                    Variable(at.load(floats) * by)
-                    for at, by in zip(self._places(lines + n * self.line), factors, strict=True)
-                ]
-                for n in range(height)
+        """A pair has a number of each of two keys."""
+        f, isa, words, size = self.f, self.isa, self.words, 4 * self.shape.size
+        source, steps = self.values + first * self.key_stride, (keys + words.numbers - 1) // words.numbers
+        factor = self._factor(source, keys, self.key_stride, _INT32_MAX // (_KEYS * _WEIGHT_PEAK))
+        with f.range(steps) as step:
+            rows = [
+                source + (step * words.numbers + n).min(keys - 1) * self.key_stride
+                for n in range(words.numbers)
             ]
-            values = self.values + first * self.key_stride + column * 4
-            with f.range(keys) as key:
-                row = (values + key * self.key_stride).opaque()
-                self._multiply(sums, [row + 4 * n for n in range(height)], self.scores + key * self.line)
-            self._store(sums, lines)
+            for at in range(0, size, 4 * self.width):
+                parts = [(row + at).load(F32 * self.width) for row in rows]
+                (self.packed + step * size + at).store(words.pack(parts, factor))
+        worth = f.stack(4)
+        worth.store(factor.like(1 / _WEIGHT_PEAK if words.are_pairs else 1) / factor)
+        with f.range(self.shape.size, step=self.height) as column:
+            parts = self._product(steps, self.packed + column * 4, (4, size), self.scores)
+            lines, by = (self.sums + column * self.line).opaque(), isa.broadcast_one(worth, F32)
+            factors = [shrink.load(isa.floats) for shrink in shrinks]
+            for n, (part, shrink) in enumerate(zip(parts, itertools.cycle(factors))):
+                place = lines + n * isa.vector_bytes
+                place.store(isa.fma(place.load(isa.floats), shrink, part * by))
 
 
 def _resized(vectors: list[Value], count: int) -> list[Value]:

@@ -21,7 +21,7 @@ from qbench_kernels.codegen.vector import F32, I32, Value
 
 LOG2_E = math.log2(math.e)
 # Adding this rounds to the nearest integer, and leaves that integer in the low bits.
-_ROUNDER = 1.5 * 2.0**23
+ROUNDER = 1.5 * 2.0**23
 # The first part is short enough for its product with any exponent to be exact.
 _LN2_HIGH = round(math.log(2) * 2**12) / 2**12
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -43,8 +43,8 @@ def _polynomial(isa: Isa, x: Value, coefficients: Sequence[float]) -> Value:
 def exponential(isa: Isa, x: Value) -> tuple[Value, Value]:
     """exp(x), and exp(x) - 1."""
     x = x.like(89).min(x.like(-104).max(x))
-    rounded = isa.fma(x, x.like(LOG2_E), x.like(_ROUNDER))
-    whole, power = rounded - _ROUNDER, rounded.view(I32) - x.like(_ROUNDER).view(I32)
+    rounded = isa.fma(x, x.like(LOG2_E), x.like(ROUNDER))
+    whole, power = rounded - ROUNDER, rounded.view(I32) - x.like(ROUNDER).view(I32)
     rest = isa.fma(whole, x.like(-_LN2_LOW), isa.fma(whole, x.like(-_LN2_HIGH), x))
     excess = rest * _polynomial(isa, rest, [1 / math.factorial(n) for n in range(1, 8)])
     # Two factors, since 2**power alone may not fit where the result does.
@@ -64,8 +64,8 @@ def _power_of_two_series() -> list[float]:
 def power_of_two(isa: Isa, x: Value) -> Value:
     """2**x for x < 127, for softmax: in half the operations of `exponential`, and zero below 2**-126."""
     x = x.like(-127).max(x)
-    rounded = x + (_ROUNDER + 127)
-    rest = x - (rounded - (_ROUNDER + 127))
+    rounded = x + (ROUNDER + 127)
+    rest = x - (rounded - (ROUNDER + 127))
     return _polynomial(isa, rest, _power_of_two_series()) * (rounded.view(I32) << 23).view(F32)
 
 
@@ -130,19 +130,23 @@ def _erf(isa: Isa, x: Value) -> Value:
 
 @functools.cache
 def _normal_tail_series() -> list[float]:
-    """log2 of the chance that a standard normal value exceeds t, in powers of t.
+    """The eighth root of the chance that a standard normal value exceeds t, in powers of t.
 
     The fit is weighted by GELU's error.
     """
     t = np.linspace(0, _GELU_REACH, 601)
     tail = np.array([math.erfc(each / math.sqrt(2)) / 2 for each in t])
-    return [*map(float, np.polynomial.polynomial.polyfit(t, np.log2(tail), 6, w=np.sqrt(tail) * (t + 0.5)))]
+    root = tail ** (1 / 8)
+    return [*map(float, np.polynomial.polynomial.polyfit(t, root, 8, w=tail**0.8 * (t + 0.3) / root))]
 
 
 def _gelu(isa: Isa, x: Value) -> Value:
-    """max(x, 0), less |x| times the normal tail. That takes under half the operations of `_erf`."""
+    """max(x, 0), less |x| times the normal tail. Three squarings are quicker than an exponential."""
     size = x.like(_GELU_REACH).min(_intrinsic("fabs", x))
-    return x.like(0).max(x) - size * power_of_two(isa, _polynomial(isa, size, _normal_tail_series()))
+    tail = _polynomial(isa, size, _normal_tail_series())
+    for _ in range(3):
+        tail *= tail
+    return isa.fma(size * -1, tail, x.like(0).max(x))
 
 
 def _round(x: Value) -> Value:

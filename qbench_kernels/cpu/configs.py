@@ -18,7 +18,8 @@ from qbench_kernels.cpu.loud import SEGMENT
 from qbench_kernels.cpu.plan import Config, Problem, arithmetic_of
 
 _SPAN_BYTES = 20 << 10  # of a band's weights: leaves a 32 KB first-level cache room for the activations
-_CHUNK_BYTES = 160 << 10  # of an item's activations, which share the second level with its totals
+# Of an item's activations, which share the second level with its totals. Wider cores have more of that.
+_CHUNK_VECTORS = 6 << 10
 # Ahead, summed over a tile's panels. On Zen, less leaves the arithmetic of several tokens waiting for memory.
 _PREFETCH_VECTORS = 128
 _SHORT_BLOCK = 32
@@ -150,7 +151,7 @@ def configure(problem: Problem, choice: Choice) -> Config:
     if isa.vector_bytes >= CACHE_LINE and not is_float:
         span = BLOCK  # longer ones were slower on Zen 5, even where they fit
     column_bytes = min(problem.tokens, _ITEM_TOKENS) * (4 if is_float else 1)
-    span, chunk = 1 << span.bit_length() - 1, _CHUNK_BYTES // column_bytes
+    span, chunk = 1 << span.bit_length() - 1, _CHUNK_VECTORS * isa.vector_bytes // column_bytes
     return Config(
         choice.panels, choice.tokens, choice.unpack, span, item_rows, _ITEM_TOKENS, choice.prefetch, chunk
     )

@@ -1,5 +1,6 @@
 """An encoder's attention, on every instruction set: against float64, and against itself among others."""
 
+import dataclasses
 import struct
 
 import numpy as np
@@ -41,16 +42,29 @@ def check(target, shape):
     k[0], v[0] = np.nan, np.nan  # which must stay in the first text
     found = attend(target, shape, LENGTHS, q, k, v, 3)
     assert np.isnan(found[0]).all()
+    is_rounded = shape.rounds and target.multiplies_pairs and shape.size % 4 == 0
     for rows in np.split(np.arange(len(q)), np.cumsum(LENGTHS)[:-1])[1:]:
-        assert np.abs(found[rows] - exact(shape, q[rows], k[rows], v[rows])).max() < 3e-5
+        error = np.abs(found[rows] - exact(shape, q[rows], k[rows], v[rows])).max()
+        assert 1e-4 < error < 8e-3 if is_rounded else error < 3e-5
         assert np.array_equal(found[rows], attend(target, shape, [len(rows)], q[rows], k[rows], v[rows], 1))
 
 
 @every_target
 def test_grouped_heads_with_a_window(target):
-    check(target, BothWays(4, 2, 16, 0.25, reach=20))
+    check(target, BothWays(4, 2, 16, 0.25, reach=20, rounds=True))
 
 
+@pytest.mark.parametrize("rounds", [False, True])
 @pytest.mark.parametrize("shape", [BothWays(3, 3, 32, 32**-0.5), BothWays(2, 1, 26, 0.2, reach=1)], ids=str)
-def test_other_heads(shape):
-    check(trusted_isa(), shape)
+def test_other_heads(shape, rounds):
+    check(trusted_isa(), dataclasses.replace(shape, rounds=rounds))
+
+
+@pytest.mark.parametrize("size", [0.0, 1e-35, 1.0, 1e15])
+def test_rounded_sums_hold_numbers_that_are_all_at_their_peak(size):
+    shape, q = BothWays(3, 3, 32, 32**-0.5, rounds=True), np.full((130, 3, 32), size, np.float32)
+    k = q.copy()
+    k[128:] *= 0.5
+    v = -k
+    found = attend(trusted_isa(), shape, [130], q, k, v, 1)
+    np.testing.assert_allclose(found, exact(shape, np.float64(q), k, v), rtol=1e-3, atol=1e-33)

@@ -29,6 +29,8 @@ class Isa:
 
     # Whether a conversion and a float multiply-add are cheaper than a 32-bit multiply and an add.
     scales_in_floats: ClassVar[bool] = False
+    # Whether `add_pairs` is faster than two float multiply-adds.
+    multiplies_pairs: ClassVar[bool] = False
     # Whether bytes shift on their own, so that their top bits need no mask.
     shifts_bytes: ClassVar[bool] = False
     # Whether `broadcast` keeps a register for each token across steps.
@@ -104,6 +106,9 @@ class Isa:
         """The sum of each lane's two int16 products."""
         products = a.view(I16).to(I32) * b.view(I16).to(I32)
         return products.pick(range(0, 2 * self.lanes, 2)) + products.pick(range(1, 2 * self.lanes, 2))
+
+    def add_pairs(self, acc: Value, a: Value, b: Value) -> Value:
+        return acc + self.dot_pairs(a, b)
 
     def scale_sum(self, acc: Value, multiplier: Value, *, fits_int16: bool) -> Value:
         """An accumulator as int32, times a multiplier in the form that `multiplier` gives."""

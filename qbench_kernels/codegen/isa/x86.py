@@ -9,6 +9,8 @@ from qbench_kernels.codegen.vector import I8, I16, I32, Value
 
 
 class X86(FusedIsa):
+    multiplies_pairs = True
+
     def in_order(self, value: Value) -> Value:
         return value.pinned("v" if self.registers > 16 else "x")
 
@@ -30,6 +32,9 @@ class Vnni(X86):
         # LLVM 22 takes byte vectors here, but upgrades this older form as it parses.
         name = f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}"
         return self.in_order(acc.f.intrinsic(name, self.ints, acc, weights, activations))
+
+    def add_pairs(self, acc: Value, a: Value, b: Value) -> Value:
+        return acc.f.intrinsic(f"llvm.x86.avx512.vpdpwssd.{32 * self.lanes}", self.ints, acc, a, b)
 
     def scale_sum(self, acc: Value, multiplier: Value, *, fits_int16: bool) -> Value:
         # A 32-bit multiply is two operations on Intel's cores, and cannot fuse with the add after it.
