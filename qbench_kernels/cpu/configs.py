@@ -25,9 +25,9 @@ _PREFETCH_VECTORS = 128
 _SHORT_BLOCK = 32
 _TOKENS_TO_REPAY_SCALES = 16  # with more, unpacking them ahead pays even where the codes are cheap
 _CACHED_WEIGHTS = 1 << 19  # fewer may well be in the second-level cache already
-# One thread has nobody to even out with, and each item sorts the loud values anew. This many rows' totals
-# stay in the second-level cache while the columns come in chunks.
-_ITEM_ROWS_ALONE = 768
+# This many panels' totals stay in the second-level cache while the columns come in chunks.
+_MOST_ITEM_PANELS = 48
+_ITEMS_PER_THREAD = 3
 _ITEM_TOKENS, _ITEM_ROWS, _ITEM_PRODUCTS = 128, 128, 1 << 22
 
 
@@ -136,8 +136,10 @@ def configure(problem: Problem, choice: Choice) -> Config:
     """With the blocking and the work split that suit this choice."""
     # Each item starts its streams cold, which calls for long ones. Shorter ones even out the threads.
     item_rows = max(_ITEM_ROWS, _ITEM_PRODUCTS // (problem.cols * problem.tokens))
-    if problem.threads == 1 and problem.tokens > _ITEM_TOKENS // 4:
-        item_rows = max(item_rows, _ITEM_ROWS_ALONE if problem.cols > SEGMENT else problem.rows)
+    if problem.tokens > _ITEM_TOKENS // 4:  # each item sorts its tokens' loud values anew
+        most = _MOST_ITEM_PANELS * problem.isa.lanes if problem.cols > SEGMENT else problem.rows
+        items = 1 if problem.threads == 1 else _ITEMS_PER_THREAD * problem.threads
+        item_rows = max(item_rows, min(most, problem.rows * -(-problem.tokens // _ITEM_TOKENS) // items))
     config = Config(choice.panels, choice.tokens, choice.unpack, 0, item_rows, _ITEM_TOKENS, choice.prefetch)
     if problem.tokens <= choice.tokens and not choice.unpack:
         return config

@@ -41,7 +41,7 @@ class Method:
     @classmethod
     def of(cls, scheme: Scheme, tokens: int, panels: int) -> Method:
         """For an item of so many `panels`, which share the cost of sorting."""
-        if tokens > 32 and panels >= 24:
+        if tokens > 32 and panels >= 6:
             return cls(False, False, True)
         return cls(tokens > 4 and bool(scheme.group_scales) and scheme.block_size == BLOCK, tokens <= 2)
 
