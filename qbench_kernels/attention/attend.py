@@ -193,8 +193,12 @@ class _Block:
         for height, (start, stop) in heights.items():
             with f.range(stop, start=start, step=height) as row:
                 self._score(keys, row, height)
-                with f.range(height) as offset:
-                    self._weigh(row + offset, offset, position, is_cut)
+                if shape.softcap:
+                    self._cap(height)
+                with f.when(is_cut), f.range(height) as offset:
+                    self._mask(row + offset, self.scores + offset * (4 * PAGE), position)
+                self._raise_peaks(row, height)
+                self._weigh(row, height)
                 self._add_values(keys + shape.keys_bytes, next_keys, row, height, begin, end)
 
     def _columns(self, count: int, vector: Type, height: int) -> Iterator[tuple[Value, range]]:
@@ -255,28 +259,46 @@ class _Block:
                     (first * shape.size + d * offsets.stop) * size,
                 )
 
-    def _weigh(self, row: Value, offset: Value, position: Value, is_cut: Value) -> None:
-        """A row's scores become weights."""
-        f, isa, shape, state = self.f, self.isa, self.shape, self._softmax(self.current, row)
-        first = self.scores + offset * (4 * PAGE)
-        if shape.softcap:
-            with f.range(first + 4 * PAGE, start=first, step=isa.vector_bytes) as at:
-                at.store(shape.capped(isa, at.load(isa.floats)))
-        with f.when(is_cut), f.range(PAGE, step=isa.lanes) as place:
+    def _cap(self, height: int) -> None:
+        isa = self.isa
+        with self.f.range(self.scores + 4 * PAGE * height, start=self.scores, step=isa.vector_bytes) as at:
+            at.store(self.shape.capped(isa, at.load(isa.floats)))
+
+    def _mask(self, row: Value, scores: Value, position: Value) -> None:
+        f, isa, shape = self.f, self.isa, self.shape
+        with f.range(PAGE, step=isa.lanes) as place:
             own = self.earliest + row.min(self.rows - 1) // shape.group
             lanes = f.constant(isa.ints, list(range(isa.lanes)))
             age = (own - position - place).to(I32).splat(isa.lanes) - lanes
             is_seen = (age > -1) & (age < shape.window) if shape.window else age > -1
-            (first + place * 4).store(is_seen.select((first + place * 4).load(isa.floats), -math.inf))
-        places = [first + at for at in range(0, 4 * PAGE, isa.vector_bytes)]
-        largest = functools.reduce(Value.max, (at.load(isa.floats) for at in places))
-        with f.when((largest > state.peak.load(isa.floats) + _HEADROOM).as_bits().differs(0)):
-            state.raise_peak(largest.fold(Value.max))
-        peak, total = state.peak.load(isa.floats), state.totals.load(isa.floats)
-        for at in places:
-            at.store(weights := power_of_two(isa, at.load(isa.floats) - peak))
-            total += weights
-        state.totals.store(total)
+            (scores + place * 4).store(is_seen.select((scores + place * 4).load(isa.floats), -math.inf))
+
+    def _raise_peaks(self, row: Value, height: int) -> None:
+        """Of the rows that have a score too far above theirs. All rows share one test, since few have."""
+        f, isa = self.f, self.isa
+
+        def excess(offset: Value | int) -> tuple[Softmax, Value, Value]:
+            state, scores = self._softmax(self.current, row + offset), self.scores + offset * (4 * PAGE)
+            largest = scores.load(F32 * PAGE).fold(Value.max, isa.lanes)
+            return state, largest, largest > state.peak.load(isa.floats) + _HEADROOM
+
+        is_any = functools.reduce(operator.or_, (excess(offset)[2] for offset in range(height)))
+        with f.when(is_any.as_bits().differs(0)), f.range(height) as offset:
+            state, largest, is_above = excess(offset)
+            with f.when(is_above.as_bits().differs(0)):
+                state.raise_peak(largest.fold(Value.max))
+
+    def _weigh(self, row: Value, height: int) -> None:
+        """Scores become weights, four vectors abreast, since each is a long chain of operations."""
+        isa, wide = self.isa, F32 * (4 * self.isa.lanes)
+        with self.f.range(height) as offset:
+            state, scores = self._softmax(self.current, row + offset), self.scores + offset * (4 * PAGE)
+            peak, total = state.peak.load(F32).splat(wide.count), state.totals.load(isa.floats)
+            for at in range(0, 4 * PAGE, wide.nbytes):
+                (scores + at).store(weights := power_of_two(isa, (scores + at).load(wide) - peak))
+                for first in range(0, wide.count, isa.lanes):
+                    total += weights.pick(range(first, first + isa.lanes))
+            state.totals.store(total)
 
     def _add_values(
         self, values: Value, ahead: Value, row: Value, height: int, begin: Value, end: Value
