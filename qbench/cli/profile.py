@@ -15,6 +15,7 @@ from qbench.bench.record import Entry
 from qbench.cli import options, output, recording
 from qbench.cli.model_tests import Tests
 
+_CLOSE = 0.05
 _HEADINGS = ("operator", "calls", "time", "share", "GB/s", "GOPS", "limit", "loss", "waited for")
 _LEGEND = """\
 calls, time: in one step, or in the whole prompt. A mean, of all threads and the middle half of the runs.
@@ -125,6 +126,8 @@ def _table(plain: Entry, profiled: Entry, rows: Sequence[Entry]) -> str:
         f"{output.figure(plain.work['tokens'] / _seconds(plain))} tokens/s, +-{plain.timing.spread:.0%}.",
         *dict.fromkeys(map(export.printable, plain.warnings + profiled.warnings)),
     ]
+    if abs(total / _seconds(plain) - 1) > _CLOSE:
+        lines.append(f"That is more than {_CLOSE:.0%} apart, as on a busy machine. More --iters may help.")
     return output.table(_HEADINGS, lines)
 
 
