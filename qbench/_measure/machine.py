@@ -33,6 +33,7 @@ _PACKAGES = (
     "openvino",
     "openvino-genai",
     "nncf",
+    "mistralrs",
 )
 _CPUS = Path("/sys/devices/system/cpu")
 _ASSUMED_CACHE_BYTES = 64 << 20

@@ -44,7 +44,7 @@ def throughput(
         ),
     ] = None,
     peers: Annotated[
-        bool, typer.Option("--peers", help="Also time llama.cpp, ik_llama.cpp, OpenVINO and transformers.")
+        bool, typer.Option("--peers", help="Also time llama.cpp, OpenVINO and the other engines.")
     ] = False,
     ik_lib: Annotated[
         Path | None,

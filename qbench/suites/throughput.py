@@ -64,6 +64,7 @@ class ThroughputSpec:
             engines["llama.cpp"] = functools.partial(llama_cpp, found)
             engines["ik_llama.cpp"] = functools.partial(ik_llama, found, self.ik_library)
             engines["openvino"] = functools.partial(openvino, found)
+            engines["mistral.rs"] = functools.partial(mistral_rs, found)
             engines["transformers"] = lambda: [
                 Setting("torch_engines:Transformers", "float32", in_floats=True)
             ]
@@ -124,8 +125,7 @@ def llama_cpp(model: Model, *, with_unified: bool = False) -> list[Setting]:
 
 def ik_llama(model: Model, named: Path | None) -> list[Setting]:
     library = llama_engines.ik_library(named)
-    if not model.generates:
-        raise Unavailable("qbench drives only its language models")
+    _require_language_model(model)
     return [
         Setting("llama_engines:IkLlama", name, {"library": library, "repack": is_on})
         for name, is_on in (("plain", False), ("repacked", True))
@@ -135,7 +135,17 @@ def ik_llama(model: Model, named: Path | None) -> list[Setting]:
 def openvino(model: Model) -> list[Setting]:
     """bfloat16 is the faster for prompts. With float32 it quantizes activations, which suits generating."""
     require("openvino_genai")
-    if not model.generates:
-        raise Unavailable("qbench drives only its language models")
+    _require_language_model(model)
     precisions = ["f32", "bf16"] if machine.has_bfloat16() else ["f32"]
     return [Setting("openvino_engine:OpenVino", each, {"precision": each}, copies=3) for each in precisions]
+
+
+def mistral_rs(model: Model) -> list[Setting]:
+    require("mistralrs")
+    _require_language_model(model)
+    return [Setting("mistral_rs:MistralRs", copies=4)]
+
+
+def _require_language_model(model: Model) -> None:
+    if not model.generates:
+        raise Unavailable("qbench drives only its language models")

@@ -32,7 +32,7 @@ def folder(models, tmp_path, monkeypatch, limits):
 
 @pytest.fixture
 def here(monkeypatch):
-    """Engines in this process, which has torch already, and neither llama.cpp nor OpenVINO GenAI."""
+    """Engines in this process, which has torch already, and none of the optional peers."""
 
     class Here(worker.Session):
         def call(self, method, *arguments, **options):
@@ -46,7 +46,7 @@ def here(monkeypatch):
     monkeypatch.setattr(
         importlib.util,
         "find_spec",
-        lambda name, *a: name not in ("llama_cpp", "openvino_genai") and find_spec(name, *a),
+        lambda name, *a: name not in ("llama_cpp", "openvino_genai", "mistralrs") and find_spec(name, *a),
     )
 
 
@@ -166,6 +166,7 @@ def test_each_peer_gets_a_row_and_so_does_what_cannot_run(run, here):
     for row in (
         "llama.cpp +not installed",
         "ik_llama.cpp +no library named",
+        "mistral.rs +not installed",
         r"openvino +not installed \(pip install openvino-genai\)",
         "qbench +258 tokens are past the model's context length of 256",
         "qbench +an embedder has no cache",

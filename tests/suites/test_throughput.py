@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import os
 
 import numpy as np
 import pytest
@@ -11,7 +12,8 @@ from gguf_samples import run
 from torch.utils.flop_counter import FlopCounterMode
 
 import qbench
-from qbench.peers import llama_engines, openvino_engine, serving, torch_engines
+from qbench.peers import llama_engines, mistral_rs, openvino_engine, serving, torch_engines
+from qbench.peers.interface import Unavailable
 from qbench.suites.model_work import Model
 from qbench.suites.throughput_requests import mixed_requests
 
@@ -81,6 +83,17 @@ def test_openvino_goes_back_to_its_depth_and_gives_only_the_last_logits(family):
     test_an_engine_goes_back_to_its_depth(family, "llama", engine)
     made[0].run(IDS, 1)
     assert list(made[0]._request.get_output_tensor().shape) == [2, 1, VOCABULARY]
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("mistralrs"), reason="absent")
+def test_mistral_rs_reads_the_very_ids(family, monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    model, path, _ = family("llama", "q8_0")
+    engine, exact = mistral_rs.MistralRs(path, 1), model(torch.from_numpy(IDS[:1])).logits[:, -1].numpy()
+    found = engine.outputs(IDS[:1], 1)
+    assert nmse(found - found.mean(), exact - exact.mean()) < 0.05
+    with pytest.raises(Unavailable, match="depth 0"):
+        engine.fill(IDS[:1], 8)
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_moe", "gpt_oss", "phi3_short"])
