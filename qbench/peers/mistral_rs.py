@@ -38,7 +38,8 @@ class MistralRs(Engine):
         with tempfile.TemporaryDirectory(prefix="qbench-") as folder:
             tokenizer.save(words := str(Path(folder, "tokenizer.json")))
             (template := Path(folder, "chat.jinja")).write_text("{{ messages[0].content }}")
-            model = mistralrs.Which.GGUF(str(path.parent), path.name, tokenizer_json=words)
+            Path(folder, "model.gguf").symlink_to(path)  # or it would read a config.json beside the file
+            model = mistralrs.Which.GGUF(folder, "model.gguf", tokenizer_json=words)
             self._runner = mistralrs.Runner(
                 model, prefix_cache_n=0, token_source="none", jinja_explicit=str(template)
             )

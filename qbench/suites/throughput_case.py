@@ -21,7 +21,7 @@ from qbench.peers.engine import Failure, Outcome
 from qbench.peers.interface import Unavailable
 from qbench.suites.model_work import Model
 
-_TOLERANCE = 0.1  # NMSE of the logits: each engine rounds its activations in its own way
+_TOLERANCE = 0.2  # NMSE of the logits: each engine rounds its activations, OpenVINO by up to 0.1
 _TEXTS_WITH_EXPERTS = 3  # of which one must agree, since rounding may send a token to another expert
 _CHECKED_TOKENS = 8  # a text's very first token has huge activations, which the peers round badly
 _CORE_CACHE_BYTES = 2 << 20  # so much may stay in a core's own cache, which no probe measures
