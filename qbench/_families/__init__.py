@@ -51,7 +51,7 @@ def of_checkpoint(config: Mapping[str, Any]) -> tuple[Family, dict[str, Any]]:
             return family, {**family.inner_defaults, **given} if text else given
     raise ValueError(
         f"the model type is {given.get('model_type')!r:.40}, and qbench converts "
-        f"{', '.join(sorted(family.model_type for family in known()))}. Convert other models "
+        f"{', '.join(sorted({family.model_type for family in known()}))}. Convert other models "
         "to a float GGUF file with llama.cpp's convert_hf_to_gguf.py, and quantize that"
     )
 

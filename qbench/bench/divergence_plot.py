@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from qbench.bench import figures, labels
 from qbench.bench.plot_data import LEAST_DIVERGENCE, Choice, Divergence
 
-_LOOKS = {
+_LOOKS: dict[str, dict[str, Any]] = {
     "unbeaten": {"color": figures.BLUE, "zorder": 3},
     "beaten": {"color": "#777777", "markerfacecolor": "white"},
 }

@@ -63,8 +63,8 @@ def _figures(record: Record) -> Iterator[tuple[str, str, Figure]]:
     machine = [record.context.get(key) for key in ("cpu", "instruction_set")]
     on_cpu = all(entry.parameters.get("device", "cpu") == "cpu" for entry in entries)
     hardware = export.printable(", ".join(map(str, filter(None, machine)))) if on_cpu else ""
-    if rates := plot_data.token_rates(entries):
-        rates = throughput_plot.split(rates)
+    if tests := plot_data.token_rates(entries):
+        rates = throughput_plot.split(tests)
         caption = "Tokens a second. A line spans the middle half of the samples."
         caption += " In bold is qbench's speed over the best peer's." * throughput_plot.has_ratios(rates)
         caption += _cut(len(rates), figures.MOST_PANELS, "panels")
