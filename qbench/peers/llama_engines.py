@@ -254,6 +254,7 @@ _IK_SIGNATURES: dict[str, tuple[Any, ...]] = {
     "llama_get_logits_ith": (POINTER(c_float), c_void_p, c_int32),
     "llama_init_from_model": (c_void_p, c_void_p, _IkOptions),
     "llama_kv_cache_clear": (None, c_void_p),
+    "llama_kv_cache_defrag": (None, c_void_p),
     "llama_kv_cache_seq_rm": (c_bool, c_void_p, c_int32, c_int32, c_int32),
     "llama_model_default_params": (_IkLoading,),
     "llama_model_load_from_file": (c_void_p, c_char_p, _IkLoading),
@@ -292,6 +293,8 @@ class IkLlama(_Llama):
 
     def _forget(self, sequence: int) -> None:
         self._api.llama_kv_cache_seq_rm(self._handle, sequence, -1, -1)
+        # It looks for the cache's end at only some cells, so holes would hide the last keys from attention.
+        self._api.llama_kv_cache_defrag(self._handle)
 
     def _clear(self) -> None:
         self._api.llama_kv_cache_clear(self._handle)

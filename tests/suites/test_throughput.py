@@ -26,8 +26,8 @@ KINDS = ["phi3_short", "qwen3_5_moe", "gemma4_moe", "gpt_oss", "lfm2", "bert"]
 @pytest.fixture(scope="module")
 def family(tmp_path_factory):
     @functools.cache
-    def made(name, format="f32"):
-        folder = save_checkpoint(model := family_model(name), tmp_path_factory.mktemp("family"))
+    def made(name, format="f32", **changes):
+        folder = save_checkpoint(model := family_model(name, **changes), tmp_path_factory.mktemp("family"))
         path = folder / "model.gguf"
         assert not run("quantize", folder, path, f"--format={format}")[0]
         return model, path, Model(path, qbench.open_gguf(path))
@@ -145,6 +145,16 @@ def test_llama_cpp_fills_its_steps_and_reuses_its_slots(family, monkeypatch, is_
         assert len(tokens) == new_tokens
         assert np.mean(logits.argmax(-1).numpy() == tokens) > 0.85  # its cache is in float16
     assert (sum(map(sum, sizes)), sum(sizes[0]), max(map(len, sizes))) == (6 * 92 - 6, 40, 3)
+
+
+@pytest.mark.skipif(llama_engines.IK_VARIABLE not in os.environ, reason="absent")
+def test_ik_llama_cpp_stays_right_after_a_request_has_ended(family):
+    model, path, _ = family("llama", "q8_0", head_dim=64)
+    engine = llama_engines.IkLlama(path, 1, library=llama_engines.ik_library(None), repack=False)
+    engine.reserve_for(requests := mixed_requests(20, 256))
+    for (prompt, _), (tokens, _) in zip(requests, engine.serve(requests), strict=True):
+        logits = model(torch.tensor([prompt + tokens[:-1]])).logits[0, len(prompt) - 1 :]
+        assert (logits.amax(-1) - logits[range(len(tokens)), tokens]).max() < 0.2
 
 
 def test_the_float_peer_has_no_layer_of_ours(family):
