@@ -280,10 +280,10 @@ class _Block:
         worth = f.stack(4)
         worth.store(factor.like(1 / _WEIGHT_PEAK if words.are_pairs else 1) / factor)
         with f.range(self.shape.size, step=self.height) as column:
-            parts = self._product(steps, self.packed + column * 4, (4, size), self.scores)
+            products = self._product(steps, self.packed + column * 4, (4, size), self.scores)
             lines, by = (self.sums + column * self.line).opaque(), isa.broadcast_one(worth, F32)
             factors = [shrink.load(isa.floats) for shrink in shrinks]
-            for n, (part, shrink) in enumerate(zip(parts, itertools.cycle(factors))):
+            for n, (part, shrink) in enumerate(zip(products, itertools.cycle(factors))):
                 place = lines + n * isa.vector_bytes
                 place.store(isa.fma(place.load(isa.floats), shrink, part * by))
 
