@@ -17,6 +17,8 @@ import vocabularies
 import qbench
 from qbench._families.tokens import special_ids
 from qbench._families.tokens.codec import Codec
+from qbench._families.tokens.differences import cut_words_as_llama_cpp
+from qbench._families.tokens.vocabulary import Vocabulary
 from qbench._quantizer.folder import ModelFolder
 from qbench._quantizer.source_tokenizer import source_tokenizer
 from qbench._quantizer.vocabulary import tokenizer_metadata
@@ -74,6 +76,8 @@ def test_ids_decoded_texts_and_end_tokens_are_llama_cpps(source, tmp_path):
         vocabularies.LlamaCpp(path),
         qbench.open_gguf(path).metadata,
     )
+    if metadata["tokenizer.ggml.model"] == "bert":  # we cut words by BERT's own rules; test_ids.py has those
+        cut_words_as_llama_cpp(ours.backend_tokenizer, Vocabulary(metadata))
     tokens, types = (metadata[f"tokenizer.ggml.{key}"] for key in ("tokens", "token_type"))
     ends = np.ravel(special_ids(metadata, len(tokens))["eos_token_id"])
     assert sorted(each for each in ends if each is not None) == theirs.ends()
