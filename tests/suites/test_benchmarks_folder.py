@@ -45,6 +45,10 @@ def test_loud_channels_are_timed_beside_gaussian_input():
     assert found["loud_channels", "loud"].counters["nmse"] > 1
 
 
+def test_the_gates_cases_run():
+    assert timed("gate.py", job="qmatmul", rows=16)
+
+
 @pytest.mark.thorough
 def test_every_prompt_is_read_with_and_without_an_adapter(model, steps):
     assert len(timed("adapters.py", model=model, test="prompt")) == 4
