@@ -108,8 +108,7 @@ def default(problem: Problem, chosen: Choices | None = None) -> Config:
         return configure(problem, replace(choice, prefetch=0) if is_cached else choice)
     if work in (Work.DOZENS, Work.MANY):
         if problem.layout.scheme.codes.bits == 8 and problem.isa.vector_bytes >= CACHE_LINE:
-            is_tall = work is Work.MANY and problem.cols <= _SHORT_ROW
-            choice = _WIDE_BYTES_SHORT_ROWS if is_tall else _WIDE_BYTES
+            choice = _WIDE_BYTES_SHORT_ROWS if problem.cols <= _SHORT_ROW else _WIDE_BYTES
         elif _must_unpack(problem):
             choice = replace(choice, unpack=True)
     return configure(problem, choice)
@@ -151,8 +150,7 @@ def configure(problem: Problem, choice: Choice) -> Config:
     elif choice.unpack:
         block_bytes = operands.unpacked_int_bytes(isa, layout, arithmetic_of(problem, config))
     span = max(1, _SPAN_BYTES // (choice.panels * block_bytes)) * problem.block_size
-    is_query = choice == _WIDE_BYTES and Work.of(problem) is Work.DOZENS and problem.cols <= _SHORT_ROW
-    if isa.vector_bytes >= CACHE_LINE and not (is_float or is_query):
+    if isa.vector_bytes >= CACHE_LINE and not is_float:
         span = BLOCK  # longer ones were slower on Zen 5, even where they fit
     column_bytes = min(problem.tokens, _ITEM_TOKENS) * (4 if is_float else 1)
     span, chunk = 1 << span.bit_length() - 1, _CHUNK_VECTORS * isa.vector_bytes // column_bytes
