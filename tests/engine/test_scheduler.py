@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 import io
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -180,6 +181,7 @@ def test_past_the_budget_requests_wait(steps):
     wanted, budget, used = complete(Scheduler(large), *prompts, room=200), scheduler.batch.budget, []
     budget.limit = lambda: used.append(budget.used) or 12 * budget.nbytes_for(1)
     steps.clear()
+    gc.collect()  # other tests' schedulers share this runner, and their pages would count
     assert uncached(complete(scheduler, *prompts, room=200)) == wanted
     assert 2 <= max(map(len, steps)) <= 4 and max(used) <= 12 * budget.nbytes_for(1)
 
