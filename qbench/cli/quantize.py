@@ -116,7 +116,7 @@ def _print(report: Report) -> None:
     if report.nmse is not None:
         print(f"NMSE (squared error over squared weights) of all converted tensors: {report.nmse:.2e}.")
     if fallbacks := sum(each.wanted != each.type for each in tensors):
-        print(f"{fallbacks} tensors have a fallback type, since the mix's blocks do not fill their rows.")
+        print(f"Tensors with a fallback type, since the mix's blocks do not fill their rows: {fallbacks}")
     for note in report.notes:
         print(printable(note))
     print(f"With its header, the file takes {size_text(report.nbytes)} ({report.nbytes:,} bytes).")
