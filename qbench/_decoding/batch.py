@@ -18,7 +18,7 @@ from qbench._decoding.loop import Part, read
 from qbench._decoding.runner import MOST_TOKENS, Runner
 from qbench._decoding.sharing import Sharing
 
-_MOST_RUNNING = 64  # answers in one step; more are no faster
+MOST_RUNNING = 64  # answers in one step; more are no faster
 _TOKENS_BESIDE_A_STREAM = 128  # in a step, since somebody waits for each
 _HEADROOM = 64  # tokens of an answer for which there must be memory before it starts
 _STEADY_TOKENS = 32  # that answers may grow by before memory is looked at again, which a spare page covers
@@ -86,7 +86,7 @@ class Batch:
         empty = self.runner.cache.empty
         while waiting := [call for call in calls if call.has_waiting]:
             call = min(waiting, key=operator.attrgetter("running", "waiting_since"))
-            if len(running) >= _MOST_RUNNING * (1 if call.running else 2):
+            if len(running) >= MOST_RUNNING * (1 if call.running else 2):
                 return
             self._owners[answer := call.first_waiting(empty)] = call
             if answer.is_done:

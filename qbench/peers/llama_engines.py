@@ -17,14 +17,15 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from qbench._decoding.batch import MOST_RUNNING
+from qbench._decoding.runner import MOST_TOKENS
 from qbench.peers.engine import SnapshotEngine
 from qbench.peers.interface import Unavailable
-from qbench.peers.serving import SLOTS, Answer, Request
+from qbench.peers.serving import Answer, Request
 
 IK_VARIABLE = "IK_LLAMA_LIB"
 _BATCH_TOKENS = 2048  # in one call, which both cut into steps of 512, as llama-bench has it
 _CONTEXT_STEP = 256  # to which both round the length of a sequence
-_STEP_TOKENS = 512  # at most, as in qbench
 
 
 class Piece(NamedTuple):
@@ -84,7 +85,7 @@ class _Llama(SnapshotEngine):
 
     def reserve_for(self, requests: Sequence[Request]) -> None:
         longest = max(len(prompt) + new_tokens for prompt, new_tokens in requests)
-        self._reserve(min(SLOTS, len(requests)), longest)
+        self._reserve(min(MOST_RUNNING, len(requests)), longest)
 
     def last_logits(self, prompt: list[int]) -> np.ndarray:
         (logits,) = self._decode([Piece(0, 0, prompt)])
@@ -108,7 +109,7 @@ class _Llama(SnapshotEngine):
             for slot in range(self._sequences):
                 if waiting and slot not in running:
                     running[slot] = waiting.pop()
-            pieces, room = [], _STEP_TOKENS
+            pieces, room = [], MOST_TOKENS
             for slot, number in running.items():  # the oldest first
                 if tokens := texts[number][read[number] :][:room]:
                     is_last = read[number] + len(tokens) == len(texts[number])

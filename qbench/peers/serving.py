@@ -11,14 +11,13 @@ import numpy as np
 
 import qbench.engine
 from qbench._decoding import answer
+from qbench._decoding.batch import MOST_RUNNING
 from qbench._decoding.cache import Context
 from qbench._decoding.runner import Feed
 from qbench._embedding.inputs import Inputs
 from qbench._embedding.reader import Text
 from qbench.peers.engine import Engine
 from qbench_kernels.codegen.threads import set_num_threads
-
-SLOTS = 64  # the most requests in one of the engine's steps
 
 
 class Request(NamedTuple):
@@ -54,9 +53,9 @@ class Qbench(Engine):
             return embedder._rows(Inputs("texts", texts, list, ""), (), False)
         prefixes, tokens = self._prefixes(len(texts[0])), []
         # Sequences that had to wait for a slot would find their prefixes forgotten.
-        for start in range(0, len(texts), SLOTS):
-            requests = [answer.Request(text, steps, 0) for text in texts[start : start + SLOTS]]
-            call = self._engine._benchmark(requests, prefixes[start : start + SLOTS])
+        for start in range(0, len(texts), MOST_RUNNING):
+            requests = [answer.Request(text, steps, 0) for text in texts[start : start + MOST_RUNNING]]
+            call = self._engine._benchmark(requests, prefixes[start : start + MOST_RUNNING])
             tokens += [call.completions[number].tokens for number in range(len(requests))]
         return np.array(tokens)
 

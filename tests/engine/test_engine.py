@@ -61,7 +61,7 @@ def test_texts_ids_and_chats_get_the_float_models_answers(file):
 
 
 def test_an_answer_is_the_same_alone_in_a_batch_and_streamed(file, engine, steps, monkeypatch):
-    monkeypatch.setattr("qbench._decoding.batch._MOST_RUNNING", 3)
+    monkeypatch.setattr("qbench._decoding.batch.MOST_RUNNING", 3)
     prompts, limits = [PROMPT[: n + 1] for n in range(5)], [2, 20, 0, 7, 11]
     together = engine.generate(iter(prompts), **SAMPLED | {"max_tokens": limits, "seed": range(5)})
     assert max(map(len, steps)) == 3 and len(steps) <= 22

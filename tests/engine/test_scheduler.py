@@ -55,7 +55,7 @@ def uncached(completions):
 def test_arrivals_cancellations_interrupts_and_a_small_budget(name, small, monkeypatch):
     large = runner(name)
     small = small and Step(packed_model(small, "int8"), "int8")
-    monkeypatch.setattr("qbench._decoding.batch._MOST_RUNNING", 4)
+    monkeypatch.setattr("qbench._decoding.batch.MOST_RUNNING", 4)
     requests = st.builds(
         lambda shared, own, room, seed: Request((*DOCUMENT[:shared], *own), room, seed),
         st.sampled_from([0, 12, 70, 140]),
@@ -117,7 +117,7 @@ def test_arrivals_cancellations_interrupts_and_a_small_budget(name, small, monke
 
 
 def test_a_finished_answer_gives_its_place_to_the_next_whose_prompt_joins_the_decoding(steps, monkeypatch):
-    monkeypatch.setattr("qbench._decoding.batch._MOST_RUNNING", 2)
+    monkeypatch.setattr("qbench._decoding.batch.MOST_RUNNING", 2)
     monkeypatch.setattr("qbench._decoding.batch.MOST_TOKENS", 10)
     requests = [Request([1] * 3, 6, 0), Request([2] * 4, 1, 0), Request([3] * 20, 1, 0)]
     Scheduler(runner("granite")).complete(Call(requests, rules()))
@@ -126,7 +126,7 @@ def test_a_finished_answer_gives_its_place_to_the_next_whose_prompt_joins_the_de
 
 @pytest.mark.parametrize("name", KINDS)
 def test_a_document_is_read_once_within_a_call_and_across_calls(name, steps, monkeypatch):
-    monkeypatch.setattr("qbench._decoding.batch._MOST_RUNNING", 4)
+    monkeypatch.setattr("qbench._decoding.batch.MOST_RUNNING", 4)
     scheduler = Scheduler(runner(name))
     found = complete(scheduler, *([*DOCUMENT[:150], n, n] for n in range(40)))
     assert [each.cached_tokens for each in found] == [0, *[150] * 39]
@@ -149,7 +149,7 @@ def test_so_does_a_chat_with_its_system_prompt():
 
 @pytest.mark.parametrize("name", KINDS)
 def test_the_questions_about_a_document_need_not_stand_together(name, monkeypatch):
-    monkeypatch.setattr("qbench._decoding.batch._MOST_RUNNING", 2)
+    monkeypatch.setattr("qbench._decoding.batch.MOST_RUNNING", 2)
     monkeypatch.setattr("qbench._decoding.prefixes._MOST_CONTEXTS", 7)
     prompts = [[*DOCUMENT[:40], *[text] * 60, 90 + n, 0] for n in range(2) for text in range(20)]
     found = complete(Scheduler(runner(name)), *prompts, room=1)

@@ -99,7 +99,11 @@ def test_mistral_rs_reads_the_very_ids(family, monkeypatch):
 @pytest.mark.parametrize("name", ["qwen3_5_moe", "gpt_oss", "phi3_short"])
 def test_every_run_reads_the_tokens_that_it_is_credited_with(family, steps, name):
     engine = serving.Qbench(family(name, "q8_0")[1], qbench.get_num_threads())
-    ids = np.random.default_rng(2).permuted(np.tile(np.arange(256), (26, 1)), axis=1).T[: serving.SLOTS + 2]
+    ids = (
+        np.random.default_rng(2)
+        .permuted(np.tile(np.arange(256), (26, 1)), axis=1)
+        .T[: serving.MOST_RUNNING + 2]
+    )
     engine.fill(ids[:, :DEPTH], 8)
     engine.outputs(ids[:, DEPTH:], 1)
     for length, count in ((6, 1), (1, 3), (6, 1)):
@@ -134,8 +138,8 @@ def test_every_run_of_requests_reads_every_token_once(family, steps):
 @pytest.mark.parametrize("is_unified", [False, True])
 def test_llama_cpp_fills_its_steps_and_reuses_its_slots(family, monkeypatch, is_unified):
     model, path, _ = family("mixtral")
-    monkeypatch.setattr(llama_engines, "SLOTS", 3)
-    monkeypatch.setattr(llama_engines, "_STEP_TOKENS", 40)
+    monkeypatch.setattr(llama_engines, "MOST_RUNNING", 3)
+    monkeypatch.setattr(llama_engines, "MOST_TOKENS", 40)
     engine = llama_engines.LlamaCpp(path, 1, flash_attention=True, is_embedder=False, is_unified=is_unified)
     requests, sizes, decode = mixed_requests(6, 256), [], engine._decode
     engine._decode = lambda pieces: sizes.append([len(each.tokens) for each in pieces]) or decode(pieces)
